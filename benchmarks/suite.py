@@ -72,6 +72,8 @@ class Measurer:
                 await asyncio.gather(*(self._grade(step, *case, settings) for case in cases))
             elif step == "sanitize":
                 await asyncio.gather(*(self._sanitize(*c) for c in cases if c[1] == "cuda"))
+            elif self._options.device == "cuda":  # they take turns on it, and compile meanwhile
+                await asyncio.gather(*(self._time(step, *case) for case in cases))
             else:
                 for case in cases:  # one at a time, so that nothing disturbs the clock
                     await self._time(step, *case)
@@ -123,7 +125,7 @@ def main() -> int:
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=PROBLEMS)
     parser.add_argument("--backends", nargs="+", choices=["cuda", "triton", "cpp"])
     parser.add_argument("--baseline", choices=["eager", "eager,compile"], default="eager,compile")
-    parser.add_argument("--judges", type=int, default=2, help="for the steps that are not timed")
+    parser.add_argument("--judges", type=int, default=2, help="jobs at a time")
     parser.add_argument("--results", type=Path, default=HERE / "suite_results.jsonl")
     parser.add_argument("--page", type=Path, default=HERE.parent / "docs" / "performance.md")
     options = parser.parse_args()

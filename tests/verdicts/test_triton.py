@@ -45,6 +45,18 @@ def test_on_the_gpu_it_is_timed_and_its_builds_are_not(gpu_executor):
 
 
 @pytest.mark.gpu
+def test_the_gpu_is_free_while_it_compiles(gpu_executor):
+    slowly = (
+        "import time\n"
+        "stock = triton.compiler.compile\n"
+        "triton.compiler.compile = lambda *a, **k: time.sleep(10) or stock(*a, **k)\n"
+    )
+    result = run_job(gpu_executor, problems.leaky, SOURCE + slowly)
+    assert result.verdict == "correct", result.message
+    assert result.spent.device_s < 10 <= result.build.seconds
+
+
+@pytest.mark.gpu
 def test_it_may_autotune(gpu_executor):
     tuned = (
         "@triton.autotune([triton.Config({}, num_warps=w) for w in (4, 8)], key=[])\n@triton.jit"

@@ -170,6 +170,15 @@ class Reference(Side):
                 raise Stop("problem_error", "missing_file", str(error)) from error
 
     def _serve(self, wish: protocol.Reply) -> bool:
-        if isinstance(wish, protocol.RoomWanted):
-            self.worker.grant_room(wish.nbytes)
-        return isinstance(wish, protocol.RoomWanted)
+        match wish:
+            case protocol.RoomWanted():
+                self.worker.grant_room(wish.nbytes)
+            case protocol.JitStarted():
+                self._off_device.enter_context(self._context.leaving_device())
+                self.worker.answer(protocol.Proceed())
+            case protocol.JitFinished():
+                self._off_device.close()
+                self.worker.answer(protocol.Proceed())
+            case _:
+                return False
+        return True

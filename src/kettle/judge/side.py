@@ -1,5 +1,6 @@
 """What the judge asks of either side, the reference or the solution."""
 
+import contextlib
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Side(ABC):
         self._context = context
         self.worker = worker or context.new_worker(context.setup)
         self.last_call_s = 0.0  # by the judge's own clock, from request to reply
+        self._off_device = contextlib.ExitStack()  # entered while its worker compiles
 
     @abstractmethod
     def blame(self, fault: Fault, doing: str, *, loading: bool) -> Stop: ...
@@ -55,6 +57,8 @@ class Side(ABC):
             return self.worker.ask(request, expected)
         except Fault as fault:
             raise self.blame(fault, doing, loading=loading) from fault
+        finally:
+            self._off_device.close()  # a compilation that failed reports no end
 
     def make_room(self, tree: Tree) -> None:
         try:

@@ -62,9 +62,11 @@ class Solution(Side):
                 self._context.progress("Compiling a Triton kernel")
                 self._jit_started = time.monotonic(), self.worker.seconds_left
                 self.worker.seconds_left = self._build_seconds_left()
+                self._off_device.enter_context(self._context.leaving_device())
                 self.worker.answer(protocol.Proceed())
             case protocol.JitFinished():
                 self._end_jit()
+                self._off_device.close()
                 self.worker.answer(protocol.Proceed())
             case _:
                 return False

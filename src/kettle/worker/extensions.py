@@ -39,22 +39,18 @@ class Extensions:
 
         vars(cpp_extension)["load"] = load
 
-    def follow_triton(self) -> None:
-        """Tell the judge when Triton compiles, so that it stops the solution's clock."""
+    def follow_triton(self, device: torch.device) -> None:
+        """Tell the judge when Triton compiles: it stops the clock, and lends out the device."""
         if "triton" not in sys.modules:
             return
         if self._own_calls:
             self._own_calls.follow_triton()
-        hooks = sys.modules["triton"].knobs.runtime
-
-        def announce(message: protocol.Reply) -> Callable[..., None]:
-            def hook(**_: object) -> None:
-                self._link.ask(message)
-
-            return hook
-
-        hooks.jit_cache_hook = announce(protocol.JitStarted())
-        hooks.jit_post_compile_hook = announce(protocol.JitFinished())
+        triton = sys.modules["triton"]
+        triton.knobs.runtime.jit_cache_hook = self._link.announcer(protocol.JitStarted())
+        triton.knobs.runtime.jit_post_compile_hook = self._link.announcer(protocol.JitFinished())
+        if device.type == "cuda":
+            # Its driver builds a helper on first use: better now, while no device is held.
+            triton.runtime.driver.active.get_current_device()
 
     def load_inline(
         self,

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -37,6 +38,14 @@ class Link:
         with self._asking:
             self.send(message)
             return self.receive()
+
+    def announcer(self, message: protocol.Reply) -> Callable[..., None]:
+        """A hook that tells the judge, and returns when the judge lets it go on."""
+
+        def hook(*_: object, **__: object) -> None:
+            self.ask(message)
+
+        return hook
 
     def take(self, tree: Tree, device: torch.device, into: Values | None = None) -> Values:
         """Private copies of the arena's tensors, laid out as they were drawn."""

@@ -105,10 +105,20 @@ class Session:
             case protocol.PackJitFiles():
                 jit_files.pack()
             case protocol.Compile():
-                jit_files.unpack()
-                self._callable = torch.compile(self._model)
-                self._callable(*unflatten(self._link.take(request.inputs, self._device)))
+                self._compile(request)
         return None
+
+    def _compile(self, request: protocol.Compile) -> None:
+        """The judge lends the device to others while Inductor compiles, but not while it tunes."""
+        arguments = unflatten(self._link.take(request.inputs, self._device))
+        self.clock.synchronize()
+        self._link.ask(protocol.JitStarted())  # importing the compiler takes seconds too
+        jit_files.unpack()
+        self._callable = torch.compile(self._model)
+        hooks = torch._dynamo.callback
+        hooks.on_compile_start(self._link.announcer(protocol.JitStarted()))
+        hooks.on_compile_end(self._link.announcer(protocol.JitFinished()))
+        self._callable(*arguments)
 
     def _load(self, request: protocol.Load) -> None:
         self._precision = request.precision
@@ -124,7 +134,7 @@ class Session:
         seed_everything(0, self._device)
         module = import_source("solution", request.source, Popcorn(), needs=("ModelNew",))
         self._model_class = module.ModelNew
-        self._extensions.follow_triton()
+        self._extensions.follow_triton(self._device)
 
     def _construct(self, request: protocol.Construct) -> None:
         arguments = unflatten(self._link.take(request.arguments, self._device))
