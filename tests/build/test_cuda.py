@@ -53,7 +53,7 @@ def test_an_edit_inside_a_kernel_compiles_only_the_device_half(builder, programs
     programs.clear()
     edited = SOURCE.replace("y[0] = 1;", f'\n\n  printf("{tmp_path.parent.name}");')
     assert build_fast(builder, cuda_request(edited, name="renamed")).path == "fast"
-    (compiled,) = [program for program in programs if program.endswith("-o part.o")]
+    (compiled,) = [program for program in programs if "-o part.o" in program]
     assert "nvcc" in compiled
 
 

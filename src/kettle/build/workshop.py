@@ -1,6 +1,7 @@
 """Runs one step of a build, confined, and caches what it makes."""
 
 import os
+import shlex
 import shutil
 import tempfile
 import time
@@ -73,16 +74,17 @@ class Workshop:
                 shutil.copyfile(file, scratch / name)
             readable = [*self.toolchain.readable, *step.readable]
             env = {**self.toolchain.env, "LC_ALL": "C", "PYTHONUTF8": "1", **step.env}
-            for argv in step.programs:
-                left_s = deadline - time.monotonic()
-                if left_s <= 0:
-                    raise BuildLimitError("time")
-                done = self.run(Command(argv, scratch, left_s, readable, env))
-                if done.limit:
-                    raise BuildLimitError(done.limit)
-                if done.status != 0:
-                    self._check_disk()
-                    raise StepFailed(done.output.replace(f"{scratch}{os.sep}", ""))
+            left_s = deadline - time.monotonic()
+            if left_s <= 0:
+                raise BuildLimitError("time")
+            # Confining a process takes a tenth of a second, so one shell runs them all.
+            argv = ["/bin/sh", "-c", " && ".join(map(shlex.join, step.programs))]
+            done = self.run(Command(argv, scratch, left_s, readable, env))
+            if done.limit:
+                raise BuildLimitError(done.limit)
+            if done.status != 0:
+                self._check_disk()
+                raise StepFailed(done.output.replace(f"{scratch}{os.sep}", ""))
             try:
                 return self.cache.publish(key, [scratch / name for name in step.products])
             except NotAFileError as error:
