@@ -150,7 +150,8 @@ def _counter_lines(counters: Counters, floor: Floor | None) -> Iterator[str]:
             + (f", against a ridge point of {figures(ridge(floor))}" if floor else "")
         )
     for hot in counters.hot_lines:
-        yield f"line {hot.line}, {hot.share:.0%} of samples: {hot.text}"
+        if hot.share >= 0.01:
+            yield f"line {hot.line}, {hot.share:.0%} of samples: {hot.text}"
 
 
 def _percentages(shares: dict[str, float | None]) -> str:
