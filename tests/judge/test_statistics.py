@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kettle.judge.statistics import is_settled, median_interval, speedup
+from kettle.judge.statistics import has_enough, is_settled, median_interval, speedup
 
 
 @pytest.mark.parametrize(
@@ -33,3 +33,21 @@ def test_identical_ticks_still_leave_an_interval():
 def test_only_a_steady_series_is_settled():
     assert is_settled([100 + i / 100 for i in range(20)], 0.005)
     assert not is_settled([100 + i for i in range(20)], 0.005)
+
+
+@pytest.mark.parametrize(
+    ("rounds", "spread_us", "elapsed_s", "stops"),
+    [
+        (19, 0, 1, False),
+        (20, 0, 0.1, True),
+        (20, 3, 0.1, False),  # known to 0.7 %
+        (20, 3, 0.5, True),
+        (20, 6, 0.5, False),
+        (4, 50, 3, False),
+        (5, 50, 3, True),
+        (200, 50, 0.1, True),
+    ],
+)
+def test_the_noisier_side_decides_when_timing_stops(rounds, spread_us, elapsed_s, stops):
+    noisy = [100 + spread_us * i / rounds for i in range(rounds)]
+    assert has_enough([[100] * rounds, noisy], elapsed_s) == stops

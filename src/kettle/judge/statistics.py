@@ -10,6 +10,13 @@ _TAIL = 0.025
 # CUPTI's timestamps move in steps of this size, so no median is known more finely.
 TICK_US = 0.032
 
+_BUDGET_S = 2.0
+_LEAST_ROUNDS = 5
+_ROUNDS_BEFORE_STOPPING_EARLY = 20
+_MOST_ROUNDS = 200
+# Halving the share takes four times the rounds, so the finer one is sought only for a short while.
+_FINE_SHARE, _FINE_FOR_S, _SETTLED_SHARE = 0.005, 0.4, 0.01
+
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
     """Order statistics around the median, with 95 % coverage from six samples on."""
@@ -37,6 +44,15 @@ def is_settled(samples: Sequence[float], share: float) -> bool:
     """Whether the median is known to within `share` of itself either way, or nearly to a tick."""
     low, high = median_interval(samples)
     return (high - low) / 2 <= max(share * statistics.median(samples), 1.5 * TICK_US)
+
+
+def has_enough(sides: Sequence[Sequence[float]], elapsed_s: float) -> bool:
+    """Whether timing may stop, given each side's samples so far."""
+    rounds = len(sides[0])
+    if rounds >= _MOST_ROUNDS or (rounds >= _LEAST_ROUNDS and elapsed_s > _BUDGET_S):
+        return True
+    share = _FINE_SHARE if elapsed_s < _FINE_FOR_S else _SETTLED_SHARE
+    return rounds >= _ROUNDS_BEFORE_STOPPING_EARLY and all(is_settled(s, share) for s in sides)
 
 
 def summarise(samples: Sequence[float], call_us: float) -> Times:

@@ -20,11 +20,6 @@ from kettle.records.result import BaselineTiming, Times, Timing
 from kettle.worker.protocol import Called, Measurement
 from kettle.worker.tree import packed_bytes
 
-_BUDGET_S = 2.0
-_LEAST_ROUNDS = 5
-_ROUNDS_BEFORE_STOPPING_EARLY = 20
-_MOST_ROUNDS = 200
-_SETTLED_SHARE = 0.005
 _LONGEST_HOLD_S = 0.25
 _HOLD_MARGIN_S = 0.02
 _WARMED_BELOW_US = 1000
@@ -112,8 +107,8 @@ class Race:
         floor = floor_of(self._context, self.base, self._trials.survey)
         self._context.progress("Timing")
         held = self._warm_up()
-        deadline = time.monotonic() + _BUDGET_S
-        while not self._has_enough(deadline):
+        start = time.monotonic()
+        while not statistics.has_enough([s.times_us for s in self._all], time.monotonic() - start):
             self._round()
         self._check_against_own_clock()
         self._check_against_physics()
@@ -166,14 +161,6 @@ class Race:
             series.calls.clear()
             series.unexplained_s.clear()
         return held
-
-    def _has_enough(self, deadline: float) -> bool:
-        count = len(self.solution.calls)
-        if count >= _MOST_ROUNDS or (count >= _LEAST_ROUNDS and time.monotonic() > deadline):
-            return True
-        return count >= _ROUNDS_BEFORE_STOPPING_EARLY and all(
-            statistics.is_settled(series.times_us, _SETTLED_SHARE) for series in self._all
-        )
 
     def _round(self) -> None:
         self._rounds += 1

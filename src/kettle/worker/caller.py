@@ -23,6 +23,7 @@ _KEPT_CALLS = 64
 _GLIMPSE_ELEMENTS = 1024
 _LOOP_BYTES = 2**28
 _LOOP_BATCHES = 3
+_LARGE_LOOP_CALLS, _LARGE_LOOP_SHARE = 8, 1 / 32  # of a GPU's memory
 
 
 def seed_generators(seed: int | None, device: torch.device) -> None:
@@ -58,7 +59,7 @@ class Caller:
             arguments = unflatten(self._link.take(request.inputs, self._device))
             mean_us = classic_mean_us(self._clock, lambda: model(*arguments), request.calls)
             return protocol.Looped(call_us=mean_us)
-        calls = max(1, min(request.calls, _LOOP_BYTES // (packed_bytes(request.inputs) + 1)))
+        calls = min(request.calls, self._calls_that_fit(packed_bytes(request.inputs) + 1))
         batches = range(_LOOP_BATCHES if request.calls > 1 else 1)
         times_us = [
             call_time_us(
@@ -164,6 +165,14 @@ class Caller:
         # The last inputs are still held here, so new ones get new addresses.
         self._inputs = self._link.take(request.inputs, self._device, last if reusable else None)
         return self._inputs
+
+    def _calls_that_fit(self, input_bytes: int) -> int:
+        """Each call of a loop has inputs of its own, and a short loop times mostly its ends."""
+        calls = max(_LOOP_BYTES // input_bytes, 1)
+        if self._device.type != "cuda":
+            return calls
+        room = torch.cuda.get_device_properties(self._device).total_memory * _LARGE_LOOP_SHARE
+        return max(calls, min(int(room // input_bytes), _LARGE_LOOP_CALLS))
 
     def _scaled(self, tree: Tree, step: int) -> list[object]:
         """Inputs whose values differ for each step, so that no cache of results helps."""
