@@ -1,5 +1,6 @@
 """What the judge records, beyond the verdict."""
 
+import asyncio
 import time
 
 import pytest
@@ -8,7 +9,8 @@ from support import small_problems as problems
 from support.cases import kernels, problem, run_job, solution
 from torch import nn
 
-from kettle.records.job import Problem
+from kettle.problems.catalog import find_problem, shipped_solution
+from kettle.records.job import Job, Problem, Settings
 from kettle.records.result import Result
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -184,6 +186,18 @@ def test_torch_compile_is_a_second_baseline(gpu_executor):
     timing = run_job(gpu_executor, problems.leaky, source, baselines=baselines, timing=True).timing
     assert timing.compiled.times.samples == timing.solution.samples
     assert timing.compiled.speedup_ci[0] < timing.compiled.speedup < timing.compiled.speedup_ci[1]
+
+
+@pytest.mark.gpu
+def test_the_compiled_baseline_is_timed_from_its_cache_too(gpu_executor):
+    problem = find_problem("collectives/mean")  # Inductor tunes this one among several kernels
+    settings = Settings(sizes=("awkward",), baselines=("eager", "compile"))
+    source = shipped_solution(problem, "triton")
+    for _ in range(2):
+        job = Job(task="evaluate", problem=problem, solution=source, settings=settings)
+        result = asyncio.run(gpu_executor.submit(job))
+        assert (result.verdict, result.flags) == ("correct", ()), result.message
+        assert result.timing.compiled.speedup > 0
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -13,6 +13,8 @@ def unpack() -> None:
     # Triton stores absolute paths, and this one is the same in every scratch folder.
     os.environ["TRITON_CACHE_DIR"] = f"/proc/self/cwd/{_FOLDER}/triton"
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path.home() / _FOLDER / "inductor")
+    # Its bundles hold the paths of the scratch folder that made them, and would be tuned there.
+    os.environ["TORCHINDUCTOR_BUNDLE_TRITON_INTO_FX_GRAPH_CACHE"] = "0"
     if (archive := Path.home() / ARCHIVE).exists():
         with tarfile.open(archive) as files:
             files.extraction_filter = lambda member, _: member  # we are confined already
