@@ -52,6 +52,16 @@ __global__ void __launch_bounds__(kThreads) broadcast_columns_kernel(
   }
 }
 
+// The bits of `set` where the mask has ones, and those of `clear` elsewhere.
+template <typename Word>
+__device__ Word blend(unsigned mask, Word set, Word clear) {
+  return (set & mask) | (clear & ~mask);
+}
+__device__ uint4 blend(unsigned mask, uint4 set, uint4 clear) {
+  return {blend(mask, set.x, clear.x), blend(mask, set.y, clear.y), blend(mask, set.z, clear.z),
+          blend(mask, set.w, clear.w)};
+}
+
 // One thread for each word. It loads both candidates beside the mask: one trip to memory, not two.
 template <typename Word>
 __global__ void __launch_bounds__(kThreads) broadcast_few_kernel(
@@ -60,7 +70,9 @@ __global__ void __launch_bounds__(kThreads) broadcast_few_kernel(
   const unsigned rank = blockIdx.y, word = blockIdx.x * kThreads + threadIdx.x;
   if (word >= words) return;
   const Word root = __ldca(x + word), own = __ldcs(x + (rank * words + word));
-  out[rank * words + word] = receives[rank] ? root : own;
+  // Given `receives[rank] ? root : own`, the compiler would make the second load wait for the mask.
+  const unsigned mask = -int(reinterpret_cast<const uint8_t*>(receives)[rank]) >> 8;
+  out[rank * words + word] = blend(mask, root, own);
 }
 
 template <typename Word>
