@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ from kettle.cli.options import Grading
 from kettle.cli.serve import serve_command
 from kettle.errors import MachineError, UsageError
 from kettle.executor.local_pool import LocalPool
+from kettle.records.job import Settings
 from kettle.serve import http_server
 from kettle.serve.http_api import BODY_BYTES
 
@@ -224,3 +226,30 @@ def test_it_starts_only_with_confinement_unless_told(
     else:
         serve_command.__wrapped__(**arguments)
     assert bool(started) != bool(refusal)
+
+
+def test_only_a_connection_whose_headers_never_end_is_closed(monkeypatch):
+    monkeypatch.setattr(http_server, "_HEADERS_TIMEOUT_S", 0.5)
+    unfinished = b"POST /v1/evaluate HTTP/1.1\r\nHost: localhost\r\n"
+    headers = unfinished + b"Content-Type: application/json\r\nContent-Length: 2\r\n\r\n"
+
+    async def hear(address, *pieces):
+        reader, writer = await asyncio.open_connection(*address)
+        for piece in pieces:
+            writer.write(piece)
+            await asyncio.sleep(1)
+        heard = await asyncio.wait_for(reader.read(), 60)
+        writer.close()
+        return heard[:12]
+
+    async def talk(listener):
+        server = http_server.Server(LocalPool("cpu"), Settings(), 1, None)
+        serving_task = asyncio.create_task(server.serve([listener]))
+        clients = [(), (unfinished,), (headers, b"{}" + unfinished)]
+        heard = await asyncio.gather(*(hear(listener.getsockname(), *c) for c in clients))
+        server.should_exit = True
+        await serving_task
+        return heard
+
+    with http_server.bind("127.0.0.1", 0, None) as listener:
+        assert asyncio.run(talk(listener)) == [b"", b"", b"HTTP/1.1 400"]

@@ -1,10 +1,12 @@
 """Starts and stops the HTTP service."""
 
+import asyncio
 import os
 import re
 import socket
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kettle.errors import MachineError, UsageError
 from kettle.executor.pool import Pool, require_confinement
@@ -15,6 +17,7 @@ from kettle.serve.http_routes import Routes
 TOKEN_VARIABLE = "KETTLE_TOKEN"  # not an option, which every user of the machine could read
 
 _STOP_TIMEOUT_S = 10
+_HEADERS_TIMEOUT_S = 30
 
 
 def read_token() -> str | None:
@@ -49,11 +52,33 @@ async def check_devices(pool: Pool, allow_unconfined: bool) -> dict[str, int]:
     return capacity
 
 
+class _Connection(H11Protocol):
+    """uvicorn alone would wait for ever for a request's headers."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_request()
+
+    def on_response_complete(self) -> None:
+        self._expect_request()
+        super().on_response_complete()
+
+    def _expect_request(self) -> None:
+        answered = self.cycle
+
+        def close_if_none_came() -> None:
+            if self.cycle is answered:
+                self.transport.close()
+
+        self.loop.call_later(_HEADERS_TIMEOUT_S, close_if_none_came)
+
+
 class Server(uvicorn.Server):
     def __init__(self, pool: Pool, settings: Settings, max_pending: int, token: str | None):
         self._routes = Routes(pool, settings, max_pending, needs_token=token is not None)
         config = uvicorn.Config(
             guarded(self._routes, token),
+            http=_Connection,
             lifespan="off",
             ws="none",
             log_level="warning",
