@@ -1,6 +1,5 @@
 """What the judge records, beyond the verdict."""
 
-import asyncio
 import time
 
 import pytest
@@ -10,7 +9,7 @@ from support.cases import kernels, problem, run_job, solution
 from torch import nn
 
 from kettle.problems.catalog import find_problem, shipped_solution
-from kettle.records.job import Job, Problem, Settings
+from kettle.records.job import Problem
 from kettle.records.result import Result
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -191,11 +190,10 @@ def test_torch_compile_is_a_second_baseline(gpu_executor):
 @pytest.mark.gpu
 def test_the_compiled_baseline_is_timed_from_its_cache_too(gpu_executor):
     problem = find_problem("collectives/mean")  # Inductor tunes this one among several kernels
-    settings = Settings(sizes=("awkward",), baselines=("eager", "compile"))
+    settings = {"sizes": ("awkward",), "baselines": ("eager", "compile"), "seed": None}
     source = shipped_solution(problem, "triton")
     for _ in range(2):
-        job = Job(task="evaluate", problem=problem, solution=source, settings=settings)
-        result = asyncio.run(gpu_executor.submit(job))
+        result = run_job(gpu_executor, problem, source, timing=True, **settings)
         assert (result.verdict, result.flags) == ("correct", ()), result.message
         assert result.timing.compiled.speedup > 0
 
