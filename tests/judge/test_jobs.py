@@ -188,6 +188,30 @@ def test_torch_compile_is_a_second_baseline(gpu_executor):
 
 
 @pytest.mark.gpu
+def test_a_small_input_moves_through_the_pages_while_it_is_timed(gpu_executor):
+    @problem
+    def half_a_page():
+        class Model(nn.Module):
+            def forward(self, x):
+                return nn.functional.leaky_relu(x, 0.1)
+
+        def get_inputs():
+            return [torch.randn(2, 250)]
+
+    def wants_new_pages():
+        pages = []
+
+        def forward(x):
+            pages.append(x.data_ptr() // 4096)
+            assert len(pages) < 20 or len(set(pages[-20:])) > 3, pages
+            return kernels.leaky(x, 0.1)
+
+    result = run_job(gpu_executor, half_a_page, solution(wants_new_pages, "cuda"), timing=True)
+    assert result.verdict == "correct", result.message
+    assert result.timing.solution.samples >= 20
+
+
+@pytest.mark.gpu
 def test_the_compiled_baseline_is_timed_from_its_cache_too(gpu_executor):
     problem = find_problem("collectives/mean")  # Inductor tunes this one among several kernels
     settings = {"sizes": ("awkward",), "baselines": ("eager", "compile"), "seed": None}

@@ -24,6 +24,7 @@ _GLIMPSE_ELEMENTS = 1024
 _LOOP_BYTES = 2**28
 _LOOP_BATCHES = 3
 _LARGE_LOOP_CALLS, _LARGE_LOOP_SHARE = 8, 1 / 32  # of a GPU's memory
+_PAGE_BYTES, _LEAST_BLOCK_BYTES = 4096, 512  # the latter is that of torch's CUDA allocator
 
 
 def seed_generators(seed: int | None, device: torch.device) -> None:
@@ -42,6 +43,7 @@ class Caller:
         self._inputs: Values | None = None
         # Held as a user would hold them, so that a later output in the same memory is a reuse.
         self._earlier_outputs: list[Values] = []
+        self._spacers: list[torch.Tensor] = []
 
     def call(self, model: Model, request: protocol.Call) -> protocol.Called:
         called, nbytes = self._call(model, request)
@@ -162,9 +164,21 @@ class Caller:
     def _next_inputs(self, request: protocol.Call) -> Values:
         last = self._inputs
         reusable = request.in_place and last is not None and last.tree == request.inputs
+        if request.how == "timed" and self._device.type == "cuda" and not reusable:
+            self._skip_a_page()
         # The last inputs are still held here, so new ones get new addresses.
         self._inputs = self._link.take(request.inputs, self._device, last if reusable else None)
         return self._inputs
+
+    def _skip_a_page(self) -> None:
+        """Some pages take 0.2 μs longer to read, so a small input must not stay in one.
+
+        The smallest blocks fill the allocator's gaps, where the next input would otherwise go.
+        """
+        self._spacers += [
+            torch.empty(_LEAST_BLOCK_BYTES, dtype=torch.uint8, device=self._device)
+            for _ in range(_PAGE_BYTES // _LEAST_BLOCK_BYTES)
+        ]
 
     def _calls_that_fit(self, input_bytes: int) -> int:
         """Each call of a loop has inputs of its own, and a short loop times mostly its ends."""

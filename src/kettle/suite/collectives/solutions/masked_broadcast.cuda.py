@@ -22,6 +22,8 @@ constexpr int kThreads = 128;
 constexpr int kBatch = 4;
 // Below this many words in all, the time is memory's latency, and not its bandwidth.
 constexpr int64_t kFewWords = 1 << 18;
+// Starting the blocks is then a good part of the time, so they are few and large.
+constexpr int kFewThreads = 512, kFewBatch = 2;
 constexpr int64_t kGridRows = 65535;  // the limit of a grid's second axis
 
 template <typename Word>
@@ -62,17 +64,27 @@ __device__ uint4 blend(unsigned mask, uint4 set, uint4 clear) {
           blend(mask, set.w, clear.w)};
 }
 
-// One thread for each word. It loads both candidates beside the mask: one trip to memory, not two.
+// It loads both candidates beside the mask: one trip to memory, not two.
 template <typename Word>
-__global__ void __launch_bounds__(kThreads) broadcast_few_kernel(
+__global__ void __launch_bounds__(kFewThreads) broadcast_few_kernel(
     const Word* __restrict__ x, const bool* __restrict__ receives, Word* __restrict__ out,
     unsigned words) {
-  const unsigned rank = blockIdx.y, word = blockIdx.x * kThreads + threadIdx.x;
-  if (word >= words) return;
-  const Word root = __ldca(x + word), own = __ldcs(x + (rank * words + word));
+  const unsigned rank = blockIdx.y, first = blockIdx.x * (kFewThreads * kFewBatch) + threadIdx.x;
+  if (first >= words) return;
+  Word root[kFewBatch], own[kFewBatch];
+#pragma unroll
+  for (int i = 0; i < kFewBatch; ++i) {
+    const unsigned word = min(first + i * kFewThreads, words - 1);
+    root[i] = __ldca(x + word);
+    own[i] = __ldcs(x + (rank * words + word));
+  }
   // Given `receives[rank] ? root : own`, the compiler would make the second load wait for the mask.
   const unsigned mask = -int(reinterpret_cast<const uint8_t*>(receives)[rank]) >> 8;
-  out[rank * words + word] = blend(mask, root, own);
+#pragma unroll
+  for (int i = 0; i < kFewBatch; ++i) {
+    const unsigned word = first + i * kFewThreads;
+    if (word < words) out[rank * words + word] = blend(mask, root[i], own[i]);
+  }
 }
 
 template <typename Word>
@@ -81,11 +93,13 @@ void launch(const torch::Tensor& x, const torch::Tensor& receives, torch::Tensor
   Word* to = static_cast<Word*>(out.data_ptr());
   const bool* mask = receives.data_ptr<bool>();
   const int64_t ranks = x.size(0), words = x.size(1) * x.element_size() / sizeof(Word);
-  const unsigned blocks = (words + kThreads - 1) / kThreads;
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
   if (ranks * words < kFewWords && ranks <= kGridRows) {
-    broadcast_few_kernel<Word><<<dim3(blocks, ranks), kThreads, 0, stream>>>(from, mask, to, words);
+    const dim3 blocks((words + kFewThreads * kFewBatch - 1) / (kFewThreads * kFewBatch), ranks);
+    const unsigned threads = words < kFewThreads ? words : kFewThreads;
+    broadcast_few_kernel<Word><<<blocks, threads, 0, stream>>>(from, mask, to, words);
   } else {
+    const unsigned blocks = (words + kThreads - 1) / kThreads;
     broadcast_columns_kernel<Word><<<blocks, kThreads, 0, stream>>>(from, mask, to, ranks, words);
   }
   C10_CUDA_KERNEL_LAUNCH_CHECK();
