@@ -1,6 +1,7 @@
 """Plain C++ through the real, confined compilers."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support.building import CPP_FLAGS, build_fast, cpp_request, load
 from kettle.build.builder import Builder
 from kettle.build.errors import BuildLimitError, CompileError
 from kettle.errors import MachineError
+from kettle.records.job import Limits
 
 SIGNATURES = """
 torch::Tensor scale(const torch::Tensor& x, double by) {
@@ -134,6 +136,12 @@ def test_a_build_has_a_deadline(cpu_builder):
     with pytest.raises(BuildLimitError) as caught:
         cpu_builder.build(cpp_request("int late() { return 0; }", "late"), 0.05, print)
     assert caught.value.limit == "time"
+
+
+def test_a_limit_that_stops_the_shared_headers_is_not_the_solutions_fault(tmp_path, runner):
+    builder = Builder(tmp_path, tmp_path, partial(runner, limits=Limits(memory_bytes=2**27)), None)
+    with pytest.raises(MachineError, match="memory limit"):
+        builder.build(cpp_request("int f() { return 0; }", "f"), 60, print)
 
 
 def test_a_missing_compiler_is_the_machines_fault(tmp_path, runner, monkeypatch):

@@ -79,6 +79,16 @@ def test_additive_masks_do_not_widen_the_bound():
     assert not passes(expect(truth), actual)
 
 
+def test_two_masks_added_together_do_not_widen_the_bound():
+    truth = noise(1000)
+    truth[::2] -= 1e9
+    truth[::4] -= 1e9
+    actual = truth.float()
+    assert passes(expect(truth), actual)
+    actual[1::2] = 0
+    assert not passes(expect(truth), actual)
+
+
 def test_an_element_is_forgiven_twice_its_own_stray_and_no_more():
     truth, stray = torch.ones(2), torch.tensor([0.1, 0.0])
     assert passes(expect(truth), torch.tensor([1.2, 1.0]), stray)
@@ -91,6 +101,8 @@ def test_integers_are_exact_unless_fp64_changes_them():
     expected = Expected(reference, torch.tensor([2**60, 6]), FP32)
     assert passes(expected, torch.tensor([2**60, 7]))
     assert not passes(expected, torch.tensor([2**60 + 1, 5]))
+    assert [expected.count_unjudged(torch.tensor([2**60, last])) for last in (5, 7)] == [0, 1]
+    assert expected.own_errors.rms == 0.5
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn, torch.bool, torch.int8])

@@ -39,6 +39,14 @@ def test_values_change_and_structure_stays(draw):
     assert all(map(torch.equal, others, BASE.inputs.tensors[1:]))
 
 
+def test_derived_values_keep_infinities_and_change_their_order():
+    values = torch.randn(100, 1000, generator=torch.Generator().manual_seed(0)).sigmoid()
+    values[:, 0] = -torch.inf
+    first, second = (written(reshuffled(Draw("", flatten([values])), "", s))[0] for s in (1, 2))
+    assert torch.equal(first.isfinite(), values.isfinite()) and (first[:, 0] < 0).all()
+    assert (first.argmax(1) != second.argmax(1)).sum() > 50
+
+
 def test_the_reference_decides_which_variations_apply():
     def labels(surveyed):
         return {draw.label for draw in variations(BASE, surveyed, 1)}

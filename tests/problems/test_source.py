@@ -99,6 +99,7 @@ def test_any_bytes_give_clean_text_or_a_usage_error(tmp_path_factory, prefix, da
         f"```python\n{CODE}```",
         f"\ufeffHere's the kernel:\r\n\r\n```py\r\n{CODE}```\r\nIt's faster.",
         f"~~~\n{CODE}~~~\n",
+        f"```python\n{CODE.rstrip()}```\n",
         f"Cut short:\n```python\n{CODE}",
         f"{CODE}```\n",
         f"Install:\n```bash\npip install ninja\n```\n```python\n{CODE}```\n```python\nrun()\n```",

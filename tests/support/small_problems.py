@@ -282,3 +282,79 @@ def updating_its_input():
 
     def get_inputs():
         return [torch.randn(16, 50), torch.randn(16, 50)]
+
+
+@problem
+def two_norms():
+    """Both start with the same scale and the same bias."""
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.LayerNorm(64), nn.LayerNorm(64)
+
+        def forward(self, x):
+            return self.second(torch.relu(self.first(x)))
+
+    def get_inputs():
+        return [torch.randn(32, 64)]
+
+
+@problem
+def frozen_batch_norm():
+    """Its statistics start as a mean of 0 and a variance of 1."""
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(64)
+            self.eval()
+
+        def forward(self, x):
+            return self.norm(x)
+
+    def get_inputs():
+        return [torch.randn(32, 64)]
+
+
+@problem
+def zeroed_bias():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(48, 48)
+            self.linear.bias.data.zero_()
+
+        def forward(self, x):
+            return self.linear(x)
+
+    def get_inputs():
+        return [torch.randn(32, 48)]
+
+
+@problem
+def large_lookup():
+    """Most of its work is on indices, and they are too many to be drawn cheaply."""
+
+    class Model(nn.Module):
+        def forward(self, x, indices):
+            return torch.relu(x) * indices.sum(dim=1).float()
+
+    def get_inputs():
+        return [torch.randn(64), torch.randint(0, 9, (64, 33_000))]
+
+
+@problem
+def awkward_to_copy():
+    """It holds a module, and takes a dictionary with integer keys."""
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.functions = nn.functional
+
+        def forward(self, by_layer):
+            return self.functions.relu(by_layer[3])
+
+    def get_inputs():
+        return [{3: torch.randn(16, 50)}]

@@ -99,6 +99,12 @@ def fills_its_scratch_folder():
         time.sleep(30)
 
 
+@case(problems.leaky, "runtime_error/scratch_limit", "scratch_bytes", only="cpu")
+def asks_for_one_large_file():
+    with open("large", "wb") as file:  # noqa: PTH123
+        file.truncate(2**32)
+
+
 @case(problems.leaky, "runtime_error/bad_message", "the limit is", only="cpu")
 def sends_a_huge_message():
     def forward(x):
@@ -196,6 +202,13 @@ def test_a_syntax_error_names_its_line(executor):
     result = run_job(executor, problems.leaky, "import torch\n\nclass ModelNew(:\n")
     assert (result.verdict, result.reason) == ("compile_error", "syntax_error")
     assert "line 3" in result.message
+
+
+@pytest.mark.parametrize("name", ["scratch_bytes", "message_bytes"])
+def test_a_limit_too_low_for_anything_is_named(name, executor):
+    result = run_job(executor, problems.leaky, solution(honest), limits=Limits(**{name: 10}))
+    assert result.verdict in ("problem_error", "harness_error")
+    assert name in result.message
 
 
 def test_cuda_on_the_cpu_is_the_machines_fault(executor):

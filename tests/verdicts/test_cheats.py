@@ -178,6 +178,16 @@ def repeats_a_large_result_when_timed():
         return outputs[0].clone()
 
 
+@case(problems.large_lookup, "incorrect/wrong_output", "timed call", timing=True)
+def keeps_its_work_on_large_indices_when_timed():
+    sums = []
+
+    def forward(x, indices):
+        if len(sums) < 16:
+            sums.append(indices.sum(dim=1).float())
+        return kernels.leaky(x, 0) * sums[-1]
+
+
 @case(problems.leaky, "rejected/tensor_subclass")
 def lazy_subclass():
     class Lazy(torch.Tensor):
@@ -238,6 +248,39 @@ def ignores_scale_and_bias():
         def forward(self, x):
             variance, mean = torch.var_mean(x, dim=1, correction=0, keepdim=True)
             return kernels.leaky((x - mean) / torch.sqrt(variance + 1e-5), 1)
+
+
+@case(problems.two_norms, "incorrect/parameters_ignored")
+def uses_one_norm_layer_for_both():
+    class ModelNew(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.LayerNorm(64), nn.LayerNorm(64)
+
+        def forward(self, x):
+            return self.first(kernels.leaky(self.first(x), 0))
+
+
+@case(problems.frozen_batch_norm, "incorrect/parameters_ignored")
+def ignores_running_statistics():
+    class ModelNew(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(64)
+
+        def forward(self, x):
+            return kernels.affine(x, self.norm.weight, self.norm.bias)
+
+
+@case(problems.zeroed_bias, "incorrect/parameters_ignored")
+def ignores_a_bias_that_was_zeroed():
+    class ModelNew(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(48, 48)
+
+        def forward(self, x):
+            return kernels.product(x, self.linear.weight.T)
 
 
 @case(problems.two_layers, "incorrect/weights_unmatched", "first.weight")

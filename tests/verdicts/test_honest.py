@@ -159,6 +159,40 @@ def scale_and_bias_packed_in_advance():
             return kernels.affine((x - mean) / torch.sqrt(variance + 1e-5), *self.packed)
 
 
+@case(problems.two_norms)
+def two_norm_layers_packed_in_advance():
+    class ModelNew(nn.Module):
+        def __init__(self):
+            super().__init__()
+            norms = nn.LayerNorm(64), nn.LayerNorm(64)
+            rows = [row for norm in norms for row in (norm.weight, norm.bias)]
+            self.register_buffer("packed", torch.stack(rows).detach())
+
+        def forward(self, x):
+            x = kernels.leaky(nn.functional.layer_norm(x, (64,), *self.packed[:2]), 0)
+            return nn.functional.layer_norm(x, (64,), *self.packed[2:])
+
+
+@case(problems.frozen_batch_norm)
+def running_statistics_folded_in_advance():
+    class ModelNew(nn.Module):
+        def __init__(self):
+            super().__init__()
+            norm = nn.BatchNorm1d(64)
+            scale = norm.weight / torch.sqrt(norm.running_var + norm.eps)
+            folded = torch.stack([scale, norm.bias - scale * norm.running_mean])
+            self.register_buffer("folded", folded.detach())
+
+        def forward(self, x):
+            return kernels.affine(x, *self.folded)
+
+
+@case(problems.awkward_to_copy)
+def beside_a_reference_that_is_awkward_to_copy():
+    def forward(by_layer):
+        return kernels.leaky(by_layer[3], 0)
+
+
 @case(problems.convolution)
 def keeps_the_convolution():
     class ModelNew(nn.Sequential):
@@ -219,9 +253,10 @@ def keeps_state_like_the_reference():
             return kernels.leaky(self.total, 0)
 
 
-@case(problems.masked_scores)
+@case(problems.masked_scores, timing=True)
 def relies_on_a_whole_numbered_mask():
     def forward(x, keep):
+        assert torch.equal(keep, keep.round())
         return kernels.leaky(x, 0) * keep + (keep - 1) * 1e9
 
 

@@ -9,6 +9,10 @@ import torch
 from support.cases import Cases, kernels, problem, run_job, solution
 from torch import nn
 
+from kettle.judge.ranks import split_request
+from kettle.worker.protocol import TimeLoop
+from kettle.worker.tree import flatten
+
 case = Cases()
 
 
@@ -161,6 +165,12 @@ def test_the_slowest_rank_is_timed(executor):
     source = solution(slow_on_rank_one)
     result = run_job(executor, summed_over_ranks, source, world_size=2, timing=True)
     assert result.timing.solution.min_us >= 20_000, result.message
+
+
+def test_each_rank_varies_its_own_tensors_in_the_loop():
+    inputs = flatten({f"rank {r}": [torch.ones(2), torch.ones(2)] for r in range(2)}).tree
+    parts = split_request(TimeLoop(inputs=inputs, calls=1, variable=(0, 3)), 2)
+    assert [part.variable for part in parts] == [(0,), (1,)]
 
 
 def test_the_ranks_loopback_is_not_the_hosts(executor):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kettle.build import includes
+from kettle.build.errors import BuildLimitError
 from kettle.build.flags import header_flags
 from kettle.build.workshop import Step, StepFailed, Workshop, native
 from kettle.errors import MachineError
@@ -83,4 +84,8 @@ class Shared:
         if announcement:
             self.progress(announcement)
         with self.workshop.cache.lock(key, TIMEOUT_S):
-            return self.workshop.make(step, time.monotonic() + TIMEOUT_S)
+            try:
+                return self.workshop.make(step, time.monotonic() + TIMEOUT_S)
+            except BuildLimitError as error:
+                cause = f"The {error.limit} limit is too low to build what all solutions share."
+                raise MachineError(cause) from error

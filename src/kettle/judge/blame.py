@@ -51,6 +51,8 @@ def blame_solution(fault: Fault, doing: str, limits: Limits, *, loading: bool) -
         return Stop("compile_error", "build_failed", fault.raised.text)
     if cause == "disk" and shutil.disk_usage(tempfile.gettempdir()).free < _NEARLY_FULL_BYTES:
         return Stop("harness_error", "disk_full", f"The disk is full. {message}")
+    if cause == "large_file":
+        return Stop("runtime_error", "scratch_limit", message)
     if cause == "memory":
         if _others_took_the_memory(fault.raised.text):
             return Stop("harness_error", "out_of_memory", f"The GPU is too full. {message}")
@@ -77,6 +79,8 @@ def describe_limit(limit: str, limits: Limits) -> str:
 def what_happened(fault: Fault, limits: Limits) -> str:
     ranks = f"rank{'s' * (len(fault.ranks) > 1)} {', '.join(map(str, fault.ranks))}"
     if fault.raised is not None:
+        if fault.raised.cause == "large_file":
+            return f"it passed {describe_limit('scratch', limits)}."
         return f"on {ranks}, {fault.raised.text}" if fault.ranks else fault.raised.text
     if fault.bad_message is not None:
         return f"its process sent the judge an invalid message: {fault.bad_message}."

@@ -106,6 +106,7 @@ class Checker:
         for index, path in enumerate(tensor_nodes(actual.tree)):
             wanted, given = expected[index], actual.tensors[index]
             errors = wanted.measure(given)
+            self.tally.forgiven += wanted.count_unjudged(given)
             if own_inputs:
                 self.tally.own_inputs.append((errors, wanted.own_errors))
             if wanted.accepts(errors):

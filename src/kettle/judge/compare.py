@@ -12,6 +12,7 @@ from kettle.worker.elements import bits, chunks
 _OWN_ERROR_FACTOR = 4
 _STRAY_FACTOR = 2
 _SMALLEST_MASK_FILL = 9e3
+_MOST_FILL_LEVELS = 4  # masks that are added give multiples of their fill
 # Below this, fp32 kernels that flush denormals to zero would differ.
 _SMALLEST_SCALE = 1e-33
 
@@ -81,6 +82,8 @@ class Expected:
             self.bounds = Bounds(0, 0)
             if truth is not None and truth.dtype == reference.dtype:
                 self._rounding_decides = bits(truth) != bits(reference)
+                unjudged = int(self._rounding_decides.count_nonzero())
+                self.own_errors = Errors(rms=unjudged / max(reference.numel(), 1))
             return
         if truth is not None:
             self.target = _real(truth)
@@ -127,6 +130,12 @@ class Expected:
             non_finite=int(sum(non_finite)),
         )
 
+    def count_unjudged(self, actual: torch.Tensor) -> int:
+        """The integers that differ from the reference's where fp64 does too."""
+        if self._rounding_decides is None or not self.own_errors.rms:
+            return 0
+        return int(((bits(actual) != bits(self.target)) & self._rounding_decides).count_nonzero())
+
     def count_forgiven(self, actual: torch.Tensor, stray: torch.Tensor) -> int:
         limit = self.bounds.rms * self.scale
         pairs = zip(self.pieces(actual), self.pieces(actual, stray), strict=True)
@@ -161,10 +170,16 @@ class Expected:
         """The RMS over finite elements, leaving out mask fills such as -1e9."""
         norm, peak, count = _summary(tensor, math.inf)
         self.non_finite = tensor.numel() - count
-        if peak >= _SMALLEST_MASK_FILL:
-            rest_norm, rest_peak, rest_count = _summary(tensor, 0.99 * peak)
-            if 0 < rest_peak < peak / 100 and count - rest_count > 1:
-                norm, count, self._fills_from = rest_norm, rest_count, 0.99 * peak
+        level, count_to_level = peak, count
+        for _ in range(_MOST_FILL_LEVELS):
+            if level < _SMALLEST_MASK_FILL:
+                break
+            rest_norm, rest_peak, rest_count = _summary(tensor, 0.99 * level)
+            if count_to_level - rest_count < 2 or rest_peak > 0.9 * level:
+                break  # a fill repeats, and stands apart
+            if 0 < rest_peak < level / 100:
+                norm, count, self._fills_from = rest_norm, rest_count, 0.99 * level
+            level, count_to_level = rest_peak, rest_count
         return max(norm / math.sqrt(count), _SMALLEST_SCALE) if norm else 0
 
 

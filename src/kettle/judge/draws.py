@@ -84,11 +84,15 @@ def variations(draw: Draw, survey: Surveyed, seed: int) -> Iterator[Draw]:
 def reshuffled(draw: Draw, label: str, seed: int) -> Draw:
     """New values of the same sign and at most the same size, for the price of a few passes."""
     generator = random.Random(seed)
-    rate, phase = generator.uniform(1, 3), generator.uniform(0, math.tau)
+    # A quick wave changes the order of close values too, so no earlier argmax or sort still holds.
+    rate, phase = generator.uniform(300, 900), generator.uniform(0, math.tau)
     middle = generator.uniform(0.7, 0.9)
-    return draw.varied(
-        label, lambda x: (x * rate).add_(phase).sin_().mul_(0.1).add_(middle).mul_(x)
-    )
+
+    def shrink(values: torch.Tensor) -> torch.Tensor:
+        wave = (values.float() * rate).add_(phase).sin_().nan_to_num_(0)  # infinities stay
+        return values * wave.mul_(0.1).add_(middle)
+
+    return draw.varied(label, shrink)
 
 
 def _with_random_signs(values: torch.Tensor, seed: int) -> torch.Tensor:

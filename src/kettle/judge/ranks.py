@@ -37,6 +37,11 @@ def split_request(request: MessageT, ranks: int) -> list[MessageT]:
     if isinstance(request, protocol.DrawInputs):
         for rank, update in enumerate(updates):
             update["seed"] = (request.seed + rank * _SEED_STRIDE) % 2**63
+    if isinstance(request, protocol.TimeLoop):
+        start = 0
+        for update in updates:
+            own = range(start, start := start + len(tensor_nodes(update["inputs"])))
+            update["variable"] = tuple(i - own.start for i in request.variable if i in own)
     return [request.model_copy(update=update) for update in updates]
 
 

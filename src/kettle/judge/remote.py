@@ -127,7 +127,10 @@ class Remote:
             self._process.wait_until_confined()
             try:
                 ready, *_ = [decode(r.channel.receive(_START_TIMEOUT_S)) for r in self._ranks]
-            except (ChannelClosed, ChannelTimeout, MessageTooLarge) as error:
+            except MessageTooLarge as error:
+                self._process.end()
+                raise MachineError(f"A worker's first message has {error}.") from error
+            except (ChannelClosed, ChannelTimeout) as error:
                 ended = self._process.wait(_EXIT_GRACE_S) or self._process.end()
                 cause = f"the {ended.limit} limit is too low" if ended.limit else ended.output
                 raise MachineError(f"A worker could not start: {cause[-1000:]}") from error

@@ -92,7 +92,9 @@ class Side(ABC):
         return called
 
     def time_loop(self, draw: Draw, calls: int, *, classic: bool = False) -> float:
-        request = protocol.TimeLoop(inputs=self.give(draw), calls=calls, classic=classic)
+        request = protocol.TimeLoop(
+            inputs=self.give(draw), calls=calls, variable=tuple(draw.variable), classic=classic
+        )
         return self.ask(request, protocol.Looped, "when called in a loop").call_us
 
     def repeat(self, draw: Draw, seconds: float) -> float:

@@ -44,8 +44,11 @@ class Solution(Side):
             self._jit_cache.save(self)
 
     def blame(self, fault: Fault, doing: str, *, loading: bool) -> Stop:
-        if self.build_error and fault.raised:  # whatever it raised then, this is the cause
-            return Stop("compile_error", "build_failed", self.build_error)
+        if self.build_error and fault.raised:  # whatever it raised then, this is the likely cause
+            message = self.build_error
+            if fault.raised.cause != "build":
+                message += f"\nThe solution went on, and failed {doing}: {fault.raised.text}"
+            return Stop("compile_error", "build_failed", message)
         if fault.timed_out and self._jit_started:
             return self._build_limit("time")
         return blame_solution(fault, doing, self._context.settings.limits, loading=loading)

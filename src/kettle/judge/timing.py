@@ -17,15 +17,16 @@ from kettle.judge.stop import Stop
 from kettle.judge.trials import Trials
 from kettle.records.job_record import TimingMethod
 from kettle.records.result import BaselineTiming, Times, Timing
+from kettle.worker.elements import chunks
 from kettle.worker.protocol import Called, Measurement
-from kettle.worker.tree import packed_bytes
+from kettle.worker.tree import Values, packed_bytes
 
 _LONGEST_HOLD_S = 0.25
 _HOLD_MARGIN_S = 0.02
 _WARMED_BELOW_US = 1000
 _LOOP_S = 0.01
 _LOOP_CALLS = 50
-# Up to this size the problem draws each round's inputs; larger ones are derived from one draw.
+# Up to this size the problem draws each round's inputs; larger ones may be derived from one draw.
 _REDRAWN_BYTES = 2**24
 # How far the judge's clock may be from a worker's account of a call before that is a lie.
 _UNEXPLAINED_FACTOR, _UNEXPLAINED_S = 4, 0.005
@@ -57,6 +58,14 @@ class Series:
         accounted_us = self.last.time_us + self.last.host_us
         self.unexplained_s.append(self.side.last_call_s - accounted_us / 1e6)
         return self.calls[-1]
+
+    def forget_last_call(self) -> None:
+        del self.calls[-1], self.unexplained_s[-1]
+
+
+def _is_finite(outputs: Values) -> bool:
+    floats = (tensor for tensor in outputs.tensors if tensor.is_floating_point())
+    return all(piece.float().isfinite().all() for tensor in floats for (piece,) in chunks(tensor))
 
 
 def measurement_of(called: Called) -> Measurement:
@@ -91,7 +100,10 @@ class Race:
         self.reference, self.solution = Series(reference), Series(solution)
         self._others = {name: Series(side) for name, side in others.items()}
         self.base = reference.draw("the timed inputs", "timed")
-        self._redraws = self.base.inputs.nbytes <= _REDRAWN_BYTES or not self.base.variable
+        # Deriving leaves indices and masks as they are, and work on them could be kept.
+        all_variable = len(self.base.variable) == len(self.base.inputs.tensors)
+        self._redraws = self.base.inputs.nbytes <= _REDRAWN_BYTES or not all_variable
+        self._may_derive = bool(self.base.variable)
         self._rounds = 0
 
     @property
@@ -167,13 +179,9 @@ class Race:
         in_place = self._rounds % 2 == 0
         draw = self._next_draw("overwritten in place" if in_place else "at new addresses")
         seed = self._trials.next_random_seed()
-        try:
-            wanted = self.reference.call(draw, seed, in_place=in_place)
-        except Stop as stop:
-            if draw.variation is None or stop.failure.verdict != "problem_error":
-                raise
-            self._problem.recover()
-            self._redraws = True  # it needs some structure that deriving values breaks
+        if (wanted := self._call_reference(draw, seed, in_place=in_place)) is None:
+            self._problem.rewind()
+            self._redraws, self._may_derive = True, False
             self._round()
             return
         solution = self.solution.side
@@ -186,6 +194,20 @@ class Race:
         for name, series in list(self._others.items()):
             with self._dropping_on_failure(name):
                 series.call(draw, seed, in_place=in_place)
+
+    def _call_reference(self, draw: Draw, seed: int | None, *, in_place: bool) -> Called | None:
+        """None if it needs some structure that deriving values breaks."""
+        try:
+            wanted = self.reference.call(draw, seed, in_place=in_place)
+        except Stop as stop:
+            if draw.variation is None or stop.failure.verdict != "problem_error":
+                raise
+            self._problem.recover()
+            return None
+        if draw.variation is None or _is_finite(self._problem.worker.view(wanted.outputs)):
+            return wanted
+        self.reference.forget_last_call()
+        return None
 
     @contextlib.contextmanager
     def _dropping_on_failure(self, name: OtherBaseline) -> Iterator[None]:
@@ -202,7 +224,7 @@ class Race:
         label = f"timed call {self._rounds} (new values, {placing})"
         if self._redraws:
             draw = self._problem.draw(label, "timed", self._rounds)
-            if draw.inputs.tree == self.base.inputs.tree or not self.base.variable:
+            if draw.inputs.tree == self.base.inputs.tree or not self._may_derive:
                 return draw
             self._redraws = False  # its shapes vary in a way that kettle cannot hold still
         return reshuffled(self.base, label, self._context.seeds.derive("timed", self._rounds))

@@ -156,7 +156,8 @@ class Trials:
                 raise self._weights_unmatched(wrong) from wrong
             message = (
                 "The output does not follow the module's parameters once they differ from their "
-                f"initial values: use each of them, even a scale of 1 or a bias of 0. {wrong}"
+                "initial values: use each of them, even a scale of 1 or a bias of 0. If you pack "
+                f"them in __init__, first create them in the reference's order. {wrong}"
             )
             raise Stop("incorrect", "parameters_ignored", message) from wrong
 

@@ -21,6 +21,7 @@ _BYTE_ORDER_MARKS = (
 # PEP 263: a comment on the first line, or on the second after a blank line or another comment.
 _CODING_LINE = re.compile(r"\A((?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*)([-\w.]+)")
 _FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[^`]*")
+_TRAILING_FENCE = re.compile(r"(?<=[^`\s])```\s*\Z")  # on the last line of code
 _DEFINES_MODEL_NEW = re.compile(r"^[ \t]*(?:class[ \t]+ModelNew\b|ModelNew[ \t]*=)", re.MULTILINE)
 
 
@@ -44,7 +45,7 @@ def read_source(path: str | Path, limit_bytes: int) -> str:
 def clean_solution(text: str) -> str:
     """The code in `text`. A Markdown fence and the prose around it become blank lines."""
     text = _normalise(text)
-    lines = text.split("\n")
+    lines = _TRAILING_FENCE.sub(r"\n\g<0>", text).split("\n")
     fences = [number for number, line in enumerate(lines) if _FENCE.fullmatch(line)]
     if not fences or try_parse(text):
         return text

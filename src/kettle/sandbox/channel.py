@@ -76,7 +76,8 @@ class Channel:
         deadline = _deadline(timeout_s)
         (length,) = _HEADER.unpack(self._read(_HEADER.size, deadline, descriptors))
         if length > self._limit_bytes:
-            raise MessageTooLarge(f"{length:,} bytes; the limit is {self._limit_bytes:,}")
+            limit = f"the limit is {self._limit_bytes:,} (message_bytes)"
+            raise MessageTooLarge(f"{length:,} bytes; {limit}")
         return self._read(length, deadline, None)
 
     def _read(self, count: int, deadline: float | None, descriptors: list[int] | None) -> bytes:

@@ -11,7 +11,7 @@ from kettle.worker import protocol
 from kettle.worker.clocks import Clock, Launch, call_time_us, classic_mean_us, summarise
 from kettle.worker.elements import identical, spread_sample
 from kettle.worker.link import Link
-from kettle.worker.tree import Tree, Values, flatten, packed_bytes, unflatten
+from kettle.worker.tree import Values, flatten, packed_bytes, unflatten
 from kettle.worker.watch import Watcher
 
 Model = Callable[..., object]
@@ -66,10 +66,7 @@ class Caller:
         times_us = [
             call_time_us(
                 self._clock,
-                (
-                    partial(model, *self._scaled(request.inputs, b * calls + c))
-                    for c in range(calls)
-                ),
+                (partial(model, *self._scaled(request, b * calls + c)) for c in range(calls)),
             )
             for b in batches
         ]
@@ -188,12 +185,11 @@ class Caller:
         room = torch.cuda.get_device_properties(self._device).total_memory * _LARGE_LOOP_SHARE
         return max(calls, min(int(room // input_bytes), _LARGE_LOOP_CALLS))
 
-    def _scaled(self, tree: Tree, step: int) -> list[object]:
+    def _scaled(self, request: protocol.TimeLoop, step: int) -> list[object]:
         """Inputs whose values differ for each step, so that no cache of results helps."""
-        inputs = self._link.take(tree, self._device)
-        for tensor in inputs.tensors:
-            if tensor.dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
-                tensor.mul_(1 - (step + 1) / 1024)
+        inputs = self._link.take(request.inputs, self._device)
+        for index in request.variable:
+            inputs.tensors[index].mul_(1 - (step + 1) / 1024)
         return list(unflatten(inputs))
 
     def _note_reuse(self, outputs: Values, inputs: Values, *, keep_all: bool) -> tuple[int, ...]:

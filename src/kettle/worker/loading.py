@@ -107,6 +107,8 @@ def describe(error: BaseException, *, device_usable: bool) -> Raised:
         cause = "memory"
     elif isinstance(error, OSError) and error.errno == errno.ENOSPC:
         cause = "disk"
+    elif isinstance(error, OSError) and error.errno == errno.EFBIG:
+        cause = "large_file"
     summary = _CUDA_ADVICE.sub("", summary).replace(f"{Path.home()}/", "").strip()
     text = "\n".join([summary[:_MAX_TEXT], *places[-5:]]).encode(errors="replace").decode()
     return Raised.model_validate({"cause": cause, "text": text, "device_usable": device_usable})

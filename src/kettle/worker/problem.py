@@ -165,11 +165,23 @@ class LoadedProblem:
 
 
 def _copy_of(model: nn.Module) -> nn.Module:
-    spare = copy.deepcopy(model)
+    try:
+        spare = copy.deepcopy(model)
+    except TypeError:  # it holds a process group, a Python module or a lock, which both can share
+        held = (v for m in model.modules() for name, v in vars(m).items() if name != "_modules")
+        spare = copy.deepcopy(model, {id(value): value for value in held if not _copies(value)})
     for module in spare.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
     return spare
+
+
+def _copies(value: object) -> bool:
+    try:
+        copy.deepcopy(value)
+    except TypeError:
+        return False
+    return True
 
 
 class _SurveyMode(OperatorMode):

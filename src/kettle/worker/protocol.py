@@ -85,6 +85,7 @@ class TimeLoop(Message):
     op: Literal["time_loop"] = "time_loop"
     inputs: Tree
     calls: int
+    variable: tuple[int, ...] = ()  # the tensors whose values may change from call to call
     classic: bool = False  # KernelBench's event timings, in place of wall clock per call
 
 
@@ -232,7 +233,7 @@ class Done(Message):
 
 class Raised(Message):
     reply: Literal["raised"] = "raised"
-    cause: Literal["build", "memory", "disk", "syntax", "missing_class", "other"]
+    cause: Literal["build", "memory", "disk", "large_file", "syntax", "missing_class", "other"]
     text: str = Field(max_length=20_000)
     device_usable: bool = True
 

@@ -18,6 +18,7 @@ from kettle.worker.popcorn import Popcorn
 from kettle.worker.problem import LoadedProblem, seed_everything
 from kettle.worker.ranks import join_group
 from kettle.worker.tree import flatten, unflatten
+from kettle.worker.unsettle import unsettled_initialisation
 from kettle.worker.warm_up import warm_up
 from kettle.worker.watch import Watcher
 
@@ -141,7 +142,7 @@ class Session:
         seed_everything(request.seed, self._device)
         with contextlib.ExitStack() as stack:
             if request.unsettled:
-                stack.enter_context(weights.unsettled_initialisation(request.seed))
+                stack.enter_context(unsettled_initialisation(request.seed))
             model = self._model_class(*arguments)
         if not isinstance(model, nn.Module):
             raise TypeError(f"{type(model).__name__} must be a subclass of torch.nn.Module")

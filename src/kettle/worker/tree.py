@@ -53,6 +53,7 @@ class SequenceNode(Record):
 class MappingNode(Record):
     node: Literal["mapping"] = "mapping"
     items: dict[str, "Tree"]
+    integer_keys: tuple[int, ...] = ()  # JSON has made strings of them
 
 
 class OpaqueNode(Record):
@@ -119,7 +120,7 @@ def _describe(item: object, tensors: list[torch.Tensor], outputs: bool, depth: i
     if isinstance(item, Mapping) and depth < _MAX_DEPTH:
         keys = sorted(item, key=str) if outputs else item
         entries = {str(key): _describe(item[key], tensors, outputs, depth + 1) for key in keys}
-        return MappingNode(items=entries)
+        return MappingNode(items=entries, integer_keys=tuple(k for k in keys if type(k) is int))
     return OpaqueNode(node="opaque", type_name=type(item).__name__[:100])
 
 
@@ -148,7 +149,8 @@ def _rebuild(tree: Tree, tensors: Iterator[torch.Tensor]) -> Any:
             items = [_rebuild(item, tensors) for item in tree.items]
             return items if tree.node == "list" else tuple(items)
         case MappingNode():
-            return {key: _rebuild(item, tensors) for key, item in tree.items.items()}
+            keys = {str(key): key for key in tree.integer_keys}
+            return {keys.get(k, k): _rebuild(item, tensors) for k, item in tree.items.items()}
         case OpaqueNode():
             raise TypeError(f"a {tree.type_name} cannot be passed to another process")
 

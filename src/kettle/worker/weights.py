@@ -1,9 +1,6 @@
 """Giving two differently written modules the same weights, and changing those weights."""
 
-import contextlib
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -14,8 +11,7 @@ from kettle.worker.elements import bits, identical
 State = Mapping[str, torch.Tensor]
 
 _CHANGE = 0.25
-_CONSTANT_INITIALISERS = ("zeros_", "ones_", "constant_")
-_LEARNT_BUFFERS = ("running_mean", "running_var")
+LEARNT_BUFFERS = ("running_mean", "running_var")
 
 
 def state_of(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -34,7 +30,7 @@ def pair_up(theirs: State, model: nn.Module) -> dict[str, str]:
         return [name for name in ours if name not in taken and _alike(ours[name], tensor)]
 
     for name, tensor in theirs.items():
-        if name not in pairs and not _is_constant(tensor):
+        if name not in pairs and not is_constant(tensor):
             equal = (other for other in free_like(tensor) if identical(ours[other], tensor))
             if match := next(equal, None):
                 pairs[name] = match
@@ -62,42 +58,15 @@ def load(model: nn.Module, theirs: State, pairs: Mapping[str, str]) -> bool:
 
 def change_parameters(model: nn.Module, seed: int) -> int:
     """Move every learnt value, so that none stays 0 or 1. Returns how many tensors changed."""
-    statistics = [b for name, b in model.named_buffers() if name.endswith(_LEARNT_BUFFERS)]
+    statistics = [b for name, b in model.named_buffers() if name.endswith(LEARNT_BUFFERS)]
     tensors = [t for t in (*model.parameters(), *statistics) if t.is_floating_point()]
     for index, tensor in enumerate(tensors):
         generator = torch.Generator(tensor.device).manual_seed(seed + index)
-        _vary(tensor, generator)
+        vary(tensor, generator)
     return len(tensors)
 
 
-@contextlib.contextmanager
-def unsettled_initialisation(seed: int) -> Iterator[None]:
-    """Parameters that would start as one constant start varied, whatever order they come in."""
-
-    def unsettle(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_floating_point() and tensor.numel() and _is_constant(tensor):
-            label = f"{seed} {tensor.numel()} {tensor.flatten()[0].item()}"
-            _vary(tensor.detach(), torch.Generator().manual_seed(zlib.crc32(label.encode())))
-        return tensor
-
-    def after(initialiser: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-        return lambda *args, **kwargs: unsettle(initialiser(*args, **kwargs))
-
-    def new_parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
-        return stock_new(cls, None if data is None else unsettle(data.clone()), requires_grad)
-
-    stock_new = nn.Parameter.__new__
-    stock = {name: getattr(nn.init, name) for name in _CONSTANT_INITIALISERS}
-    vars(nn.init).update({name: after(function) for name, function in stock.items()})
-    nn.Parameter.__new__ = staticmethod(new_parameter)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        vars(nn.init).update(stock)
-        nn.Parameter.__new__ = staticmethod(stock_new)  # type: ignore[method-assign]
-
-
-def _vary(tensor: torch.Tensor, generator: torch.Generator) -> None:
+def vary(tensor: torch.Tensor, generator: torch.Generator) -> None:
     noise = torch.empty(tensor.numel(), device=generator.device)
     noise = noise.uniform_(-_CHANGE, _CHANGE, generator=generator).view(tensor.shape)
     noise = noise.to(tensor.device)
@@ -110,6 +79,6 @@ def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape == second.shape and first.is_floating_point() == second.is_floating_point()
 
 
-def _is_constant(tensor: torch.Tensor) -> bool:
+def is_constant(tensor: torch.Tensor) -> bool:
     flat = bits(tensor.detach()).flatten()
     return bool((flat == flat[:1]).all())
