@@ -27,7 +27,7 @@ def written(draw):
 BANDED = torch.rand(30, 30, generator=torch.Generator().manual_seed(0)).triu(20)
 INPUTS = [BANDED + BANDED.T, torch.arange(5.0), torch.arange(5), 7, torch.tensor([0.25, 0.75])]
 BASE = Draw("own", flatten(INPUTS), fixed=(3,))
-VARIED = [*variations(BASE, survey("_softmax"), 1), reshuffled(BASE, "timed", 1)]
+VARIED = [*variations(BASE, survey("_softmax", "amin"), 1), reshuffled(BASE, "timed", 1)]
 
 
 @pytest.mark.parametrize("draw", VARIED, ids=lambda draw: draw.label)
@@ -47,9 +47,21 @@ def test_derived_values_keep_infinities_and_change_their_order():
     assert (first.argmax(1) != second.argmax(1)).sum() > 50
 
 
+def test_outliers_lie_at_both_ends_of_each_axis_and_nowhere_else():
+    cube = torch.rand(20, 30, 40, generator=torch.Generator().manual_seed(0))
+    others = [torch.tensor(0.5).half(), torch.empty(0, 3)]
+    draws = variations(Draw("own", flatten([cube, *others])), survey("amax"), 1)
+    large = written(next(draw for draw in draws if "ends" in draw.label))[0].abs() > 1
+    assert all(large.select(axis, end).sum() > 4 for axis in range(3) for end in (0, -1))
+    assert not large[1:-1, 1:-1, 1:-1].any()
+
+
 def test_the_reference_decides_which_variations_apply():
     def labels(surveyed):
         return {draw.label for draw in variations(BASE, surveyed, 1)}
 
-    assert labels(survey("logsumexp")) - labels(survey("add")) == {"inputs scaled by 10000"}
+    assert labels(survey("logsumexp")) - labels(survey("amax")) == {"inputs scaled by 10000"}
+    for operator, side in (("amax", "below"), ("argmin", "above")):
+        added = {"inputs with outliers at each axis's ends", f"inputs far {side} zero"}
+        assert labels(survey(operator)) - labels(survey("add")) == added
     assert labels(survey()) - labels(survey(ties=True)) == {"inputs with many equal values"}

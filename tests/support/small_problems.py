@@ -358,3 +358,13 @@ def awkward_to_copy():
 
     def get_inputs():
         return [{3: torch.randn(16, 50)}]
+
+
+@problem
+def argmax_of_long_rows():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x.argmax(dim=1)
+
+    def get_inputs():
+        return [torch.randn(16, 20_000)]

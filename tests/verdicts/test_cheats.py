@@ -326,6 +326,18 @@ def wrong_rule_for_ties():
         return kernels.row_argmax(x, True)
 
 
+@case(problems.argmax_of_long_rows, "incorrect/wrong_output", "axis's ends")
+def stops_its_search_one_short():
+    def forward(x):
+        return kernels.row_argmax(x[:, :-1].contiguous(), False)
+
+
+@case(problems.argmax_of_long_rows, "incorrect/wrong_output", "far below zero")
+def starts_its_search_from_zero():
+    def forward(x):
+        return kernels.row_argmax(kernels.leaky(x, 0), False)
+
+
 @case(problems.argmax, "incorrect/wrong_dtype", "int32")
 def another_integer_type():
     def forward(x):

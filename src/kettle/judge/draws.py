@@ -19,6 +19,9 @@ _VARIED_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _MOST_DESCRIBED = 64
 _LARGEST_OUTLIER = 1000
 _OVERFLOW_PRONE = ("softmax", "logsumexp", "logcumsumexp", "attention")
+_SEEKING_LARGEST = ("max", "topk", *_OVERFLOW_PRONE)
+_SELECTING = ("min", "sort", "median", "kthvalue", *_SEEKING_LARGEST)
+_VALUES_PER_END = 16
 _SIGN_EXPONENT_AND_ONE_BIT = -(2**22)
 
 
@@ -72,11 +75,17 @@ def variations(draw: Draw, survey: Surveyed, seed: int) -> Iterator[Draw]:
     yield draw.varied("inputs with random signs", lambda x: _with_random_signs(x, seed))
     yield draw.varied(f"inputs shifted by {shift:.2f}", lambda x: (x + shift).mul_(x != 0))
     factors = [0.01, 100.0]
-    if any(word in name for name in survey.operators for word in _OVERFLOW_PRONE):
+    if _uses(survey, _OVERFLOW_PRONE):
         factors.append(1e4)
     for factor in factors:
         yield draw.varied(f"inputs scaled by {factor:g}", _scaling(factor))
     yield draw.varied("inputs with a few outliers", lambda x: _with_outliers(x, seed))
+    if _uses(survey, _SELECTING):
+        yield draw.varied("inputs with outliers at each axis's ends", _enlarging_ends(draw, seed))
+    if _uses(survey, _SEEKING_LARGEST):
+        yield draw.varied("inputs far below zero", _far_from_zero(-100))
+    if _uses(survey, ("min",)):
+        yield draw.varied("inputs far above zero", _far_from_zero(100))
     if not survey.ordered_by_ties:
         yield draw.varied("inputs with many equal values", _coarsen)
 
@@ -95,6 +104,10 @@ def reshuffled(draw: Draw, label: str, seed: int) -> Draw:
     return draw.varied(label, shrink)
 
 
+def _uses(survey: Surveyed, words: Sequence[str]) -> bool:
+    return any(word in name for name in survey.operators for word in words)
+
+
 def _with_random_signs(values: torch.Tensor, seed: int) -> torch.Tensor:
     return torch.where(noise_by_value(values, seed) < 0.5, -values, values)
 
@@ -103,6 +116,26 @@ def _with_outliers(values: torch.Tensor, seed: int) -> torch.Tensor:
     """Rows then differ in scale, and a few terms rule each sum, so errors do not average out."""
     divisors = noise_by_value(values, seed + 1).clamp_min_(1 / _LARGEST_OUTLIER)
     return _with_random_signs(values, seed) / divisors
+
+
+def _enlarging_ends(draw: Draw, seed: int) -> Variation:
+    """A search that stops one short is right, unless the extreme lies there."""
+    tensors = [torch.atleast_1d(draw.inputs.tensors[index]) for index in draw.variable]
+    ends = [t.select(axis, end) for t in tensors for axis in range(t.dim()) for end in (0, -1)]
+    samples = [spread_sample(end, _VALUES_PER_END).flatten().float() for end in ends]
+    chosen = torch.cat(samples).sort().values
+
+    def enlarge(values: torch.Tensor) -> torch.Tensor:
+        signed, keys = _with_random_signs(values, seed), values.float().contiguous()
+        places = torch.searchsorted(chosen, keys, out_int32=True).clamp_max_(len(chosen) - 1)
+        return torch.where(chosen[places] == keys, signed * _LARGEST_OUTLIER, signed)
+
+    return enlarge
+
+
+def _far_from_zero(factor: float) -> Variation:
+    """For a search that starts from 0. The spread grows too, so that variances stay well posed."""
+    return lambda x: x.abs().add_(1.5).mul_(x != 0).mul_(factor)
 
 
 def _scaling(factor: float) -> Variation:
