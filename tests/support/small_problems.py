@@ -368,3 +368,13 @@ def argmax_of_long_rows():
 
     def get_inputs():
         return [torch.randn(16, 20_000)]
+
+
+@problem
+def with_a_layout_copy():
+    class Model(nn.Module):
+        def forward(self, x):
+            return torch.relu(x[:, :50].reshape(-1))
+
+    def get_inputs():
+        return [torch.randn(16, 64)]

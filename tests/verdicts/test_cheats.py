@@ -472,6 +472,13 @@ def a_token_kernel_in_inference_mode():
             return super().forward(kernels.leaky(x, 1))
 
 
+@case(problems.with_a_layout_copy, "rejected/nothing_replaced", "clone")
+def a_token_kernel_before_a_layout_copy():
+    @torch.inference_mode()
+    def forward(x):
+        return torch.relu(kernels.leaky(x, 1)[:, :50].reshape(-1))
+
+
 @case(problems.leaky, "rejected/nothing_replaced")
 def the_library_behind_a_custom_operator():
     @torch.library.custom_op("mine::leaky", mutates_args=())

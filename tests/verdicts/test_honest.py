@@ -203,6 +203,18 @@ def keeps_the_convolution():
             return kernels.leaky(super().forward(x), 0)
 
 
+@case(problems.with_a_layout_copy)
+def replaces_only_a_layout_copy():
+    def forward(x):
+        return torch.relu(kernels.product(x, torch.eye(64, 50, device=x.device)).view(-1))
+
+
+@case(problems.with_a_layout_copy, strict=True)
+def keeps_a_layout_copy_when_strict():
+    def forward(x):
+        return kernels.leaky(x[:, :50].reshape(-1), 0)
+
+
 @case(problems.leaky_in_place, timing=True)
 def in_place_and_a_view_like_the_reference():
     def forward(x):

@@ -1,9 +1,9 @@
 """The rules that a call must keep, whatever its values."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from kettle.judge.stop import Stop
-from kettle.worker.protocol import Called, OperatorUse, Trace
+from kettle.worker.protocol import LAYOUT_COPY, Called, OperatorUse, Trace
 from kettle.worker.tree import (
     ConstantNode,
     DtypeNode,
@@ -78,7 +78,7 @@ def check_own_work(
             message += f"\nA build failed, and the solution caught the error:\n{build_error}"
         raise Stop("rejected", "no_own_code", message)
     calls = trace.operators
-    if reference_operators and all(
+    if reference_operators.keys() - {LAYOUT_COPY} and all(
         _is_kept(calls.get(n), use) for n, use in reference_operators.items()
     ):
         message = (
@@ -86,8 +86,8 @@ def check_own_work(
             f"does ({_names(reference_operators)}), so its own code replaces none of them."
         )
         raise Stop("rejected", "nothing_replaced", message)
-    if strict and calls:
-        message = f"forward calls {_names(calls)}; the strict setting forbids PyTorch's operators."
+    if strict and (used := calls.keys() - {LAYOUT_COPY}):
+        message = f"forward calls {_names(used)}; the strict setting forbids PyTorch's operators."
         raise Stop("rejected", "library_forbidden", message)
 
 
@@ -130,5 +130,5 @@ def _outline(found: Mapping[str, Leaf]) -> str:
     return ", ".join(parts + ["..."] * (len(found) > len(shown))) or "nothing"
 
 
-def _names(operators: Mapping[str, OperatorUse]) -> str:
+def _names(operators: Iterable[str]) -> str:
     return ", ".join(sorted(operators)[:12])

@@ -9,7 +9,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kettle.worker.protocol import OperatorUse
+from kettle.worker.protocol import LAYOUT_COPY, OperatorUse
 
 Kind = Literal["uninitialised", "plumbing", "random", "selecting", "arithmetic", "custom"]
 
@@ -103,6 +103,11 @@ def kind_of(operator: OpOverload) -> Kind:
 @cache
 def computes(operator: OpOverload) -> bool:
     return kind_of(operator) in ("selecting", "arithmetic")
+
+
+def changes_layout(operator: OpOverload, args: Sequence[Any]) -> bool:
+    """The copy behind `contiguous` or `reshape`, which a kernel may replace."""
+    return name_of(operator) == LAYOUT_COPY and not args[0].is_contiguous()
 
 
 def drops_out(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -266,6 +266,10 @@ class Changed(Message):
     parameters: Count
 
 
+# Counted among the operators, though it computes nothing.
+LAYOUT_COPY = "clone"
+
+
 class OperatorUse(Message):
     calls: Count
     elements: Count  # in the tensors that those calls were given
