@@ -14,8 +14,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -82,6 +82,17 @@ def request(backend: str, new: int, edit: object = 0) -> BuildRequest:
     return BuildRequest(name=f"example{new}", functions={f"run{new}": ""}, **sources)
 
 
+@contextmanager
+def confined_builder(capability: tuple[int, int] | None) -> Iterator[tuple[Sandbox, Builder]]:
+    """With an empty cache."""
+    with tempfile.TemporaryDirectory() as name:
+        cache, scratch = Path(name, "cache"), Path(name, "scratch")
+        scratch.mkdir()
+        with closing(Sandbox("kettle.worker.main", scratch, [cache])) as sandbox:
+            run = partial(sandbox.run, limits=Limits())
+            yield sandbox, Builder(cache, scratch, run, capability)
+
+
 def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     with suppress(CompileError):
@@ -129,19 +140,13 @@ def main() -> None:
     options = parser.parse_args()
     major, minor = map(int, options.capability.split("."))
 
+    capability = (major, minor) if options.backend == "cuda" else None
+    with confined_builder(capability) as (sandbox, builder):
+        print(f"{len(os.sched_getaffinity(0))} cores; confined by {', '.join(sandbox.layers)}")
+        first = request(options.backend, options.repeats)
+        once_s = seconds(partial(builder.build, first, TIMEOUT_S, print))
+        medians = measure(builder, options.backend, options.repeats)
     with tempfile.TemporaryDirectory() as name:
-        cache, scratch = Path(name, "cache"), Path(name, "scratch")
-        scratch.mkdir()
-        sandbox = Sandbox("kettle.worker.main", scratch, [cache])
-        try:
-            print(f"{len(os.sched_getaffinity(0))} cores; confined by {', '.join(sandbox.layers)}")
-            capability = (major, minor) if options.backend == "cuda" else None
-            builder = Builder(cache, scratch, partial(sandbox.run, limits=Limits()), capability)
-            first = request(options.backend, options.repeats)
-            once_s = seconds(partial(builder.build, first, TIMEOUT_S, print))
-            medians = measure(builder, options.backend, options.repeats)
-        finally:
-            sandbox.close()
         stock_s = stock_seconds(request(options.backend, 0), Path(name), options.capability)
 
     print(f"{'first build, empty cache':26}{once_s:7.2f} s")

@@ -11,10 +11,10 @@ import argparse
 import json
 import random
 import sys
-import tempfile
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
+
+from build_speed import TIMEOUT_S, confined_builder
 
 from kettle.build.builder import Builder
 from kettle.build.errors import CompileError
@@ -23,7 +23,6 @@ from kettle.records.job import Limits
 from kettle.sandbox.command import Command, Completed
 from kettle.sandbox.sandbox import Sandbox
 
-TIMEOUT_S = 900
 CAPABILITY = (9, 0)
 # Imports a solution without torch, and keeps what it asks `load_inline` for.
 CAPTURE = """
@@ -75,9 +74,11 @@ class Trier:
             except CompileError as error:
                 return "refused", " ".join(str(error).split())[:200]
             fallback = fallback or built.fallback_reason
+            if not request.is_python_module:
+                continue
             scratch = self._sandbox.make_scratch()
             loaded = self._python(LOAD, [built.module_name, built.library], scratch)
-            if request.is_python_module and loaded.status:
+            if loaded.status:
                 return "refused", loaded.output.strip()[-200:]
         return ("stock", fallback) if fallback else ("fast", "")
 
@@ -118,15 +119,8 @@ def main() -> int:
     files = sorted(file.resolve() for folder in options.folders for file in folder.rglob("*.py"))
     random.Random(options.seed).shuffle(files)
     print(f"{len(files)} files")
-    with tempfile.TemporaryDirectory() as name:
-        cache, scratch = Path(name, "cache"), Path(name, "scratch")
-        scratch.mkdir()
-        sandbox = Sandbox("kettle.worker.main", scratch, [cache])
-        try:
-            builder = Builder(cache, scratch, partial(sandbox.run, limits=Limits()), CAPABILITY)
-            return measure(Trier(sandbox, builder), files, options.accepted, options.hits)
-        finally:
-            sandbox.close()
+    with confined_builder(CAPABILITY) as (sandbox, builder):
+        return measure(Trier(sandbox, builder), files, options.accepted, options.hits)
 
 
 if __name__ == "__main__":
