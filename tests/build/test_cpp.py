@@ -8,6 +8,7 @@ import torch
 from support.building import CPP_FLAGS, build_fast, cpp_request, load
 
 from kettle.build.builder import Builder
+from kettle.build.cache import clear
 from kettle.build.errors import BuildLimitError, CompileError
 from kettle.errors import MachineError
 from kettle.records.job import Limits
@@ -130,6 +131,18 @@ def test_a_mistake_is_reported_without_the_stock_build(cpu_builder, source, chan
     text = caught.value.explain(f'source = """\n{source}\n"""')
     assert expected in text
     assert "/" not in text and "-isystem" not in text
+
+
+def test_the_first_build_prepares_all_that_later_ones_and_their_errors_share(tmp_path, runner):
+    messages, commands = [], []
+    builder = Builder(tmp_path, tmp_path, lambda c: commands.append(c) or runner(c), None)
+    builder.build(cpp_request("int f() { return 0; }", "f"), 60, messages.append)
+    assert any(message.startswith("Precompiling torch/types.h") for message in messages)
+    commands.clear()
+    with pytest.raises(CompileError, match="'rows' was not declared"):
+        builder.build(cpp_request("int f() { return rows; }", "f"), 60, pytest.fail)
+    assert len(commands) == 1
+    clear(tmp_path)
 
 
 def test_a_build_has_a_deadline(cpu_builder):

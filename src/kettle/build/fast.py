@@ -65,6 +65,7 @@ class FastBuild:
         units = list(self._host_units.values())
         bound = any(unit.uses_stand_in for unit in units)
         shared_parts: list[Callable[[], object]] = [partial(self._host_step, u) for u in units]
+        shared_parts += [partial(self._index_torch, u) for u in units if u.precompiled]
         try:
             self._side_by_side(shared_parts + [self._shared.binding] * bound)
         except StepFailed as failure:
@@ -83,6 +84,10 @@ class FastBuild:
 
     def _host_step(self, unit: Unit) -> Step:
         return self._recipes.host(unit, self._flags.main if unit.file == MAIN else self._flags.host)
+
+    def _index_torch(self, unit: Unit) -> None:
+        """Beside the precompiling it adds no wait, and the first error would wait seconds."""
+        self._shared.once(self._recipes.names(includes.WIDEST, by_nvcc=unit.file == CUDA))
 
     def _compile_host(self, unit: Unit, then_device: bool) -> list[Path]:
         host = self._compile(unit, self._host_step(unit))
@@ -119,7 +124,7 @@ class FastBuild:
         headers = includes.headers_of(self._tokens[unit.file])
         lacking = {h for h in headers if h in unit.dropped or includes.is_torch(h)}
         if lacking & includes.WHOLE_API:
-            lacking = lacking - includes.WHOLE_API - {includes.TYPES} | {"torch/extension.h"}
+            lacking = lacking - includes.WHOLE_API - {includes.TYPES} | {includes.WIDEST}
         steps = [self._recipes.names(header, by_nvcc=unit.file == CUDA) for header in lacking]
         make = partial(self._shared.workshop.make, deadline=self._deadline)
         try:

@@ -10,7 +10,8 @@ from kettle.build.lexer import Token
 
 TYPES = "torch/types.h"
 CONTEXT = "ATen/cuda/CUDAContext.h"
-EXTENSION = frozenset(["torch/extension.h", "torch/torch.h"])
+WIDEST = "torch/extension.h"
+EXTENSION = frozenset([WIDEST, "torch/torch.h"])
 WHOLE_API = EXTENSION | {"torch/all.h"}
 INSIDE_EXTENSION = frozenset(["pybind11/pybind11.h", "pybind11/stl.h", "torch/python.h"])
 

@@ -59,13 +59,17 @@ class OperatorMode(TorchDispatchMode):
 
 
 class OperatorTally:
+    """The work that a kernel may replace: computing, and the copy behind a `reshape`."""
+
     def __init__(self) -> None:
         self._calls: Counter[str] = Counter()
         self._elements: Counter[str] = Counter()
 
     def count(self, operator: OpOverload, args: Sequence[Any]) -> None:
-        self._calls[name_of(operator)] += 1
-        self._elements[name_of(operator)] += sum(tensor.numel() for tensor in tensors_in(args))
+        name = name_of(operator)
+        if computes(operator) or (name == LAYOUT_COPY and not args[0].is_contiguous()):
+            self._calls[name] += 1
+            self._elements[name] += sum(tensor.numel() for tensor in tensors_in(args))
 
     def add(self, other: "OperatorTally") -> None:
         self._calls.update(other._calls)
@@ -103,11 +107,6 @@ def kind_of(operator: OpOverload) -> Kind:
 @cache
 def computes(operator: OpOverload) -> bool:
     return kind_of(operator) in ("selecting", "arithmetic")
-
-
-def changes_layout(operator: OpOverload, args: Sequence[Any]) -> bool:
-    """The copy behind `contiguous` or `reshape`, which a kernel may replace."""
-    return name_of(operator) == LAYOUT_COPY and not args[0].is_contiguous()
 
 
 def drops_out(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -195,8 +195,7 @@ class _SurveyMode(OperatorMode):
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = func(*args, **kwargs)
         name = operators.name_of(func)
-        if operators.computes(func) or operators.changes_layout(func, args):
-            self.operators.count(func, args)
+        self.operators.count(func, args)
         if operators.computes(func):
             self.operations += count_operations(func, args, kwargs, result)
         self.float_types.update(

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from kettle.worker.clocks import Clock, CuptiClock, Launch, summarise
 from kettle.worker.cupti import Activity
-from kettle.worker.operators import OperatorMode, OperatorTally, changes_layout, computes, kind_of
+from kettle.worker.operators import OperatorMode, OperatorTally, computes, kind_of
 from kettle.worker.own_calls import OwnCalls
 from kettle.worker.protocol import Trace
 
@@ -96,9 +96,7 @@ class Watcher(OperatorMode):
                 return func._op_dk(key, *args, **kwargs)
         start = self._now()
         result = func(*args, **kwargs)
-        if computes(func) or changes_layout(func, args):
-            tally = self._operators if self._capturing is None else self._capturing
-            tally.count(func, args)
+        (self._capturing or self._operators).count(func, args)
         if computes(func):
             self._host_calls.append(Launch(func._schema.name, False, self._now() - start))
         elif kind_of(func) == "uninitialised" and self._capturing is None:
