@@ -217,7 +217,8 @@ def test_cuda_on_the_cpu_is_the_machines_fault(executor):
 
 
 def test_a_build_past_its_limit_leaves_nothing_that_blocks_the_next(executor):
-    source = solution(honest).replace("slope * x[i]", "x[i] * slope")
+    uncached = f"slope * x[i] + 0 * {time.time_ns()}"  # the cache may be kept between runs
+    source = solution(honest).replace("slope * x[i]", uncached)
     killed = run_job(executor, problems.leaky, source, limits=Limits(build_s=0.2))
     assert (killed.verdict, killed.reason) == ("timeout", "build_time_limit")
     again = run_job(executor, problems.leaky, source)
