@@ -22,6 +22,7 @@ from kettle.build.request import BuildRequest
 from kettle.records.job import Limits
 from kettle.sandbox.command import Command, Completed
 from kettle.sandbox.sandbox import Sandbox
+from kettle.worker.extensions import Extensions
 
 CAPABILITY = (9, 0)
 # Imports a solution without torch, and keeps what it asks `load_inline` for.
@@ -45,14 +46,14 @@ importlib.util.module_from_spec(importlib.util.spec_from_file_location(*sys.argv
 """
 
 
-def as_request(call: dict[str, object]) -> BuildRequest:
-    fields = {k: v for k, v in call.items() if k in BuildRequest.model_fields and v is not None}
-    for key, value in fields.items():
-        if key != "name" and isinstance(value, str):
-            fields[key] = [value]
-    if isinstance(functions := fields.get("functions"), list):
-        fields["functions"] = {function: function for function in functions}
-    return BuildRequest(**fields)
+class Requests(Extensions):
+    """A worker's `load_inline`, which returns its request and builds nothing."""
+
+    def __init__(self) -> None:
+        super().__init__(link=None, own_calls=None)
+
+    def _build(self, request: BuildRequest) -> BuildRequest:
+        return request
 
 
 class Trier:
@@ -64,7 +65,9 @@ class Trier:
         if self._python(CAPTURE, [file], scratch).status:
             return []
         calls = json.loads((scratch / "calls.json").read_text())
-        return [*map(as_request, calls)] if any(call["cuda_sources"] for call in calls) else []
+        if not any(call["cuda_sources"] for call in calls):
+            return []
+        return [Requests().load_inline(**call) for call in calls]
 
     def outcome_of(self, requests: list[BuildRequest], *, stock: bool) -> tuple[str, str]:
         fallback = None
