@@ -21,7 +21,7 @@ from kettle.build.builder import Builder
 from kettle.build.errors import CompileError
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.building import CONSTRUCT_NAMES, construct
+from support.building import CONSTRUCT_NAMES, build_fast, construct
 
 CAPABILITY = (9, 0)
 ENCODING = re.compile(r"/\* (0x[0-9a-f]{16}) \*/")
@@ -35,21 +35,19 @@ def kernels_in(library: Path) -> Counter[tuple[str, ...]]:
         stdout=subprocess.PIPE,
         text=True,
         timeout=TIMEOUT_S,
-        check=False,  # A library with no device code counts as an error.
+        check=True,
     ).stdout
     return Counter(tuple(ENCODING.findall(code)) for code in listing.split("Function : ")[1:])
 
 
 def agrees(builder: Builder, name: str) -> bool:
+    request = construct(name)
     try:
-        fast, stock = (
-            builder.build(construct(name), TIMEOUT_S, lambda _: None, stock=stock)
-            for stock in (False, True)
-        )
+        fast = build_fast(builder, request)
+        stock = builder.build(request, TIMEOUT_S, lambda _: None, stock=True)
     except CompileError as error:
         print(f"{name:20}NOT BUILT: {' '.join(str(error).split())[:200]}")
         return False
-    assert fast.fallback_reason is None, fast.fallback_reason
     ours, theirs = kernels_in(fast.library), kernels_in(stock.library)
     same = ours == theirs and any(theirs)
     print(
