@@ -26,7 +26,7 @@ from support.event_logs import (
 from typer.testing import CliRunner
 
 from kettle.cli.report import report_command
-from kettle.errors import MachineError, UsageError
+from kettle.errors import UsageError
 from kettle.records.events import (
     Ending,
     EpisodeResumed,
@@ -39,7 +39,7 @@ from kettle.records.job import Problem
 from kettle.records.job_record import FailedVerdict, TimingMethod
 from kettle.records.result import BaselineTiming, Classic, Energy
 from kettle.report.parallel import SMALLEST_BATCH
-from kettle.report.site import write_report
+from kettle.report.site import Site, write_report
 
 
 def words(page):
@@ -277,7 +277,7 @@ def test_only_pages_that_would_change_are_written_again(tmp_path):
     next(out.glob("episodes/episode-0*")).unlink()
     assert written() == ["episode-0"]
     ledger = out / ".ledger.json"
-    for part, spoilt in (('"code":"', '"code":"older'), ("{", "["), ('"problems/', '"../')):
+    for part, spoilt in (('"code":"', '"code":"older'), ('"problems/', '"../'), ("}}", "")):
         ledger.write_text(ledger.read_text().replace(part, spoilt))
         assert written() == everything
 
@@ -297,10 +297,11 @@ def test_many_episodes_are_shared_out_with_the_same_pages_and_errors(tmp_path):
     assert page.read_bytes() == shared_out
 
     (out / ".ledger.json").unlink()
-    page.unlink()
-    page.mkdir()
-    with pytest.raises(MachineError, match=r"\ACannot write .*episode-42"):
-        write_report([run], out)
+    site = Site([run], out)
+    page.write_text("mine")
+    with pytest.raises(UsageError, match=r"\AThe report would replace .*episode-42"):
+        site.refresh()
+    assert page.read_text() == "mine"
 
 
 @pytest.mark.parametrize(

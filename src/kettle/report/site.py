@@ -2,6 +2,9 @@
 
 import hashlib
 import os
+import re
+import secrets
+import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,9 +21,19 @@ from kettle.report.reading import Unreadable, made_from_log
 from kettle.report.runs import Log, find_logs, name_runs
 from kettle.report.scores import grouped, notes
 from kettle.report.summary import Summary, summarise
+from kettle.report.text import ANY_STEM
 
 INDEX, EPISODE_LIST = "index.html", "episodes.html"
 _LEDGER_FILE = ".ledger.json"
+_FOLDERS = ("episodes", "problems")
+# How every release's pages and ledger begin.
+_OWN_PAGE = re.compile(
+    r'<!doctype html>\s+<html lang="en">\s+<head>\s+<meta charset="utf-8">\s+'
+    r'<meta http-equiv="Content-Security-Policy" content="default-src '
+    r".*? · kettle</title>",
+    re.DOTALL,
+)
+_OWN_LEDGER = re.compile(r'\{"code":"\w+","pages":')
 
 
 @dataclass(slots=True)
@@ -50,15 +63,26 @@ def write_report(runs: Sequence[Path], out: Path) -> Path:
     return out / INDEX
 
 
+def check_site(folder: Path) -> None:
+    """Raises UsageError if a report in this folder would replace what kettle did not write."""
+    for each in (folder, *(folder / name for name in _FOLDERS)):
+        if os.path.lexists(each) and not os.path.isdir(each):  # noqa: PTH112 (never raises)
+            raise UsageError(f"Cannot make the report in {folder}: {each} is not a folder.")
+    hashed = [page for name in _FOLDERS for page in (folder / name).glob(f"{ANY_STEM}.html")]
+    for page in (folder / INDEX, folder / EPISODE_LIST, *hashed):
+        _check_page(page)
+
+
 class Site:
     def __init__(self, runs: Sequence[Path], out: Path) -> None:
         self.out = out
         self._runs = name_runs(runs)
+        check_site(out)
         self.pages = _read_ledger(out / _LEDGER_FILE).pages  # by path within `out`
         self._unreadable: list[Unreadable] = []
 
     def refresh(self) -> None:
-        for folder in ("episodes", "problems"):
+        for folder in _FOLDERS:
             _make_folder(self.out / folder)
         logs = {log.page: log for log in find_logs(self._runs)}
         current = self._episode_pages(logs)
@@ -71,14 +95,14 @@ class Site:
             more = faults if name == INDEX else ()
             made_from = hashlib.sha256(ascii((sources, runs, more)).encode()).hexdigest()
             current[name] = self._kept(name, made_from) or _Page(
-                made_from, _write(self.out / name, render().encode())
+                made_from, _write_page(self.out / name, render())
             )
 
         for problem, own in grouped(episodes, lambda episode: episode.problem).items():
             update(problem.page, own, partial(pages.problem_page, own, about, logs))
         update(EPISODE_LIST, episodes, partial(pages.episode_list, runs, episodes, about))
         update(INDEX, episodes, partial(pages.index_page, runs, episodes, about, faults))
-        if current != self.pages:
+        if current != self.pages and _may_replace(self.out / _LEDGER_FILE, _OWN_LEDGER):
             _write(self.out / _LEDGER_FILE, _LEDGER.dump_json(_Ledger(_code_digest(), current)))
         self.pages = current
 
@@ -105,12 +129,14 @@ class Site:
 def _write_episode(out: Path, log: Log) -> _Page | Unreadable:
     made_from = _stamp(log.path)  # before reading, so that a line added meanwhile is not missed
 
-    def write(log: Log, episode: Episode) -> _Page:
+    def render(log: Log, episode: Episode) -> tuple[Summary, str]:
         summary = summarise(log, episode)
-        html = pages.episode_page(episode, summary)
-        return _Page(made_from, _write(out / log.page, html.encode()), summary)
+        return summary, pages.episode_page(episode, summary)
 
-    return made_from_log(log, write)
+    if isinstance(made := made_from_log(log, render), Unreadable):
+        return made
+    summary, html = made
+    return _Page(made_from, _write_page(out / log.page, html), summary)
 
 
 def _read_ledger(path: Path) -> _Ledger:
@@ -144,9 +170,34 @@ def _make_folder(folder: Path) -> None:
         raise UsageError(f"Cannot make the report in {folder.parent}: {error.strerror}.") from error
 
 
+def _may_replace(path: Path, own: re.Pattern[str]) -> bool:
+    """By its content, as the ledger may be gone or out of date. kettle makes no links here."""
+    try:
+        if not stat.S_ISREG(path.lstat().st_mode):
+            return False
+        with path.open(encoding="utf-8", errors="replace") as file:
+            start = file.read(2**16)
+    except OSError:
+        return not os.path.lexists(path)
+    return not start or bool(own.match(start))
+
+
+def _check_page(path: Path) -> None:
+    if not _may_replace(path, _OWN_PAGE):
+        raise UsageError(
+            f"The report would replace {path}, which kettle did not write. "
+            "Move it, or choose another folder with --out."
+        )
+
+
+def _write_page(path: Path, html: str) -> str:
+    _check_page(path)  # again: a report that is served outlives the first check
+    return _write(path, html.encode())
+
+
 def _write(path: Path, content: bytes) -> str:
     """Replace the file in one step, so that a browser never loads half of it. Gives its stamp."""
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    draft = path.with_name(f".kettle-{secrets.token_hex(8)}")
     try:
         draft.write_bytes(content)
         stamp = _stamp(draft)

@@ -3,6 +3,7 @@
 import hashlib
 import re
 
+ANY_STEM = "*-" + "[0-9a-f]" * 12  # a glob for what `file_stem` gives
 # Control codes, the marks that reorder text on screen, and lone surrogates, which UTF-8 lacks.
 _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _FORMULA = re.compile(r"\s*[-=+@\uff1d\uff0b\uff0d\uff20]|\s")
