@@ -1,8 +1,9 @@
 """Build products by key. An entry is a folder of read-only files that appears all at once."""
 
-import fcntl
+import errno
 import hashlib
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -11,16 +12,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import filelock
+
+from kettle.build import entries
 from kettle.errors import MachineError
 
 SIZE_CAP_BYTES = 8 * 2**30
 _IN_USE_S = 900  # an entry used this recently may be in a running build
 _TRIM_EVERY_S = 60
+_PUBLISH_S = 120
 
 
 def clear(cache_dir: Path) -> None:
-    """Removes every build product."""
-    shutil.rmtree(cache_dir / "build", ignore_errors=True)
+    """Removes every build product, and nothing else."""
+    Cache(cache_dir).clear()
 
 
 def make_key(*parts: object) -> str:
@@ -51,69 +56,111 @@ def copy_out(source: Path, target: Path) -> None:
 
 
 class Cache:
+    """Raises MachineError, with the remedy, where the folder cannot be used."""
+
     def __init__(self, cache_dir: Path, cap_bytes: int = SIZE_CAP_BYTES) -> None:
         self._root = cache_dir.resolve() / "build"
-        self._entries = self._root / "entries"
+        self._entries, self._locks = self._root / "entries", self._root / "locks"
+        self._trimmed = self._locks / make_key("trimmed")  # its time is that of the last trim
         self._cap_bytes = cap_bytes
 
+    def prepare(self) -> None:
+        with self._faults():
+            for folder in (self._entries, self._locks):
+                folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+
     def find(self, key: str) -> Path | None:
-        try:
-            os.utime(self._entries / key)  # the time of last use
-        except FileNotFoundError:
-            return None
-        return self._entries / key
+        """None for a damaged entry too, which is then built again."""
+        entry = self._entries / key
+        with self._faults():
+            try:
+                os.utime(entry)  # the time of last use
+            except FileNotFoundError:
+                return None
+        return entry if entries.is_whole(entry) else None
 
     def publish(self, key: str, files: Sequence[Path]) -> Path:
         """Copies the files in. Where another build was first, its entry stays."""
-        self._entries.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix="draft-", dir=self._entries))
-        try:
-            for file in files:
-                copy_out(file, draft / file.name)
-            draft.chmod(0o755)
-            draft.rename(self._entries / key)
-        except OSError:
-            if self.find(key) is None:
-                raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        stamp = self._root / "trimmed"
-        if not stamp.exists() or time.time() - stamp.stat().st_mtime > _TRIM_EVERY_S:
-            stamp.touch()
-            self.trim()
-        return self._entries / key
+        self.prepare()
+        entry = self._entries / key
+        with self._faults():
+            with tempfile.TemporaryDirectory(prefix=entries.DRAFT, dir=self._entries) as draft:
+                for file in files:
+                    copy_out(file, Path(draft, file.name))
+                entries.seal(Path(draft))
+                with self.lock(make_key("publish"), _PUBLISH_S):
+                    if self.find(key) is None:
+                        entries.remove(entry)
+                        Path(draft).rename(entry)
+            stamp = self._trimmed
+            if not stamp.exists() or time.time() - stamp.stat().st_mtime > _TRIM_EVERY_S:
+                stamp.touch()
+                self.trim()
+        return entry
 
     def trim(self) -> None:
         """Drops the entries unused for longest until the rest fit, and killed builds' drafts."""
-        entries = []
-        for entry in self._entries.iterdir():
-            with suppress(FileNotFoundError):
-                size = sum(file.stat().st_size for file in entry.iterdir())
-                entries.append((entry.stat().st_mtime, size, entry))
-        total = sum(size for _, size, _ in entries)
-        for used, size, entry in sorted(entries):
-            unwanted = total > self._cap_bytes or entry.name.startswith("draft-")
+        sized = self._own_entries()
+        total = sum(size for _, size, _ in sized)
+        for used, size, entry in sorted(sized):
+            unwanted = total > self._cap_bytes or entry.name.startswith(entries.DRAFT)
             if unwanted and time.time() - used > _IN_USE_S:
-                # Renamed first, so that nobody finds half of it.
                 with suppress(OSError):
-                    shutil.rmtree(entry.rename(entry.with_name(f"draft-{make_key(entry)}")))
+                    entries.remove(entry)
                 total -= size
+
+    def clear(self) -> None:
+        with self._faults():
+            own = self._own_entries()
+            for _, _, entry in own:
+                entries.remove(entry)
+            if not own:
+                return
+            locks = [f for f in self._locks.glob("*") if re.fullmatch(entries.KEY, f.name)]
+            for file in (*locks, self._root / "trimmed"):  # an earlier release's stamp
+                with suppress(FileNotFoundError):
+                    if file.is_file() and file.lstat().st_size == 0:
+                        file.unlink()
+        for folder in (self._entries, self._locks, self._root):
+            with suppress(OSError):  # unless it is empty
+                folder.rmdir()
+
+    def size_bytes(self) -> int:
+        return sum(size for _, size, _ in self._own_entries())
 
     @contextmanager
     def lock(self, key: str, timeout_s: float) -> Iterator[None]:
         """Spans threads and processes, and ends with its holder, however that ends."""
-        folder = self._root / "locks"
-        folder.mkdir(parents=True, exist_ok=True)
-        deadline = time.monotonic() + timeout_s
-        with (folder / key).open("w") as file:
-            while True:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise MachineError(
-                            f"Another kettle process has held {folder / key} for {timeout_s:.0f} s."
-                        ) from None
-                    time.sleep(0.05)
+        with self._faults():
+            self._locks.mkdir(parents=True, exist_ok=True)
+            try:
+                held = filelock.FileLock(self._locks / key).acquire(timeout_s)
+            except filelock.Timeout:
+                raise MachineError(
+                    f"Another kettle process has held {self._locks / key} for {timeout_s:.0f} s."
+                ) from None
+        with held:
             yield
+
+    def _own_entries(self) -> list[tuple[float, int, Path]]:
+        """Each with the time of its last use and its size."""
+        found = []
+        for entry in self._entries.iterdir() if self._entries.is_dir() else ():
+            with suppress(FileNotFoundError, PermissionError):  # removed, or another user's draft
+                if entries.is_ours(entry):
+                    size = sum(file.stat().st_size for file in entry.iterdir())
+                    found.append((entry.stat().st_mtime, size, entry))
+        return found
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            cause = "the disk is full" if full else error.strerror
+            remedy = "Make room, or name another folder" if full else "Name a folder of your own"
+            raise MachineError(
+                f"Cannot write to the cache {self._root}: {cause}. {remedy} in KETTLE_CACHE_DIR."
+            ) from error

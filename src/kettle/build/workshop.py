@@ -84,7 +84,10 @@ class Workshop:
                 raise BuildLimitError(done.limit)
             if done.status != 0:
                 self._check_disk()
-                raise StepFailed(done.output.replace(f"{scratch}{os.sep}", ""))
+                if not all(folder.exists() for folder in step.readable):
+                    raise MachineError("The cache was cleared during the build. Try again.")
+                output = done.output.replace(f"{scratch}{os.sep}", "").strip()
+                raise StepFailed(output or f"It printed nothing, and its status was {done.status}.")
             try:
                 return self.cache.publish(key, [scratch / name for name in step.products])
             except NotAFileError as error:

@@ -1,6 +1,5 @@
 """Confinement, folders, keys and extras."""
 
-import contextlib
 import os
 import shutil
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 from kettle.agent.model import ModelConfig
 from kettle.agent.providers.endpoint import find_endpoint
 from kettle.agent.providers.table import APIS
+from kettle.build.cache import Cache
 from kettle.cache_dir import default_cache_dir
 from kettle.doctor.check import Check, lacking, ok
 from kettle.errors import MachineError, UsageError
@@ -67,11 +67,16 @@ def check_folder(name: str, folder: Path, variable: str) -> Check:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"probe")
+        if name == "cache":
+            Cache(folder).prepare()
+    except MachineError as error:
+        found, _, remedy = str(error).rpartition(". ")
+        return lacking(name, "failed", f"{found}.", remedy)
     except OSError as error:
         found = f"Cannot write to {folder}: {error.strerror}."
         return lacking(name, "failed", found, f"Name another folder in {variable}.")
     free_bytes = shutil.disk_usage(folder).free
-    used = f"{format_bytes(_size(folder))} used, " if name == "cache" else ""
+    used = f"{format_bytes(Cache(folder).size_bytes())} used, " if name == "cache" else ""
     found = f"{folder}, {used}{format_bytes(free_bytes)} free"
     if free_bytes < _LEAST_FREE_BYTES:
         remedy = f"Make room, as with kettle clear-cache, or name another folder in {variable}."
@@ -105,12 +110,3 @@ def extra_checks() -> Iterator[Check]:
         else:
             found = f"Missing or too old. It is needed for {use}."
             yield lacking(f"extra {extra}", "absent", found, install_command(extra))
-
-
-def _size(folder: Path) -> int:
-    total = 0
-    for parent, _, names in os.walk(folder / "build"):
-        for name in names:
-            with contextlib.suppress(OSError):  # trimmed meanwhile
-                total += Path(parent, name).lstat().st_size
-    return total

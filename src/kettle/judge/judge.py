@@ -55,6 +55,7 @@ class Judge:
         self._scratches: list[Path] = []
         self.get_ready()  # their contexts start while this one does
         self._cache_dir, self._cache = cache_dir, Cache(cache_dir)
+        self._cache.prepare()
         machine = Machine(
             device=hardware.describe(self._device),
             versions=hardware.versions(self._device),
