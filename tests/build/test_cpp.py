@@ -116,6 +116,7 @@ def test_an_operator_library(cpu_builder):
             {},
             "line 3 (cpp_sources): error: 'rows' was not declared",
         ),
+        ('void f() { asm("bogus_op"); }', {}, "assembler: no such instruction: `bogus_op'"),
         ("int g();", {}, "Add the prototype of f"),
         ("int f() { return 1 }", {}, "line 2 (cpp_sources): error: expected ';'"),
         ('#include "mine.h"\nint f();', {}, "mine.h: No such file"),
@@ -143,6 +144,15 @@ def test_the_first_build_prepares_all_that_later_ones_and_their_errors_share(tmp
         builder.build(cpp_request("int f() { return rows; }", "f"), 60, pytest.fail)
     assert len(commands) == 1
     clear(tmp_path)
+
+
+def test_a_damaged_library_is_built_again(cpu_builder):
+    request = cpp_request("int mended() { return 7; }", "mended")
+    library = build_fast(cpu_builder, request).library
+    library.chmod(0o644)
+    library.write_bytes(library.read_bytes()[:1000])
+    built = build_fast(cpu_builder, request)
+    assert (built.path, load(built).mended()) == ("fast", 7)
 
 
 def test_a_build_has_a_deadline(cpu_builder):

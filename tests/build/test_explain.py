@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kettle.build.certainty import Context, certain_errors
-from kettle.build.diagnostics import Diagnostic, parse_diagnostics
+from kettle.build.diagnostics import Diagnostic, last_words, parse_diagnostics
 from kettle.build.errors import CompileError
 from kettle.build.header_names import scan_names
 from kettle.build.source_lines import LineFinder
@@ -113,3 +113,23 @@ namespace at { namespace cuda { struct Known { int member; }; } }
 def test_an_error_is_certain_unless_something_dropped_could_explain_it(message, line, certain):
     context = Context(line, [range(1, 2)], {"dropped"}, lambda: scan_names(HEADERS))
     assert bool(certain_errors([Diagnostic(message, "cuda.cu", 1)], context)) == certain
+
+
+@pytest.mark.parametrize(
+    ("said", "expected"),
+    [
+        ("main.cpp: Assembler messages:\nmain.cpp:1: Error: junk `x'", "assembler: junk `x'"),
+        ("/tmp/cc1.s:40: Fatal error: .abort detected.", "assembler: .abort detected"),
+        ("{standard input}:9: Error: bad register name", "operands in asm(...)"),
+        ("ptxas a.ptx, line 21; error   : Not a name of any known instruction: 'x'", "takes PTX"),
+        ("/usr/bin/ld: main.o: relocation R_X86_64_PC32 against `a'\nld: final", "against `a'"),
+        ("c++: fatal error: Killed signal terminated program cc1plus", "out of memory"),
+        ("main.cpp:1:5: internal compiler error: Segmentation fault", "Segmentation fault"),
+        ("something unheard of", "something unheard of"),
+        ("", "with status 137"),
+    ],
+)
+def test_every_failure_says_something_to_act_on(said, expected):
+    log = f"FAILED: [code=137] main.o\nc++ -c main.cpp\n{said}\nninja: build stopped.\n\n"
+    error = CompileError(parse_diagnostics(log) or [last_words(log)], {"main.cpp": "int f();"})
+    assert expected in str(error) and "ninja" not in str(error)

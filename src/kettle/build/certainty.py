@@ -11,13 +11,14 @@ from kettle.build.header_names import GLOBAL, Names
 _CERTAIN_ANYWHERE = re.compile(
     r"No such file or directory|unrecognized command.line option|C\+\+\d+ or later"
     r"|nvcc fatal : (?:Unknown option|Unsupported gpu|Value)|^ptxas (?!.*Unresolved extern)"
-    r"|cannot find -l|redefinition of .*PyInit_"
+    r"|^assembler: no such instruction|cannot find -l|redefinition of .*PyInit_"
     r"|multiple definition of .(?:PyInit_|.*at::Tensor)"
 )
 _UNKNOWN_QUALIFIER = re.compile(r"must be a (?:class or )?namespace name|is not a namespace.name")
 # What a dropped header or declaration, or the stand-in for pybind11, can cause without being named.
 _SUSPECT = re.compile(
     r"kettle|KETTLE|pybind11|not a template|never defined|attribute error|return-type"
+    r"|internal compiler error"
     r"|unresolved overloaded|deduction of 'auto'|^(?!.*wmma::).*incomplete"
     # torch converts its half types to CUDA's for nvcc alone, and overloads them in many headers.
     r"|^(?=.*\b(?:Half|BFloat16)\b(?! ?\*))(?=.*(?:'.*(?:__half|__nv_bfloat16)|no instance of))"

@@ -9,9 +9,15 @@ _PLACE = r"(?P<file>[^\s:()][^:()\n]*)(?::(?P<line>\d+)(?::\d+)?|\((?P<nvcc_line
 _LOCATED = re.compile(
     rf"{_PLACE}: +(?P<level>(?:fatal |catastrophic )?error|note|warning)(?: #[\w-]+)?: (?P<text>.*)"
 )
+# The assembler's errors and GCC's own, whose level says whose they are.
+_OTHER_LEVEL = re.compile(
+    r"(:\d+: )(?:(?:Error|Fatal error): |(?=internal compiler error: |sorry, unimplemented: ))"
+)
+_NINJA_NOISE = re.compile(r"ninja:|FAILED:|Error building extension|\[\d+/\d+\] |.* -[co] |\s*$")
 _TOOL_ERROR = re.compile(
     r"(?:\S*/)?(?:\S+-gnu-)?(?P<text>(?:nvcc|ptxas|nvlink|cicc)\b.*?\b(?:error|fatal) *:.*"
-    r"|\S+: (?:fatal )?error: .*|ld(?:\.\w+)?: (?:cannot|unrecognized) .*|error: .*)"
+    r"|\S+: (?:fatal )?error: .*|ld(?:\.\w+)?: (?:cannot|unrecognized|\S+ relocation) .*"
+    r"|error: .*)"
     r"|.*?(?P<link>(?:multiple definition of|undefined reference to) `.*?')"
 )
 _OWN_PLACE = re.compile(
@@ -36,7 +42,7 @@ def parse_diagnostics(output: str) -> list[Diagnostic]:
     current: Diagnostic | None = None  # what the lines that follow belong to
     context: tuple[str, int] | None = None  # g++ says how it got into a header before the error
     for line in (line[:2000] for line in output.splitlines()):
-        if located := _LOCATED.fullmatch(line):
+        if located := _LOCATED.fullmatch(_OTHER_LEVEL.sub(_as_error, line, count=1)):
             if located["level"] == "note":
                 if current and located["text"].startswith("suggested alternative"):
                     current.notes.append(located["text"])
@@ -61,10 +67,24 @@ def parse_diagnostics(output: str) -> list[Diagnostic]:
     return [d for index, d in enumerate(found) if d not in found[:index]]
 
 
+def last_words(output: str) -> Diagnostic:
+    """For a failure in whose output no error was found."""
+    lines = [line.strip() for line in output.splitlines() if not _NINJA_NOISE.match(line)]
+    status = re.search(r"FAILED: \[code=(\d+)\]", output)
+    ended = f", with status {status[1]}" if status else ""
+    return Diagnostic(f"the build stopped without naming an error{ended}", notes=lines[-3:])
+
+
+def _as_error(level: re.Match[str]) -> str:
+    return f"{level[1]}error: {'' if level[0] == level[1] else 'assembler: '}"
+
+
 def _place(located: re.Match[str], context: tuple[str, int] | None) -> Diagnostic:
     file = located["file"].rsplit("/", 1)[-1]
     if file in (MAIN, CUDA):
         return Diagnostic(located["text"], file, int(located["line"] or located["nvcc_line"]))
+    if located["text"].startswith("assembler: "):  # at a line of a temporary file
+        return Diagnostic(located["text"])
     if context and located["line"]:
         return Diagnostic(located["text"], *context, header=file)
     return Diagnostic(located["text"], header=file)

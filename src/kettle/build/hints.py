@@ -65,6 +65,14 @@ _MESSAGES = {
         "Static shared memory ends at 48 KiB. Use less, or use extern __shared__ memory with "
         "cudaFuncAttributeMaxDynamicSharedMemorySize."
     ),
+    r"^assembler: |^ptxas .*(?:known instruction|[Pp]arsing error)": (
+        "Check the instructions and operands in asm(...): host code takes this CPU's assembly, and "
+        "device code takes PTX."
+    ),
+    r"Killed|internal compiler error|died due to signal|without naming an error": (
+        "The compiler may have crashed or run out of memory. Unroll and instantiate less, and "
+        "remove unusual flags."
+    ),
     r"target specific option mismatch": "Add -march=native to extra_cflags.",
     r"unrecognized command.line option": "extra_cflags go to g++; nvcc's go in extra_cuda_cflags.",
     r"C\+\+\d+ or later": "Remove the -std flag: PyTorch sets the standard that it needs.",

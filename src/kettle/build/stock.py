@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from kettle.build.diagnostics import Diagnostic, parse_diagnostics
+from kettle.build.diagnostics import last_words, parse_diagnostics
 from kettle.build.errors import CompileError
 from kettle.build.flags import arch_list, line_flags
 from kettle.build.recipes import LIBRARY
@@ -32,7 +32,5 @@ def build_stock(
     try:
         return workshop.make(step, time.monotonic() + timeout_s) / LIBRARY
     except StepFailed as failure:
-        lines = [line for line in failure.output.splitlines() if not line.startswith("ninja:")]
-        last = Diagnostic(lines[-1] if lines else "the compiler failed and said nothing")
-        diagnostics = parse_diagnostics(failure.output) or [last]
+        diagnostics = parse_diagnostics(failure.output) or [last_words(failure.output)]
         raise CompileError(diagnostics, stock_sources(request)) from failure
