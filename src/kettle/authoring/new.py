@@ -1,8 +1,10 @@
 """Writing a new problem file."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from kettle.agent.folder import writing
 from kettle.authoring.rendering import render
 from kettle.errors import MachineError, UsageError
 from kettle.executor.base import Executor, Progress
@@ -20,13 +22,14 @@ FLAG_WARNINGS = {
 def check_free(path: Path, *, overwrite: bool) -> None:
     if path.suffix != ".py" or path.is_dir():
         raise UsageError(f"{path} cannot be a problem file. Name a file that ends in .py.")
-    if path.exists() and not overwrite:
+    if os.path.lexists(path) and not overwrite:
         raise UsageError(f"{path} exists. Choose another name, or ask to overwrite it.")
 
 
 def write_blank(path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(render("blank.py.jinja"), encoding="utf-8")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(render("blank.py.jinja"), encoding="utf-8")
 
 
 def write_captured(
@@ -39,8 +42,9 @@ def write_captured(
 ) -> None:
     from kettle.authoring.capture import capture  # whoever has a module has imported torch
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(capture(path, module, args, kwargs, fixed, readable), encoding="utf-8")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(capture(path, module, args, kwargs, fixed, readable), encoding="utf-8")
 
 
 async def check(path: Path, executor: Executor, progress: Progress | None = None) -> list[str]:

@@ -176,10 +176,10 @@ def _may_replace(path: Path, own: re.Pattern[str]) -> bool:
         if not stat.S_ISREG(path.lstat().st_mode):
             return False
         with path.open(encoding="utf-8", errors="replace") as file:
-            start = file.read(2**16)
+            start = file.read(2**11)  # holds any but a very long title
+            return not start or bool(own.match(start) or own.match(start + file.read(2**20)))
     except OSError:
         return not os.path.lexists(path)
-    return not start or bool(own.match(start))
 
 
 def _check_page(path: Path) -> None:

@@ -20,7 +20,7 @@ from kettle.records.base import Record
 from kettle.records.events import StartingPoint, ToolSpec
 from kettle.records.job import Backend, Problem, Settings
 from kettle.records.run_folder import REPORT_FOLDER
-from kettle.report.site import write_report
+from kettle.report.site import check_site, write_report
 from kettle.serve.mcp_episode import OpenEpisode
 from kettle.tools.arguments import BadArguments, KernelArguments, json_schema, validate_arguments
 from kettle.tools.device_text import describe_machine
@@ -66,6 +66,7 @@ class Session:
         self._tools = select_tools(tools)
         if not self._tools:
             raise UsageError(f"--tools {tools} leaves nothing to serve.")
+        check_site(folder / REPORT_FOLDER)
         self._folder = folder
         self._episodes: list[OpenEpisode] = []  # the one opened last is last
         self._listed: dict[str, str] = {}  # the folder of each problem that was listed, by name

@@ -1,11 +1,12 @@
 """Exporting the episodes of run folders, from their event logs alone."""
 
 import json
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kettle.agent.folder import new_name
+from kettle.agent.folder import new_name, writing
 from kettle.agent.journal import Journal
 from kettle.agent.state import State
 from kettle.errors import UsageError
@@ -22,14 +23,14 @@ ATIF_FOLDER = "atif"
 def export_trajectories(runs: Sequence[Path], out: Path, only_correct: bool = False) -> int:
     """Returns the number of episodes. Those in which no model replied are left out."""
     logs = {log.resolve(): None for run in runs for log in _logs_of(run)}
-    if found := [name for name in (CHAT_FILE, ATIF_FOLDER) if (out / name).exists()]:
+    if found := [name for name in (CHAT_FILE, ATIF_FOLDER) if os.path.lexists(out / name)]:
         raise UsageError(f"{out} already holds {found[0]}. Choose another folder with --out.")
     try:
         (out / ATIF_FOLDER).mkdir(parents=True)
     except OSError as error:
         raise UsageError(f"Cannot make {out / ATIF_FOLDER}: {error.strerror}.") from error
     count = 0
-    with (out / CHAT_FILE).open("x", encoding="utf-8") as chat:
+    with writing(out), (out / CHAT_FILE).open("x", encoding="utf-8") as chat:
         for name, state in _episodes(list(logs)):
             started, facts = state.started, _facts(name, state)
             if only_correct and not (facts["reward"] or {}).get("correct"):

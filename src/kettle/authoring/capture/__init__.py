@@ -1,8 +1,10 @@
 """From a live module and example inputs to a problem. Only this part of the front needs torch."""
 
+import filecmp
 import hashlib
 import inspect
 import keyword
+import os
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -45,7 +47,11 @@ def capture(
         with draft.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         # Earlier runs refer to earlier weights, so each version has a name of its own.
-        saved = draft.replace(path.with_name(f"{path.stem}-{digest[:8]}.pt"))
+        saved = path.with_name(f"{path.stem}-{digest[:8]}.pt")
+        if not os.path.lexists(saved):
+            draft.rename(saved)
+        elif not (saved.is_file() and filecmp.cmp(draft, saved, shallow=False)):
+            raise UsageError(f"{saved} exists, and does not hold these weights. Move it away.")
     return render(
         "captured.py.jinja",
         code=code,

@@ -1,5 +1,6 @@
 """The best kernels of a run, as modules that need no kettle."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ def plan_folders(
         folder = out / (stem if short.count(stem) == 1 else word(name))
         if folder in folders:
             folder = out / f"{folder.name}_{len(folders)}"
-        if folder.exists() and not (overwrite and folder.is_dir()):
+        if os.path.lexists(folder) and not (overwrite and folder.is_dir()):
             raise UsageError(f"{folder} exists. Choose another folder, or ask to overwrite it.")
         folders[folder] = kernels
     try:

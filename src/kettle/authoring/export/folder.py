@@ -4,6 +4,7 @@ import hashlib
 import tempfile
 from pathlib import Path
 
+from kettle.agent.folder import writing
 from kettle.authoring.export.candidates import Candidate
 from kettle.authoring.export.checks import Checked
 from kettle.authoring.export.record import Speed, Verified
@@ -49,7 +50,10 @@ def write_folder(folder: Path, candidate: Candidate, checked: Checked) -> Verifi
         **{f"{each}.py": (_WORKER / f"{each}.py").read_text(encoding="utf-8") for each in helpers},
         RECORD_FILE: record.model_dump_json(indent=2) + "\n",
     }
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".kettle-") as draft:
+    with (
+        writing(folder),
+        tempfile.TemporaryDirectory(dir=folder.parent, prefix=".kettle-") as draft,
+    ):
         for file, digest in declared_files(source).items():
             copy_file(file, digest, default_cache_dir(), Path(draft), settings.limits.scratch_bytes)
         for file, text in texts.items():
