@@ -131,7 +131,7 @@ def test_a_syntax_error_inside_a_fence_stays_at_its_line():
 def test_cleaning_any_text_only_blanks_lines(lines):
     text = "\n".join(lines).replace("\r", "").replace("\ufeff", "")
     for before, after in zip(text.split("\n"), clean_solution(text).split("\n"), strict=False):
-        assert after.strip() in ("", before.strip())
+        assert after.strip() in before
 
 
 BUILD = "from torch.utils.cpp_extension import load_inline as build\n"

@@ -1,8 +1,10 @@
 import asyncio
+import contextlib
 import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -90,7 +92,12 @@ def test_the_example_client_grades_files(service, tmp_path):
     ("body", "status", "says"),
     [
         (b"", 400, "Invalid JSON"),
-        (b"[" * 100_000, 400, "Invalid JSON"),
+        (b"[" * 1000, 400, "Invalid JSON"),
+        (b"[" * 100_000, 413, "far more values"),
+        (asking("", sizes=[0] * 100_000), 413, "far more values"),
+        (asking("", **{f"k{n}": 0 for n in range(100_000)}), 413, "far more values"),
+        (asking("", sizes=["x" * 201]), 400, "at most 200 characters"),
+        (asking('",[{\\' * 100_000, seed=-1), 400, "seed"),
         (b'{"problem": "\\ud800", "solution": ""}', 400, "Invalid JSON"),
         (b'\xef\xbb\xbf{"problem": "x"}', 400, "solution: Field required"),
         (asking("", precision="fp8"), 400, "precision"),
@@ -117,6 +124,34 @@ def test_a_bad_request_is_told_its_fault(service, body, status, says):
 )
 def test_junk_is_refused(service, body):
     assert service.ask("POST", "/v1/evaluate", body)[0] == 400
+
+
+@pytest.mark.parametrize("entries", [4, 1_200_000])
+def test_a_batch_is_counted_before_it_is_validated(service, entries):
+    before = service.process.memory_info().rss
+    answer = service.ask("POST", "/v1/batch", {"evaluations": [{}] * entries})
+    assert answer == (413, {"error": "A batch holds at most 3 evaluations."})
+    assert service.process.memory_info().rss - before < 100 * 2**20
+
+
+@pytest.mark.parametrize("sent", [b"", b"Content-Length: 9\r\n\r\n{"], ids=["headers", "body"])
+def test_idle_connections_make_room_for_new_ones(service, sent):
+    start = b"POST /v1/batch HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    with contextlib.ExitStack() as stack:
+        waiting = stack.enter_context(
+            contextlib.closing(service.send("POST", "/v1/evaluate", ENDLESS))
+        )
+        wait_for(lambda: pending(service) == 1)
+        idle = []
+        for _ in range(530):
+            idle.append(
+                stack.enter_context(socket.create_connection((waiting.host, waiting.port), 20))
+            )
+            idle[-1].sendall(start + sent)
+        assert pending(service) == 1  # the oldest of all, which waits for its answer, was kept
+        with contextlib.suppress(ConnectionResetError):
+            assert idle[0].recv(1) == b""
+    wait_for(lambda: pending(service) == 0)
 
 
 def test_too_much_is_refused_even_to_a_client_that_is_still_sending(service):

@@ -2,23 +2,17 @@
 
 import re
 
+from kettle.problems.replies import DEFINES_MODEL_NEW, FENCE
+from kettle.problems.replies import split_thoughts as split_thoughts
 from kettle.problems.source import clean_solution
-
-HOLDS_CODE = re.compile(r"^[ \t]*(```|~~~|class[ \t]+ModelNew\b)", re.MULTILINE)
 
 
 def find_solution(reply: str) -> str | None:
     # A server with no reasoning parser leaves the thoughts, and their drafts, in the text.
-    _, answer = split_thoughts(reply)
-    code = clean_solution(answer).strip("\n") if HOLDS_CODE.search(answer) else ""
+    _, answer = split_thoughts(reply.lstrip("\ufeff"))
+    holds_code = FENCE.search(answer) or DEFINES_MODEL_NEW.search(answer)
+    code = clean_solution(answer).strip("\n") if holds_code else ""
     return f"{code}\n" if code.strip() else None
-
-
-def split_thoughts(reply: str) -> tuple[str, str]:
-    """What is inside <think>, and the rest. Either tag may be missing."""
-    closed, _, rest = reply.rpartition("</think>")
-    answer, _, unclosed = rest.partition("<think>")
-    return (closed.replace("<think>", "", 1) + unclosed).strip(), answer
 
 
 def fenced(source: str) -> str:

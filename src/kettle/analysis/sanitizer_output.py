@@ -15,7 +15,9 @@ _HEAD = re.compile(
     r"|(?i:(?:error|warning): (?=race reported|\(warp level|potential \w+ hazard))"
 )
 _FRAME = re.compile(r"(?:\bat|Device Frame:) ?(\S.*?)[+:]0x[0-9a-f]+(?: in (.+?):(\d{1,9})\b)?")
-_RACE_ACCESS = re.compile(r"(\w+) access at")
+# If a line's first "at" starts no frame, no later one does.
+_FRAME_IN_LINE = re.compile(rf"(?>.*?(?=(?:\bat|Device Frame:) ?\S)){_FRAME.pattern}")
+_RACE_ACCESS = re.compile(r"\b(\w+) access at")
 _HAZARDS = re.compile(r"\[(\d{1,15}) hazards?\]")
 _SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: ")
 _TROUBLE = re.compile(r"(?:Internal Sanitizer Error|Error|Fatal): (?!Race|Potential|\(Warp)(.+)")
@@ -64,7 +66,9 @@ def _is_report(block: list[str]) -> bool:
 
 def _report(block: list[str]) -> Report:
     frames = [
-        found for line in block if "Host Frame" not in line and (found := _FRAME.search(line))
+        found
+        for line in block
+        if "Host Frame" not in line and (found := _FRAME_IN_LINE.match(line))
     ]
     functions = tuple(frame[1] for frame in frames)
     places = tuple((PurePosixPath(f[2]).name, int(f[3])) for f in frames if f[2])

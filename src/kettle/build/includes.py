@@ -58,7 +58,7 @@ STANDARD = {
     r"runtime_error|invalid_argument": "stdexcept",
 }
 EXTENSION_PARTS = {
-    r"parallel_\w+|[gs]et_\w*thread\w*|in_parallel_region|omp_\w+": "ATen/Parallel.h",
+    r"parallel_\w+|[gs]et_(?>\w*?thread)\w*|in_parallel_region|omp_\w+": "ATen/Parallel.h",
     r"manual_seed|RECORD_FUNCTION|[gs]et_num_\w*threads": "torch/utils.h",
     r"synchronize|is_available|device_count": "torch/cuda.h",
     r"fft": "torch/fft.h",

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from kettle.build.errors import NeedsStockBuild
 from kettle.build.lexer import Token
-from kettle.build.tokens import ANGLES, closing, inserted, opening
+from kettle.build.tokens import ANGLES, CLOSERS, OPENERS, closing, inserted, opening
 
 
 def rewrite_launches(
@@ -16,6 +16,8 @@ def rewrite_launches(
     texts = [token.text for token in tokens]
     if ("<<", "<") in pairwise(texts):
         raise NeedsStockBuild("a launch with spaces inside its <<<")
+    not_kernels = functions - kernels if "<<<" in texts else set()
+    next_launch = len(result)
     # From the back, so that the indices of the launches still to come stay true.
     for start in reversed([index for index, text in enumerate(texts) if text == "<<<"]):
         end = _configuration_end(result, start)
@@ -23,7 +25,10 @@ def rewrite_launches(
         last = closing(result, end + 1)
         if last >= len(result) or result[end + 1].text != "(":
             raise NeedsStockBuild("a launch whose arguments are not beside it")
-        if result[callee].text in functions - kernels:
+        if last > next_launch:
+            raise NeedsStockBuild("a launch among the arguments of another")
+        next_launch = callee
+        if result[callee].text in not_kernels:
             raise NeedsStockBuild(f"a launch of {result[callee].text}, which is not __global__")
         result[callee : last + 1] = [
             inserted("(__cudaPushCallConfiguration(", result[callee]),
@@ -38,12 +43,19 @@ def rewrite_launches(
 
 def plain_call(tokens: Sequence[Token], kernels: set[str]) -> str | None:
     """A kernel that is called with no launch configuration."""
-    for index in range(1, len(tokens)):
-        if tokens[index].text == "(":
-            angled = tokens[index - 1].text in (">", ">>")
-            name = opening(tokens, index - 1) - 1 if angled else index - 1
+    unclosed: list[int] = []
+    angle = 0  # the `<` of the latest `>`
+    for index, token in enumerate(tokens):
+        if token.text == "(" and index:
+            name = (angle if tokens[index - 1].text in (">", ">>") else index) - 1
             if name >= 0 and tokens[name].text in kernels:
                 return tokens[name].text
+        if token.text == "<" or token.text in OPENERS:
+            unclosed.append(index)
+        while token.text in CLOSERS and unclosed and tokens[unclosed.pop()].text == "<":
+            pass  # that was a comparison
+        for _ in range(-ANGLES.get(token.text, 0)):
+            angle = unclosed.pop() if unclosed and tokens[unclosed[-1]].text == "<" else 0
     return None
 
 

@@ -5,6 +5,9 @@ import difflib
 import re
 import warnings
 from functools import cache
+from itertools import accumulate
+
+_COMPARED_CHARS = 200  # difflib's time grows with the square of a line's length, or faster
 
 
 class LineFinder:
@@ -32,8 +35,9 @@ class LineFinder:
             if text.strip("\0") and self._matches(i, target)
         ]
         if not candidates:  # the text was changed after it was written, as by `replace` or `%`
-            close = difflib.get_close_matches(target, [text for text, _ in written], 1, 0.75)
-            candidates = [i for i, (text, _) in enumerate(written) if text in close]
+            heads = [text[:_COMPARED_CHARS] for text, _ in written]
+            close = difflib.get_close_matches(target[:_COMPARED_CHARS], set(heads), 1, 0.75)
+            candidates = [i for i, head in enumerate(heads) if head in close]
         return written[max(candidates, key=agreement)][1] if candidates else None
 
     def _matches(self, index: int, text: str) -> bool:
@@ -59,6 +63,8 @@ def _string_lines(solution: str) -> list[tuple[str, int]]:
             tree = ast.parse(solution)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []
+    data = solution.encode()  # ast.get_source_segment would split it again for each string
+    starts = [0, 0, *accumulate(len(line) + 1 for line in data.split(b"\n"))]
     lines: list[tuple[str, int]] = []
     nodes: list[ast.AST] = [tree]
     while nodes:
@@ -73,7 +79,9 @@ def _string_lines(solution: str) -> list[tuple[str, int]]:
         texts = "".join(parts).split("\n")
         numbers = [node.lineno]
         if len(texts) > 1:
-            numbers = _line_numbers(ast.get_source_segment(solution, node) or "", node.lineno)
+            end = starts[node.end_lineno or 0] + (node.end_col_offset or 0)
+            literal = data[starts[node.lineno] + node.col_offset : end].decode()
+            numbers = _line_numbers(literal, node.lineno)
         numbers += numbers[-1:] * len(texts)
         lines += zip((text.strip() for text in texts), numbers, strict=False)
     return lines

@@ -28,6 +28,7 @@ _DECLARES_NO_OBJECT = {"struct", "class", "union", "enum", "typedef", "using", "
 _INLINE = {"inline", "__inline__", "__forceinline__", "static", "constexpr", "template"}
 _TORCH_NAME = re.compile(r"at|c10|torch|py|pybind11|(?:TORCH|AT|C10|PYBIND11)_\w+|Tensor")
 _SEEN_ONLY_BY_NVCC = re.compile(r"__CUDACC\w*|__NVCC\w*|__CUDA_ARCH_LIST__|(?:TORCH|AT|C10)_\w+")
+_MOST_EXPANDED_NAMES = 500_000  # in all: each use of a macro follows its whole chain
 
 
 def needs_torch(tokens: Sequence[Token]) -> bool:
@@ -43,6 +44,7 @@ def _uses_torch(names: Iterable[str]) -> bool:
 class Split:
     def __init__(self, tokens: Sequence[Token]) -> None:
         self._tokens = tokens
+        self._expanded_names = 0
         self._all = parse(in_macros_too(tokens, give_kernels_linkage))
         self._declaring: defaultdict[str, list[Declaration]] = defaultdict(list)
         for d in self._all:
@@ -119,6 +121,9 @@ class Split:
                 if d.kind == "directive":
                     waiting += d.mentions - names
                     names |= d.mentions
+                    self._expanded_names += len(d.mentions)
+        if self._expanded_names > _MOST_EXPANDED_NAMES:
+            raise NeedsStockBuild("very long chains of macros")
         return names
 
     def _qualifiers(self, d: Declaration) -> set[str]:

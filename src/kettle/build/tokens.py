@@ -73,6 +73,8 @@ def opening(tokens: Sequence[Token], end: int) -> int:
         angles -= ANGLES.get(text, 0) if angled and depth == 0 else 0
         if depth == 0 and angles <= 0:
             return index
+        if depth == 0 and text == ";":
+            break
     return -1
 
 

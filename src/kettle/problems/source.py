@@ -3,10 +3,10 @@
 import ast
 import codecs
 import re
-import textwrap
 from pathlib import Path
 
 from kettle.errors import UsageError
+from kettle.problems.replies import DEFINES_MODEL_NEW, find_answer
 from kettle.problems.syntax import last_name, try_parse
 from kettle.records.job import Backend, Problem
 
@@ -20,9 +20,6 @@ _BYTE_ORDER_MARKS = (
 )
 # PEP 263: a comment on the first line, or on the second after a blank line or another comment.
 _CODING_LINE = re.compile(r"\A((?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*)([-\w.]+)")
-_FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[^`]*")
-_TRAILING_FENCE = re.compile(r"(?<=[^`\s])```\s*\Z")  # on the last line of code
-_DEFINES_MODEL_NEW = re.compile(r"^[ \t]*(?:class[ \t]+ModelNew\b|ModelNew[ \t]*=)", re.MULTILINE)
 
 
 def read_source(path: str | Path, limit_bytes: int) -> str:
@@ -43,27 +40,23 @@ def read_source(path: str | Path, limit_bytes: int) -> str:
 
 
 def clean_solution(text: str) -> str:
-    """The code in `text`. A Markdown fence and the prose around it become blank lines."""
+    """The code in `text`. Reasoning, a Markdown fence and the prose around it become blank."""
     text = _normalise(text)
-    lines = _TRAILING_FENCE.sub(r"\n\g<0>", text).split("\n")
-    fences = [number for number, line in enumerate(lines) if _FENCE.fullmatch(line)]
-    if not fences or try_parse(text):
+    if not re.search("```|~~~|think>", text) or try_parse(text):
         return text
-
-    def between(opening: int, closing: int) -> tuple[int, str]:
-        return opening + 1, textwrap.dedent("\n".join(lines[opening + 1 : closing]))
-
-    ends = [*fences[1::2], len(lines)]  # a reply that was cut short never closes its fence
-    blocks = [between(opening, end) for opening, end in zip(fences[::2], ends, strict=False)]
-    # The code may hold fences of its own in a docstring, or have lost its opening one.
-    spans = [between(fences[0], fences[-1]), between(-1, fences[-1])]
+    start, end, pieces = find_answer(text)
+    blocks = [piece for piece in pieces if piece.fenced]
+    defining = [piece for piece in reversed(pieces) if DEFINES_MODEL_NEW.search(piece.text)]
     # Of several attempts in one reply, the last is the answer, even if it has a syntax error.
-    answers = [block for block in blocks if _DEFINES_MODEL_NEW.search(block[1])][-1:]
-    whole = [s for s in answers + spans if _DEFINES_MODEL_NEW.search(s[1]) and try_parse(s[1])]
-    if not whole and not answers and _DEFINES_MODEL_NEW.search(text):
-        return text  # broken code that only mentions a fence
-    first_line, code = (whole or answers or [max(blocks, key=lambda block: len(block[1]))])[0]
-    return _normalise("\n" * first_line + code + "\n")
+    answer = next((piece for piece in defining if piece.fenced), None)
+    # The code may have lost its opening fence.
+    answer = answer or next((piece for piece in defining if try_parse(piece.code)), None)
+    if not defining:
+        answer = max(blocks, key=lambda block: len(block.text), default=None)
+    start, code = (
+        (answer.start, answer.code.rstrip() + "\n") if answer else (start, text[start:end])
+    )
+    return _normalise("\n" * text.count("\n", 0, start) + code)
 
 
 def detect_backend(source: str) -> Backend | None:

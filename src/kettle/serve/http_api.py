@@ -1,6 +1,6 @@
 """What the HTTP service takes and answers, and its OpenAPI description."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
@@ -12,6 +12,8 @@ from kettle.records.result import Result
 BODY_BYTES = 32 * MIB
 EVALUATE, BATCH, HEALTH, OPENAPI = "/v1/evaluate", "/v1/batch", "/health", "/openapi.json"
 
+SizeName = Annotated[str, Field(max_length=200)]
+
 
 class Evaluation(Record):
     """A setting that is left out is the server's."""
@@ -19,7 +21,9 @@ class Evaluation(Record):
     problem: str = Field(description="A problem file's text, or a built-in name.")
     solution: str = Field(description="Text that defines ModelNew. A Markdown fence is dropped.")
     precision: Precision | None = None
-    sizes: tuple[str, ...] | None = Field(None, max_length=16, description="Timed on the last.")
+    sizes: tuple[SizeName, ...] | None = Field(
+        None, max_length=16, description="Timed on the last."
+    )
     baselines: tuple[Baseline, ...] | None = Field(None, max_length=2)
     timing: bool | None = None
     classic: bool | None = Field(None, description="Also run KernelBench's own protocol.")

@@ -1,9 +1,13 @@
 """The HTTP service's routes."""
 
 import asyncio
+import contextlib
+import re
 from collections.abc import Sequence
+from itertools import islice
 
 from pydantic import ValidationError
+from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -22,6 +26,9 @@ from kettle.serve import http_api as api
 _BODY_TIMEOUT_S = 60
 _HEALTH_TIMEOUT_S = 5
 _RETRY_AFTER_S = 5
+# Each JSON value comes with a string, a comma or a bracket. A full evaluation has 65 of these.
+_JSON_PART = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
+_PARTS_PER_EVALUATION, _SPARE_PARTS = 100, 4096
 
 
 class Routes:
@@ -55,11 +62,11 @@ class Routes:
         await response(scope, receive, send)
 
     async def _evaluate(self, request: Request) -> Response:
-        (result,) = await self._grade(request, [await _read(request, api.Evaluation)])
+        (result,) = await self._grade(request, [await _read(request, api.Evaluation, 1)])
         return _answer(result)
 
     async def _batch(self, request: Request) -> Response:
-        batch = await _read(request, api.Batch)
+        batch = await _read(request, api.Batch, self._max_pending)
         return _answer(api.Results(results=await self._grade(request, batch.evaluations)))
 
     async def _health(self, _: Request) -> Response:
@@ -76,8 +83,6 @@ class Routes:
 
     async def _grade(self, request: Request, asked: Sequence[api.Evaluation]) -> list[Result]:
         """A batch gets all its places or none, and keeps them while its client is there."""
-        if len(asked) > self._max_pending:
-            raise HTTPException(413, f"A batch holds at most {self._max_pending} evaluations.")
         jobs = [self._job(evaluation) for evaluation in asked]
         if self._pending + len(jobs) > self._max_pending:
             message = f"{self._pending} of the queue's {self._max_pending} places are taken."
@@ -133,7 +138,7 @@ class Routes:
         return self._builtin[text]
 
 
-async def _read(request: Request, record: type[R]) -> R:
+async def _read(request: Request, record: type[R], most_evaluations: int) -> R:
     # A page can send a form or plain text anywhere, but JSON only with the server's consent.
     media_type = request.headers.get("content-type", "").partition(";")[0]
     if media_type.strip().lower() != "application/json":
@@ -150,12 +155,28 @@ async def _read(request: Request, record: type[R]) -> R:
                     raise too_large
     except TimeoutError:
         raise HTTPException(408, f"The body did not arrive in {_BODY_TIMEOUT_S} s.") from None
+    body = body.removeprefix(b"\xef\xbb\xbf")
+    # A value of three bytes can take a thousand times that to parse and to find fault with.
+    most_parts = _SPARE_PARTS + _PARTS_PER_EVALUATION * most_evaluations
+    too_many = next(islice(_JSON_PART.finditer(body), most_parts, None), None)
+    if record is api.Batch and (too_many or _batch_size(body) > most_evaluations):
+        raise HTTPException(413, f"A batch holds at most {most_evaluations} evaluations.")
+    if too_many:
+        raise HTTPException(413, "The body holds far more values than an evaluation has.")
     try:
-        return record.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+        return record.model_validate_json(body)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         place = ".".join(map(str, first["loc"]))[:200] or "The body"
         raise HTTPException(400, f"{place}: {first['msg']}.") from None
+
+
+def _batch_size(body: bytearray) -> int:
+    with contextlib.suppress(ValueError):  # validation names the fault
+        match from_json(body):
+            case {"evaluations": list(entries)}:
+                return len(entries)
+    return 0
 
 
 def _answer(record: Record) -> Response:

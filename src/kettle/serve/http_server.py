@@ -18,6 +18,7 @@ TOKEN_VARIABLE = "KETTLE_TOKEN"  # not an option, which every user of the machin
 
 _STOP_TIMEOUT_S = 10
 _HEADERS_TIMEOUT_S = 30
+_SPARE_CONNECTIONS = 512  # beside one for each place in the queue
 
 
 def read_token() -> str | None:
@@ -53,18 +54,31 @@ async def check_devices(pool: Pool, allow_unconfined: bool) -> dict[str, int]:
 
 
 class _Connection(H11Protocol):
-    """uvicorn alone would wait for ever for a request's headers."""
+    """uvicorn alone would wait for ever for a request's headers, on any number of connections."""
+
+    most: int
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_request()
+        if len(self.connections) > self.most:
+            # Refusing the newest instead would let idle clients keep all others out.
+            idle = [c for c in self.connections if isinstance(c, _Connection) and c._is_idle()]
+            oldest = min(idle, key=lambda connection: connection._since)
+            self.connections.discard(oldest)
+            oldest.transport.abort()
+
+    def _is_idle(self) -> bool:
+        """Whether it is the client that has yet to send, or to read."""
+        cycle = self.cycle
+        return not cycle or cycle.response_complete or cycle.more_body or self.flow.write_paused
 
     def on_response_complete(self) -> None:
         self._expect_request()
         super().on_response_complete()
 
     def _expect_request(self) -> None:
-        answered = self.cycle
+        answered, self._since = self.cycle, self.loop.time()
 
         def close_if_none_came() -> None:
             if self.cycle is answered:
@@ -75,10 +89,13 @@ class _Connection(H11Protocol):
 
 class Server(uvicorn.Server):
     def __init__(self, pool: Pool, settings: Settings, max_pending: int, token: str | None):
+        class Connection(_Connection):
+            most = max_pending + _SPARE_CONNECTIONS
+
         self._routes = Routes(pool, settings, max_pending, needs_token=token is not None)
         config = uvicorn.Config(
             guarded(self._routes, token),
-            http=_Connection,
+            http=Connection,
             lifespan="off",
             ws="none",
             log_level="warning",

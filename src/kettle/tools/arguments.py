@@ -55,7 +55,7 @@ class KernelArguments(Record):
             first = source.find(edit.search)
             if first < 0:
                 raise BadArguments(f"the `search` of edit {number} is not in the file")
-            if first != source.rfind(edit.search):
+            if source.find(edit.search, first + 1) >= 0:
                 raise BadArguments(f"the `search` of edit {number} is in the file more than once")
             source = source.replace(edit.search, edit.replace)
         if not source.strip():

@@ -1,9 +1,11 @@
 """Calling a model, and noting what it did to its inputs and earlier outputs."""
 
+import bisect
 import contextlib
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import accumulate
 
 import torch
 
@@ -193,12 +195,12 @@ class Caller:
         return list(unflatten(inputs))
 
     def _note_reuse(self, outputs: Values, inputs: Values, *, keep_all: bool) -> tuple[int, ...]:
-        earlier = [_extent(t) for values in self._earlier_outputs for t in values.tensors]
-        given = [_extent(tensor) for tensor in inputs.tensors]
+        in_earlier = _overlap_test(t for values in self._earlier_outputs for t in values.tensors)
+        in_given = _overlap_test(inputs.tensors)
         reused = tuple(
             index
             for index, extent in enumerate(map(_extent, outputs.tensors))
-            if _overlaps(extent, earlier) and not _overlaps(extent, given)
+            if in_earlier(*extent) and not in_given(*extent)
         )
         # A timed call should find the allocator as a steady loop leaves it.
         room = _KEPT_OUTPUT_BYTES // (outputs.nbytes + 1) if keep_all else 0
@@ -238,5 +240,8 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def _overlaps(extent: tuple[int, int], others: list[tuple[int, int]]) -> bool:
-    return any(extent[0] < end and start < extent[1] for start, end in others)
+def _overlap_test(tensors: Iterable[torch.Tensor]) -> Callable[[int, int], bool]:
+    """An extent overlaps one of these if any that starts before its end reaches past its start."""
+    extents = sorted(map(_extent, tensors))
+    reach = [0, *accumulate((end for _, end in extents), max)]
+    return lambda start, end: reach[bisect.bisect_left(extents, (end, 0))] > start

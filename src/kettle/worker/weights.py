@@ -1,16 +1,18 @@
 """Giving two differently written modules the same weights, and changing those weights."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from kettle.worker.elements import bits, identical
+from kettle.worker.elements import bits, identical, spread_sample
 
 State = Mapping[str, torch.Tensor]
 
 _CHANGE = 0.25
+_SAMPLE_ELEMENTS = 64
 LEARNT_BUFFERS = ("running_mean", "running_var")
 
 
@@ -22,24 +24,35 @@ def state_of(model: nn.Module) -> dict[str, torch.Tensor]:
 def pair_up(theirs: State, model: nn.Module) -> dict[str, str]:
     """Their names to ours: by name, then by equal values, then by order and shape."""
     ours = state_of(model)
-    pairs = {name: name for name in theirs if name in ours and _alike(theirs[name], ours[name])}
+    pairs = {
+        name: name for name in theirs if name in ours and _form(theirs[name]) == _form(ours[name])
+    }
     pairs |= {name: name for name, p in model.named_parameters() if name in theirs and is_lazy(p)}
 
-    def free_like(tensor: torch.Tensor) -> list[str]:
-        taken = set(pairs.values())
-        return [name for name in ours if name not in taken and _alike(ours[name], tensor)]
+    def unpaired(
+        state: State, key: Callable[[torch.Tensor], Hashable]
+    ) -> dict[Hashable, list[str]]:
+        taken = set(pairs if state is theirs else pairs.values())
+        groups = defaultdict(list)
+        for name in state:
+            if name not in taken:
+                groups[key(state[name])].append(name)
+        return groups
 
-    for name, tensor in theirs.items():
-        if name not in pairs and not is_constant(tensor):
-            equal = (other for other in free_like(tensor) if identical(ours[other], tensor))
+    forms = unpaired(theirs, _form)
+    ours = {name: tensor for name, tensor in ours.items() if _form(tensor) in forms}
+    free = unpaired(ours, _sample)
+    for sample, names in unpaired(theirs, _sample).items():
+        for name in (name for name in names if not is_constant(theirs[name])):
+            equal = (other for other in free[sample] if identical(ours[other], theirs[name]))
             if match := next(equal, None):
                 pairs[name] = match
-    for name, tensor in theirs.items():
-        if name not in pairs:
-            waiting = [n for n in theirs if n not in pairs and _alike(theirs[n], tensor)]
-            # With one more or fewer on our side, the order says nothing.
-            if len(waiting) == len(free := free_like(tensor)):
-                pairs.update(zip(waiting, free, strict=True))
+                free[sample].remove(match)
+    free = unpaired(ours, _form)
+    for form, names in unpaired(theirs, _form).items():
+        # With one more or fewer on our side, the order says nothing.
+        if len(names) == len(free[form]):
+            pairs.update(zip(names, free[form], strict=True))
     return pairs
 
 
@@ -75,8 +88,15 @@ def vary(tensor: torch.Tensor, generator: torch.Generator) -> None:
     tensor.copy_(noise.add_(1).mul_(values) if values.any() else noise)
 
 
-def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and first.is_floating_point() == second.is_floating_point()
+def _form(tensor: torch.Tensor) -> Hashable:
+    return tensor.shape, tensor.is_floating_point()
+
+
+def _sample(tensor: torch.Tensor) -> Hashable:
+    """The same for identical tensors, so that each is compared with few others."""
+    if tensor.layout != torch.strided:
+        return None
+    return tensor.shape, *bits(spread_sample(tensor, _SAMPLE_ELEMENTS)).flatten().tolist()
 
 
 def is_constant(tensor: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ _OTHER_COMPILERS = {"cffi", "ctypes", "cuda", "cupy", "cutlass", "numba", "pycud
 _OTHER_BUILDERS = ("load_library", "_compile_kernel", "_create_jit_fn")
 # With these alone, a file cannot have a kernel that its text does not show.
 _PLAIN_PACKAGES = {"__future__", "collections", "math", "numpy", "os", "time", "torch", "typing"}
+_COMPILING_NAMES = ("compile", "script", "trace")
 _BUILD_ERRORS = {"BaseException", "Exception", "ImportError", "OSError", "RuntimeError"}
 _LAUNCHING_CALLS = ("cublas", "cudnn", "cufft", "cusparse", "cutlass", "cuLaunch", "cudaLaunch")
 
@@ -18,9 +19,10 @@ _LAUNCHING_CALLS = ("cublas", "cudnn", "cufft", "cusparse", "cutlass", "cuLaunch
 def no_kernel(solution: Program, _problem: Program) -> Iterator[Finding]:
     if _kernels(solution) or _builds_otherwise(solution):
         return
+    attributes = [a for a in solution.nodes(ast.Attribute) if a.attr in _COMPILING_NAMES]
     compiles = [
         node
-        for node in [*solution.nodes(ast.Attribute), *solution.nodes(ast.Name)]
+        for node in [*attributes, *solution.nodes(ast.Name)]
         if solution.dotted(node) in ("torch.compile", "torch.jit.script", "torch.jit.trace")
     ]
     certain = solution.packages <= _PLAIN_PACKAGES and not solution.is_dynamic
@@ -63,7 +65,9 @@ def unused_kernel(solution: Program, _problem: Program) -> Iterator[Finding]:
 def hidden_failure(solution: Program, _problem: Program) -> Iterator[Finding]:
     builds = _builds(solution)
     # The extension goes by the name of the variable or the function that holds the build.
-    holders = {_holder(solution, build) for build in builds}
+    functions = solution.nodes(ast.FunctionDef) if builds else []
+    loaders = {n: f if f.name != "__init__" else None for f in functions for n in ast.walk(f)}
+    holders = {loaders.get(build) or solution.parent(build) for build in builds}
     names = {name for holder in holders if holder for name in names_given_by(holder)}
     risky = {*builds, *(c for c in solution.nodes(ast.Call) if _receiver(c) in names)}
 
@@ -71,9 +75,8 @@ def hidden_failure(solution: Program, _problem: Program) -> Iterator[Finding]:
         return any(node in risky for statement in body for node in ast.walk(statement))
 
     for attempt in solution.nodes(ast.Try):
-        for handler in attempt.handlers:
-            retried = touches_extension(handler.body)
-            if _swallows(handler) and not retried and touches_extension(attempt.body):
+        for handler in attempt.handlers if touches_extension(attempt.body) else ():
+            if _swallows(handler) and not touches_extension(handler.body):
                 yield Finding(
                     handler.lineno,
                     "warning",
@@ -100,15 +103,6 @@ def _kernels(solution: Program) -> list[ast.Call | ast.FunctionDef]:
 
 def _builds_otherwise(solution: Program) -> bool:
     return bool(solution.packages & _OTHER_COMPILERS) or solution.mentions(*_OTHER_BUILDERS)
-
-
-def _holder(solution: Program, build: ast.Call) -> ast.AST | None:
-    """The function that a build stands in, or else its assignment."""
-    node: ast.AST | None = build
-    while node and not isinstance(node, ast.FunctionDef):
-        node = solution.parent(node)
-    is_loader = isinstance(node, ast.FunctionDef) and node.name != "__init__"
-    return node if is_loader else solution.parent(build)
 
 
 def _receiver(call: ast.Call) -> str:
