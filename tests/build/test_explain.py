@@ -8,6 +8,7 @@ from kettle.build.certainty import Context, certain_errors
 from kettle.build.diagnostics import Diagnostic, last_words, parse_diagnostics
 from kettle.build.errors import CompileError
 from kettle.build.header_names import scan_names
+from kettle.build.hints import hint
 from kettle.build.source_lines import LineFinder
 
 CUDA = """#include <torch/extension.h>
@@ -133,3 +134,11 @@ def test_every_failure_says_something_to_act_on(said, expected):
     log = f"FAILED: [code=137] main.o\nc++ -c main.cpp\n{said}\nninja: build stopped.\n\n"
     error = CompileError(parse_diagnostics(log) or [last_words(log)], {"main.cpp": "int f();"})
     assert expected in str(error) and "ninja" not in str(error)
+
+
+@pytest.mark.timeout(20)
+def test_thousands_of_errors_and_an_endless_word_are_read_quickly():
+    output = "".join(f"main.cpp:{n % 30_000}:1: error: bad {n % 30_000}\n" for n in range(60_000))
+    assert len(parse_diagnostics(output)) == 30_000
+    error = Diagnostic("expected namespace name", "main.cpp", 1)
+    assert hint(error, {"main.cpp": "a" * 500_000}) is None

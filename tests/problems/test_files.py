@@ -37,3 +37,14 @@ def test_a_file_that_has_moved_is_found_when_its_problem_is_read_again(tmp_path,
     find_problem(str(new / "p.py"))
     copy_file("w.pt", DIGEST, cache_dir, tmp_path, 100)
     assert (tmp_path / "w.pt").read_bytes() == b"weights"
+
+
+def test_a_file_of_the_users_in_the_links_place_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("KETTLE_CACHE_DIR", str(tmp_path))
+    (theirs := tmp_path / "files" / DIGEST).parent.mkdir()
+    theirs.write_text("mine")
+    (tmp_path / "w.pt").write_text("weights")
+    (problem := tmp_path / "p.py").write_text(f"FILES = {{'w.pt': {DIGEST!r}}}")
+
+    find_problem(str(problem))
+    assert theirs.read_text() == "mine"

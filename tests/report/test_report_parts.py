@@ -177,3 +177,9 @@ def test_an_axis_holds_its_values_and_has_a_few_ticks(values, base):
     axis = log_axis("", values, str, base)
     assert axis.low < min(values) <= max(values) < axis.high
     assert 2 <= len(axis.ticks) <= 7
+
+
+def test_sources_that_repeat_themselves_too_much_are_not_compared():
+    before, after = ("".join(f"x = {n * step % 101}\n" for n in range(3000)) for step in (1, 7))
+    assert code.diff(before, after) is None
+    assert code.diff(before[:500], after[:500]).added

@@ -15,7 +15,7 @@ _OTHER_LEVEL = re.compile(
 )
 _NINJA_NOISE = re.compile(r"ninja:|FAILED:|Error building extension|\[\d+/\d+\] |.* -[co] |\s*$")
 _TOOL_ERROR = re.compile(
-    r"(?:\S*/)?(?:\S+-gnu-)?(?P<text>(?:nvcc|ptxas|nvlink|cicc)\b.*?\b(?:error|fatal) *:.*"
+    r"(?>\S*/)?(?>\S+-gnu-)?(?P<text>(?:nvcc|ptxas|nvlink|cicc)\b.*?\b(?:error|fatal) *:.*"
     r"|\S+: (?:fatal )?error: .*|ld(?:\.\w+)?: (?:cannot|unrecognized|\S+ relocation) .*"
     r"|error: .*)"
     r"|.*?(?P<link>(?:multiple definition of|undefined reference to) `.*?')"
@@ -64,7 +64,7 @@ def parse_diagnostics(output: str) -> list[Diagnostic]:
                 current.file, current.line = context
         elif current and _DETAIL.fullmatch(line):
             current.notes.append(line.strip())
-    return [d for index, d in enumerate(found) if d not in found[:index]]
+    return list({repr(diagnostic): diagnostic for diagnostic in found}.values())
 
 
 def last_words(output: str) -> Diagnostic:

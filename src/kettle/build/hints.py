@@ -8,6 +8,7 @@ from kettle.build.sources import CUDA, MAIN
 
 ARGUMENTS = {MAIN: "cpp_sources", CUDA: "cuda_sources"}
 
+_MOST_CHARS = 2000  # the patterns take more than linear time
 _HEADERS = {
     r"get(?:Current|Default)CUDAStream|getStreamFromPool|CUDAStream|getCurrentDeviceProperties"
     r"|getCurrentCUDABlas\w*Handle": "ATen/cuda/CUDAContext.h",
@@ -90,7 +91,7 @@ _MESSAGES = {
 
 def hint(diagnostic: Diagnostic, sources: Mapping[str, str]) -> str | None:
     source = sources.get(diagnostic.file or "", "")
-    line = "".join(source.split("\n")[(diagnostic.line or 1) - 1 :][:1])
+    line = "".join(source.split("\n")[(diagnostic.line or 1) - 1 :][:1])[:_MOST_CHARS]
     unknown = unknown_name(diagnostic)
     if diagnostic.file == MAIN and re.search(r"<<<|\b__(?:global|device)__\b", line):
         return "g++ compiles cpp_sources. Kernels and their launches belong in cuda_sources."
@@ -108,5 +109,5 @@ def hint(diagnostic: Diagnostic, sources: Mapping[str, str]) -> str | None:
             for pattern, header in _HEADERS.items():
                 if re.fullmatch(pattern, name) and header not in source:
                     return f"Add `#include <{header}>` to {ARGUMENTS[diagnostic.file]}."
-    text = " ".join([diagnostic.message, *diagnostic.notes])
+    text = " ".join([diagnostic.message, *diagnostic.notes])[:_MOST_CHARS]
     return next((fix for pattern, fix in _MESSAGES.items() if re.search(pattern, text)), None)

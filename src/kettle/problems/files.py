@@ -35,7 +35,7 @@ def link_files(source: str, folder: Path) -> None:
         link = default_cache_dir() / _LINKS / digest
         draft = link.with_name(secrets.token_hex(8))
         with contextlib.suppress(OSError):  # whoever needs the file says that it is missing
-            if (folder / name).is_file():
+            if (folder / name).is_file() and (link.is_symlink() or not link.exists()):
                 link.parent.mkdir(parents=True, exist_ok=True)
                 draft.symlink_to((folder / name).resolve())
                 draft.replace(link)

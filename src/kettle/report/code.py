@@ -11,6 +11,7 @@ from kettle.report.text import visible
 
 # Comparing takes more than linear time.
 MOST_LINES_TO_COMPARE = 3000
+_MOST_EQUAL_PAIRS = 30_000
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,11 @@ def diff(before: str, after: str) -> Listing | None:
     old, new = _highlighted(before), _highlighted(after)
     if max(len(old), len(new)) > MOST_LINES_TO_COMPARE:
         return None
+    matcher = SequenceMatcher(None, _lines(before), _lines(after))
+    if sum(len(vars(matcher)["b2j"].get(line, ())) for line in _lines(before)) > _MOST_EQUAL_PAIRS:
+        return None
     hunks, added, removed = [], 0, 0
-    for group in SequenceMatcher(None, _lines(before), _lines(after)).get_grouped_opcodes():
+    for group in matcher.get_grouped_opcodes():
         hunk = []
         for tag, old_start, old_end, new_start, new_end in group:
             if tag != "equal":
