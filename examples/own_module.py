@@ -26,6 +26,7 @@ class GatedScale(nn.Module):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", required=True)
 parser.add_argument("--base-url")
+parser.add_argument("--key-variable")
 parser.add_argument("--backend", choices=["cuda", "triton", "cpp"])
 parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 parser.add_argument("--out", type=Path, default=Path("own_module"))
@@ -40,6 +41,7 @@ episode = kettle.optimize(
     problem,
     model=options.model,
     base_url=options.base_url,
+    model_options={"key_variable": options.key_variable},
     backend=options.backend,
     device=device,
     out=options.out / "run",

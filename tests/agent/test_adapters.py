@@ -57,7 +57,7 @@ def test_a_whole_episode_with_real_builds(executor, tmp_path, wire):
     assert first.usage.model_copy(update={"cache_write_tokens": None}) == Usage(
         input_tokens=1000, output_tokens=50, cached_tokens=600, reasoning_tokens=20
     )
-    assert played.server.keys == {KEY} and KEY not in all_text(tmp_path)
+    assert played.server.keys == {"none"} and KEY not in all_text(tmp_path)
 
 
 def test_responses_sends_every_item_back_in_order(executor, tmp_path):
@@ -192,7 +192,8 @@ def test_azures_dated_apis_get_their_path_version_and_header(executor, tmp_path,
     with ModelServer(api, [LOOK, SUBMIT]) as server:
         server.path = f"{path}?api-version=2025-04-01-preview"
         url = server.url.removesuffix("/v1") + base
-        model = server.config(base_url=url, deployment="prod-1", api_version="2025-04-01-preview")
+        azure = {"deployment": "prod-1", "api_version": "2025-04-01-preview"}
+        model = server.config(base_url=url, key_variable="OPENAI_API_KEY", **azure)
         asyncio.run(run_problems(executor, [PROBLEM], Plan(model), tmp_path))
 
     assert only_log(tmp_path)[-1].ending == "submitted" and server.headers["api-key"] == KEY

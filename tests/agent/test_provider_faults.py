@@ -118,7 +118,7 @@ def test_a_server_that_has_gone_is_named(executor, tmp_path, wire):
 @pytest.mark.parametrize(
     ("status", "message", "advice"),
     [
-        (401, f"Incorrect API key provided: {KEY}", "_API_KEY"),
+        (401, f"Incorrect API key provided: {KEY}", "got no key.*--key-variable"),
         (404, "The model `scripted` does not exist", "--model"),
         (400, "scripted is not a valid model ID", "--model"),
         (429, "insufficient_quota", "Add credit"),
@@ -140,7 +140,7 @@ def test_a_check_finds_a_wrong_key_or_name_and_only_warns_of_a_passing_fault(wir
     script = [endless, Status(503), Status(401, f"Bad key {KEY}"), Status(404)]
     script.append(Status(400, wire.overflow))
     with ModelServer(wire, script) as server, asyncio.Runner() as runner:
-        model = open_model(server.config())
+        model = open_model(server.config(key_variable="OPENAI_API_KEY"))
         assert runner.run(check_model(model)) is None
         assert "answered 503" in runner.run(check_model(model))
         for advice in ("_API_KEY", "--model", "--max-output-tokens"):

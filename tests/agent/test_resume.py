@@ -63,7 +63,7 @@ def test_a_log_cut_after_any_event_leads_to_the_same_episode(executor, tmp_path,
         for kept in range(len(lines)):
             folder = tmp_path / str(kept)
             folder.mkdir()
-            (folder / "events.jsonl").write_bytes(b"".join(lines[:kept]) + lines[kept][:-1])
+            (folder / "events.jsonl").write_bytes(b"".join(lines[:kept]) + lines[kept][:-2])
             replies = sum(b'"type":"model_replied"' in line for line in lines[:kept])
             server.script, server.requests = script[replies:], requests[:replies]
             go_on(executor, server, folder, max_tool_calls=3)

@@ -66,7 +66,7 @@ def test_json_is_all_of_stdout_and_a_providers_fault_is_status_3():
 
 def test_a_wrong_key_is_status_2_and_is_shown_nowhere(tmp_path):
     with ModelServer(Chat, [Status(401, f"Bad key {KEY}")]) as server:
-        done = finish(against(server))
+        done = finish(against(server, "--key-variable", "OPENAI_API_KEY"))
 
     assert done.returncode == 2 and "OPENAI_API_KEY" in done.stderr
     assert KEY not in done.stdout + done.stderr + all_text(tmp_path)

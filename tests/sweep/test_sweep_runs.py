@@ -276,4 +276,4 @@ def test_another_kind_of_run_and_a_damaged_log_are_left_alone(kettle, tmp_path):
         kettle("sweep", config)
         (log,) = event_logs(tmp_path / "run")
         log.write_text("junk\n")
-        assert f"Remove the folder {log.parent}" in kettle("sweep", config, status=2).err
+        assert f"{log} is not an event" in kettle("sweep", config, status=2).err

@@ -23,10 +23,7 @@ def default_run_folder() -> Path:
 
 
 def check_unused(folder: Path) -> None:
-    try:
-        found = [n for n in (RUN_FILE, EPISODES_FOLDER, REPORT_FOLDER) if (folder / n).exists()]
-    except OSError as error:
-        raise _unusable(folder, error) from error
+    found = [n for n in (RUN_FILE, EPISODES_FOLDER, REPORT_FOLDER) if os.path.lexists(folder / n)]
     if found:
         raise UsageError(
             f"{folder} already holds {found[0]}, and kettle never writes over a run. "
@@ -41,16 +38,16 @@ def create_run(folder: Path, run: Run) -> None:
     except OSError as error:
         check_unused(folder)
         raise _unusable(folder, error) from error
-    with writing(folder):
-        (folder / RUN_FILE).write_text(run.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    with writing(folder), (folder / RUN_FILE).open("x", encoding="utf-8") as file:
+        file.write(run.model_dump_json(indent=2) + "\n")
 
 
 def join_run(folder: Path, run: Run) -> None:
     """Make the run, unless the same kind of work has. Any number of processes may add to it."""
     draft = folder / f".{RUN_FILE}.{secrets.token_hex(4)}"
     try:
-        (folder / EPISODES_FOLDER).mkdir(parents=True, exist_ok=True)
-        if not (folder / RUN_FILE).exists():
+        if not os.path.lexists(folder / RUN_FILE):
+            (folder / EPISODES_FOLDER).mkdir(parents=True, exist_ok=True)
             draft.write_text(run.model_dump_json(indent=2) + "\n", encoding="utf-8")
             draft.replace(folder / RUN_FILE)
         is_ours = Run.model_validate_json((folder / RUN_FILE).read_bytes()).model == run.model
@@ -68,7 +65,7 @@ def create_episode(run_folder: Path, problem_name: str) -> Path:
         while True:
             folder = new_name(run_folder / EPISODES_FOLDER, problem_name)
             with suppress(FileExistsError):  # another process was first
-                folder.mkdir()
+                folder.mkdir(parents=True)
                 return folder
 
 

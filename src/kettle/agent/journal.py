@@ -1,13 +1,14 @@
 """An episode's events: on disk first, then in its state."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from kettle.agent.folder import writing
+from kettle.agent.folder import new_name, writing
 from kettle.agent.state import State
 from kettle.errors import UsageError
-from kettle.records.events import EpisodeEnded, EpisodeStarted, Event
+from kettle.records.events import EpisodeEnded, EpisodeStarted, Event, ToolFinished
 from kettle.records.run_folder import EVENTS_FILE, SOLUTION_FILE, append_event, read_events
 
 # Called with the episode's id and each new event, once the event is on disk.
@@ -55,20 +56,23 @@ class Journal:
             self._observer(self.state.started.episode_id, event)
 
 
+def remove_solution(folder: Path, coming: str = "") -> None:
+    """Only if kettle wrote it: for an ending that is taken back, or just before a kill."""
+    file, log = folder / SOLUTION_FILE, folder / EVENTS_FILE
+    if file.is_file() and not file.is_symlink():
+        logged = [
+            e.solution for e in read_events(log) if isinstance(e, EpisodeEnded | ToolFinished)
+        ]
+        content = file.read_bytes()
+        if any((each or "").encode().startswith(content) for each in (coming, *logged)):
+            file.unlink()
+
+
 def _store(folder: Path, event: Event) -> None:
     if isinstance(event, EpisodeEnded):
-        if event.solution is None:
-            (folder / SOLUTION_FILE).unlink(missing_ok=True)  # of an ending that was taken back
-        else:
-            (folder / SOLUTION_FILE).write_bytes(event.solution.encode())
-    _drop_torn_line(folder / EVENTS_FILE)
+        remove_solution(folder, event.solution or "")
+        if event.solution is not None:
+            if os.path.lexists(file := folder / SOLUTION_FILE):  # the user's
+                file.rename(new_name(folder, "solution_yours", ".py"))
+            file.write_bytes(event.solution.encode())
     append_event(folder / EVENTS_FILE, event)
-
-
-def _drop_torn_line(log: Path) -> None:
-    """A kill or a full disk can cut a write short, and the next event would join its remains."""
-    with log.open("a+b") as file:
-        file.seek(max(0, file.tell() - 1))
-        if file.read(1) not in (b"", b"\n"):
-            file.seek(0)
-            file.truncate(file.read().rfind(b"\n") + 1)

@@ -42,18 +42,18 @@ class Episode:
     async def play(self, asker: Asker) -> EpisodeEnded:
         """Play to the end, and log it. A fault that would end every episode is then raised."""
         while (ended := await self.advance()) is None:
-            with self._logging_what_stops_it():
+            with self.logging_what_stops_it():
                 if ended := await self._ask(asker):
                     break
         return ended
 
     async def advance(self) -> EpisodeEnded | None:
         """Do all that the latest reply still calls for. None: the model is to be asked again."""
-        with self._logging_what_stops_it():
+        with self.logging_what_stops_it():
             return await self._finish_turn()
 
     @contextmanager
-    def _logging_what_stops_it(self) -> Iterator[None]:
+    def logging_what_stops_it(self) -> Iterator[None]:
         try:
             yield
         except KettleError as error:

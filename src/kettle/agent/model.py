@@ -33,7 +33,7 @@ class ModelConfig(ModelOptions):
 
     spec: str  # such as "openai/NAME"
     base_url: str | None = None
-    key_variable: str | None = None  # None: the API's usual one
+    key_variable: str | None = None  # None: the vendor's, which no other server gets
     deployment: str | None = None  # the name that requests use, where it is not the spec's
     api_version: str | None = None  # for Azure's endpoints
     prices: Prices | None = None

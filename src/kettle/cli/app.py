@@ -1,8 +1,11 @@
 """The `kettle` command."""
 
 import errno
+import io
+import signal
 import sys
 import warnings
+from typing import Any, TextIO
 
 import typer
 
@@ -51,6 +54,11 @@ COMMANDS: dict[str, Command] = {
 
 
 def main() -> None:
+    if sys.platform != "win32":
+        _outlive_the_terminal()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # JSON is printed as ASCII
     app = typer.Typer(
         help="Turn a PyTorch module into a faster kernel, and grade the result.",
         no_args_is_help=True,
@@ -72,6 +80,33 @@ def main() -> None:
         import traceback
 
         _fail(f"This is a bug in kettle:\n{traceback.format_exc()}", MachineError.exit_status)
+
+
+class _Screen(io.FileIO):
+    """What cannot be shown is dropped, so that the work can still end in order."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def _outlive_the_terminal() -> None:
+    def hang_up(*_: object) -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the shell and the kernel each send one
+        signal.raise_signal(signal.SIGTERM)
+
+    def screen(stream: TextIO) -> TextIO:
+        buffer = io.BufferedWriter(_Screen(stream.fileno(), "w", closefd=False))
+        return io.TextIOWrapper(buffer, stream.encoding, line_buffering=True)
+
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup has it ignored
+        signal.signal(signal.SIGHUP, hang_up)
+    if sys.stderr is sys.__stderr__ and sys.stderr:
+        sys.stderr = screen(sys.stderr)
+    if sys.stdout and sys.stdout.isatty():  # a result that a file or a pipe loses is a fault
+        sys.stdout = screen(sys.stdout)
 
 
 def _fail(message: str, status: int) -> None:

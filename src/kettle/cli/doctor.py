@@ -24,7 +24,7 @@ def doctor_command(device: Device = "auto", as_json: Json = False) -> None:
         findings = examine(device)
     failed = [check.name for check in findings.checks if check.status == "failed"]
     if as_json:
-        typer.echo(findings.model_dump_json(indent=2))
+        typer.echo(findings.model_dump_json(indent=2, ensure_ascii=True))
     else:
         _print(findings)
         typer.echo(f"\nFailed: {', '.join(failed)}." if failed else "\nkettle can grade here.")

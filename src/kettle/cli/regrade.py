@@ -58,7 +58,7 @@ def regrade_command(
         readable = grading.readable or ()
         with open_executor(device, scheduler=scheduler, jobs=jobs, readable=readable) as pool:
             view.follow(regrade.run(pool, view))
-        view.conclude(as_json)
+        view.conclude(as_json, bool(regrade.unreadable))
 
 
 def _find(source: Path, problems: str | None, selection: Selection) -> "Submissions":

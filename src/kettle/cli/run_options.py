@@ -37,7 +37,9 @@ class ModelChoice:
         ),
     ]
     base_url: Annotated[str | None, _option("URL", "Another server for the API.")] = None
-    key_variable: Annotated[str | None, _option("NAME", "Another variable for the key.")] = None
+    key_variable: Annotated[
+        str | None, _option("NAME", "The variable that holds the server's key.")
+    ] = None
     deployment: Annotated[str | None, _option("NAME", "The model's name at the server.")] = None
     api_version: Annotated[str | None, _option("VERSION", "For Azure's dated APIs.")] = None
     reasoning_effort: Annotated[

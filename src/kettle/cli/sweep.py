@@ -80,7 +80,7 @@ def _run(sweep: "Sweep", readable: list[Path], as_json: bool) -> None:
         tally = agenda.tally
         if tally.finished < tally.planned and (cap := reached_cap(config, tally)):
             view.note(f"{cap} Raise it and run the same command again to go on.")
-        view.conclude(as_json)
+        view.conclude(as_json, bool(agenda.unreadable))
 
 
 def _print_conversion(path: Path, as_json: bool) -> None:

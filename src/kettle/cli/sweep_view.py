@@ -32,7 +32,7 @@ class SweepView:
     def __init__(self, folder: Path, how_to_resume: str) -> None:
         self._folder, self._how_to_resume = folder, how_to_resume
         self._tally: Tally | None = None
-        self._fault: UsageError | None = None
+        self._fault: Exception | None = None
         self._console = Console(stderr=True)
         self._live = Progress(
             SpinnerColumn(),
@@ -52,13 +52,14 @@ class SweepView:
         self._update(tally)
 
     def note(self, line: str) -> None:
-        self._print(line, "yellow")
+        self._print(line, "yellow", cut=False)
 
     def observe(self, episode_id: str, event: Event) -> None:
         assert self._tally, "events come after the beginning"
         totals = self._update(self._tally)
         if isinstance(event, ProviderFailed) and event.retry_in_s is not None:
-            self.note(f"{episode_id}: trying again in {event.retry_in_s:.1f} s: {event.message}")
+            again = f"trying again in {event.retry_in_s:.1f} s"
+            self._print(f"{episode_id}: {again}: {event.message}", "yellow")
         elif isinstance(event, EpisodeEnded) and event.ending != "interrupted":
             outcome, timing = event.verdict_or_ending, event.result and event.result.timing
             is_correct = outcome == "correct"
@@ -72,14 +73,16 @@ class SweepView:
                 self._print(f"  {totals}")
 
     def follow(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run the work. A `UsageError` waits until the episodes so far have their report."""
+        """Run the work. An interruption or a `UsageError` waits until there is a report."""
         try:
             if self._is_live:
                 self._live.start()
             asyncio.run(until_terminated(work))
         except (KeyboardInterrupt, asyncio.CancelledError):
             self.note(f"Interrupted. {self._how_to_resume}.")
-            raise typer.Exit(INTERRUPTED_STATUS) from None
+            self._fault = typer.Exit(INTERRUPTED_STATUS)
+            if not (self._tally and event_logs(self._folder)):
+                raise self._fault from None
         except MachineError as error:
             kept = f" What was logged is kept. {self._how_to_resume}." if self._tally else ""
             raise MachineError(f"{error}{kept}") from error
@@ -91,7 +94,7 @@ class SweepView:
             if self._is_live:
                 self._live.stop()
 
-    def conclude(self, as_json: bool) -> None:
+    def conclude(self, as_json: bool, has_unreadable_logs: bool) -> None:
         """Write the report, print the totals, and leave with the right status."""
         assert self._tally, "work that never began has raised"
         tally, report = self._tally, _fresh_report(self._folder)
@@ -114,6 +117,8 @@ class SweepView:
         if tally.faults:
             self.note(f"A provider or the machine failed some episodes. {self._how_to_resume}.")
             raise typer.Exit(MachineError.exit_status)
+        if has_unreadable_logs:
+            raise typer.Exit(UsageError.exit_status)
 
     def _update(self, tally: Tally) -> str:
         totals = describe(tally)
@@ -123,9 +128,8 @@ class SweepView:
         self._live.update(self._bar, description=totals, total=tally.planned, completed=ended)
         return totals
 
-    def _print(self, line: str, style: str = "") -> None:
-        with suppress(OSError):  # stderr may be on the disk that is full
-            self._console.print(Text(one_line(line), style), soft_wrap=True)
+    def _print(self, line: str, style: str = "", cut: bool = True) -> None:
+        self._console.print(Text(one_line(line) if cut else visible(line), style), soft_wrap=True)
 
 
 def describe(tally: Tally) -> str:

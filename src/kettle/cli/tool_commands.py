@@ -142,7 +142,10 @@ def run_tool(
                 TOOLS[tool].run(Workbench(executor, found, settings, status), given)
             )
         assert result.outcome is not None
-        typer.echo(result.outcome.model_dump_json(indent=2) if as_json else visible(result.text))
+        if as_json:
+            typer.echo(result.outcome.model_dump_json(indent=2, ensure_ascii=True))
+        else:
+            typer.echo(visible(result.text))
     raise typer.Exit(exit_status(failure_of(result.outcome)) or int(not result.ok))
 
 

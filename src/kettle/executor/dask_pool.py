@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import time
 import uuid
 import warnings
@@ -10,14 +11,17 @@ from collections import Counter
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
+import dask.config
+from dask.utils import parse_timedelta
 from distributed import Client, KilledWorker
+from distributed.utils import silence_logging_cmgr
 
 from kettle.errors import MachineError
 from kettle.executor import offers
 from kettle.executor.base import Progress
 from kettle.executor.dask_worker import run_job
 from kettle.executor.offers import OFFERS_KEY, VERSION_KEY, Offer, Offers
-from kettle.executor.pool import Pool
+from kettle.executor.pool import Pool, PoolLost
 from kettle.records.device import Machine
 from kettle.records.job import Job
 from kettle.records.result import Outcome
@@ -26,16 +30,22 @@ T = TypeVar("T")
 
 _LOOK_EVERY_S = 1
 _WARN_AFTER_S = 15
+_REMEDY = "Start it with `dask scheduler`, or check its address."
 
 
 class DaskPool(Pool):
     """Its private coroutines all run on the client's own event loop."""
 
-    def __init__(self, address: str, device: str, answer_s: float = 30, wait_s: float = 600):
+    def __init__(self, address: str, device: str, answer_s: float = 0, wait_s: float = 600):
         """`answer_s` bounds each wait for the scheduler, and `wait_s` each wait for a worker."""
+        answer_s = answer_s or parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
         self._address, self._device = address, device
         self._answer_s, self._wait_s = answer_s, wait_s
-        self._client = _connect(address, answer_s)
+        with contextlib.ExitStack() as stack:
+            # Dask logs tracebacks for the faults that are raised here as one line.
+            stack.enter_context(silence_logging_cmgr(logging.CRITICAL))
+            self._client = _connect(address, answer_s)
+            self._silence = stack.pop_all()
         self._closed = False
         self._calls: set[concurrent.futures.Future[Any]] = set()
         self._looking = asyncio.Lock()
@@ -51,7 +61,8 @@ class DaskPool(Pool):
         self._closed = True
         for call in list(self._calls):
             call.cancel()
-        self._client.close(timeout=self._answer_s)
+        with self._silence, contextlib.suppress(OSError):  # a lost scheduler says no goodbye
+            self._client.close(timeout=self._answer_s)
 
     async def capacity(self) -> dict[str, int]:
         wanted = {"auto": "a device", "cuda": "a GPU", "cpu": "the CPU as its device"}[self._device]
@@ -74,7 +85,7 @@ class DaskPool(Pool):
     async def _call(self, work: Coroutine[Any, Any, T]) -> T:
         if self._closed or self._client.status == "closed":
             work.close()
-            raise MachineError(f"The connection to the scheduler at {self._address} is closed.")
+            raise self._lost("the connection is closed")
         call = asyncio.run_coroutine_threadsafe(work, self._client.loop.asyncio_loop)
         self._calls.add(call)
         try:
@@ -82,7 +93,7 @@ class DaskPool(Pool):
         except asyncio.CancelledError:
             if (caller := asyncio.current_task()) and caller.cancelling():
                 raise
-            raise MachineError(f"The scheduler at {self._address} was left or lost.") from None
+            raise self._lost("the connection is closed") from None
         finally:
             self._calls.discard(call)
 
@@ -121,6 +132,8 @@ class DaskPool(Pool):
                 f"{error.last_worker.address}. See their logs."
             ) from error
         except Exception as error:
+            self._looked_at = -float("inf")
+            await self._look()  # raises if it is the scheduler that has gone
             message = f"The cluster at {self._address} failed this job: {_cause(error)}"
             raise MachineError(message) from error
         finally:
@@ -170,13 +183,15 @@ class DaskPool(Pool):
                 left_s = asked_at + self._answer_s - time.monotonic()
                 workers = (await asyncio.wait_for(scheduler.identity(), left_s))["workers"]
             except (OSError, RuntimeError) as error:
-                message = f"The scheduler at {self._address} does not answer: {_cause(error)}"
-                raise MachineError(message) from error
+                raise self._lost(_cause(error)) from error
             # A paused worker takes no jobs, however long they wait.
             told = [_read(worker) for worker in workers.values() if worker["status"] == "running"]
             self._offers = [offer for worker in told for offer in worker.offers]
             self._faults = {worker.fault for worker in told if worker.fault}
             self._looked_at = time.monotonic()
+
+    def _lost(self, cause: str) -> PoolLost:
+        return PoolLost(f"The scheduler at {self._address} does not answer ({cause}). {_REMEDY}")
 
     def _relay(self, event: tuple[float, tuple[str, str]]) -> None:
         _, (name, line) = event
@@ -190,9 +205,9 @@ def _connect(address: str, timeout_s: float) -> Any:
     try:
         client.__init__(address, timeout=timeout_s, set_as_default=False)
     except (OSError, TypeError, RuntimeError, ImportError) as error:  # Dask's, for TLS too
-        with contextlib.suppress(AttributeError):  # it failed before it had anything to close
+        with contextlib.suppress(AttributeError, OSError):  # it may have nothing to close
             client.close(timeout=timeout_s)
-        message = f"Cannot connect to a Dask scheduler at {address}: {_cause(error)}"
+        message = f"Cannot connect to a Dask scheduler at {address} ({_cause(error)}). {_REMEDY}"
         raise MachineError(message) from error
     return client
 

@@ -12,9 +12,14 @@ from kettle.records.job_record import Failure
 from kettle.records.result import Outcome, failed_outcome
 
 
+class PoolLost(MachineError):
+    """No device of the pool can be reached."""
+
+
 class Pool(ABC):
     """Used as an `Executor` itself, it keeps to one kind. It belongs to no event loop."""
 
+    raises_when_lost = False  # a service fails the job and lives on, where a sweep stops
     _own_kind: str | None = None
 
     @abstractmethod
@@ -46,7 +51,7 @@ class Pool(ABC):
         try:
             return await (await self._own()).submit(job, progress)
         except MachineError as error:
-            return _no_device(job, error)
+            return _no_device(self, job, error)
 
     async def _own(self) -> Executor:
         if self._own_kind is None:
@@ -67,10 +72,12 @@ class _Pinned:
         try:
             return await self.pool.run(self.kind, job, progress)
         except MachineError as error:
-            return _no_device(job, error)
+            return _no_device(self.pool, job, error)
 
 
-def _no_device(job: Job, error: MachineError) -> Outcome:
+def _no_device(pool: Pool, job: Job, error: MachineError) -> Outcome:
+    if isinstance(error, PoolLost) and pool.raises_when_lost:
+        raise error
     failure = Failure(verdict="harness_error", reason="no_judge", message=str(error))
     return failed_outcome(job.task, failure)
 

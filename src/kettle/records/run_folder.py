@@ -1,11 +1,13 @@
 """A run folder on disk: its layout, and the append-only event logs in it."""
 
 import os
+from codecs import BOM_UTF8
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import from_json
 
 from kettle.errors import UsageError
 from kettle.records.base import Record
@@ -86,36 +88,66 @@ def _episode_id(log: Path) -> str:
 
 
 def append_event(log: Path, event: Event) -> None:
-    """Return only once the event is on disk."""
-    with log.open("ab") as file:
+    """Return only once the event is on disk, on a line of its own."""
+    with log.open("a+b") as file:
+        size = file.tell()
+        file.seek(max(0, size - 1))
+        if file.read(1) not in (b"", b"\n"):
+            file.seek(0)
+            if _is_torn(last := file.read().splitlines(keepends=True)[-1]):
+                file.truncate(size - len(last))
+            else:
+                file.write(b"\n")
         file.write(event.model_dump_json().encode() + b"\n")
         file.flush()
         os.fsync(file.fileno())
 
 
 def read_events(log: Path) -> list[Event]:
-    """Every whole event. A last line with no line end was torn by a crash, and is left out."""
+    """Every whole event."""
     try:
-        *lines, _torn = log.read_bytes().split(b"\n")
+        lines = _whole_lines(log.read_bytes())
     except OSError as error:
         raise UsageError(f"Cannot read {log}: {error.strerror}.") from error
-    return [_parse(line, f"{log}, line {number},") for number, line in enumerate(lines, start=1)]
+    return [_parse(line, f"{log}, line {number},") for number, line in lines]
 
 
 def read_ends(log: Path) -> tuple[Event, Event] | None:
     """The first and the last whole event, with nothing between them read. None: there is none."""
     try:
         with log.open("rb", buffering=_BLOCK_BYTES) as file:
-            if not (first := file.readline()).endswith(b"\n"):
+            if not (head := next(filter(None, map(_whole_lines, file)), None)):
                 return None
-            start, lines, step = file.seek(0, os.SEEK_END), [b""], _BLOCK_BYTES
-            while start > 0 and len(lines) < 3:  # what comes before it, the line, and a torn one
+            start, step, tail = file.seek(0, os.SEEK_END), _BLOCK_BYTES, head[:0]
+            while start > 0 and len(tail) < 2:  # the first may be only a line's end
                 start, step = max(0, start - step), step * 4
                 file.seek(start)
-                lines = file.read().rsplit(b"\n", 2)
+                tail = _whole_lines(file.read())
     except OSError as error:
         raise UsageError(f"Cannot read {log}: {error.strerror}.") from error
-    return _parse(first, f"{log}, line 1,"), _parse(lines[-2], f"The last line of {log}")
+    first = _parse(head[0][1], f"The first line of {log}")
+    return first, _parse(tail[-1][1], f"The last line of {log}")
+
+
+def _whole_lines(data: bytes) -> list[tuple[int, bytes]]:
+    """With their numbers, and without what an editor or a crash has left."""
+    lines = data.splitlines(keepends=True)
+    if lines and _is_torn(lines[-1]):
+        lines.pop()
+    bare = (line.removeprefix(BOM_UTF8).strip() for line in lines)
+    return [(number, line) for number, line in enumerate(bare, start=1) if line]
+
+
+def _is_torn(line: bytes) -> bool:
+    """A write that was cut short: the start of an event, or the zeros that a crash can leave."""
+    line = line.removeprefix(BOM_UTF8)
+    if line.endswith((b"\n", b"\r")) or not line.startswith((b"{", b"\0")):
+        return False
+    try:
+        from_json(line)
+    except ValueError:
+        return True
+    return False
 
 
 def _parse(line: bytes, where: str) -> Event:

@@ -15,7 +15,7 @@ class Agenda:
         self.sweep = sweep
         self.earlier = read_record(sweep.folder, SweepRun)
         self.terms = terms_of(sweep, self.earlier)
-        self.stored = read_stored(sweep.folder)
+        self.stored, self.unreadable = read_stored(sweep.folder)
         # Begun under other terms, with nothing paid for: these begin again.
         self.outdated = (
             outdated(sweep, self.earlier, self.terms, self.stored) if self.earlier else set()
@@ -31,12 +31,13 @@ class Agenda:
     def pending(self) -> list[Cell]:
         """Those that have begun come first, since they are partly paid for."""
         begun = (id_ for id_, episode in self.stored.items() if not episode.is_finished)
-        fresh = (cell for id_, cell in self.cells.items() if id_ not in self.stored)
+        logged = self.stored.keys() | self.unreadable.keys()
+        fresh = (cell for id_, cell in self.cells.items() if id_ not in logged)
         return [*(self.cells[id_] for id_ in begun if id_ in self.cells), *fresh]
 
     def notes(self) -> list[str]:
-        """How the config differs from the one that the folder last ran."""
-        notes = []
+        """Logs that cannot be read, and how the config differs from the one that last ran."""
+        notes = list(self.unreadable.values())
         if self.earlier and self.earlier.planned != len(self.cells):
             notes.append(f"The plan has changed from {self.earlier.planned:,} episodes.")
         if strays := len(self.stored.keys() - self.cells.keys()):

@@ -1,7 +1,6 @@
 """A run folder that one process at a time adds to, and what its episodes have come to."""
 
 import os
-import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,10 +12,13 @@ import filelock
 from pydantic import ValidationError
 
 from kettle.agent.folder import check_unused, writing
+from kettle.agent.journal import remove_solution
 from kettle.errors import UsageError
 from kettle.records.events import RESUMABLE, EpisodeEnded, EpisodeStarted, Event, ModelReplied
 from kettle.records.run_folder import (
     EPISODES_FOLDER,
+    EVENTS_FILE,
+    REPORT_FOLDER,
     RUN_FILE,
     RegradeRun,
     SweepRun,
@@ -25,8 +27,9 @@ from kettle.records.run_folder import (
     read_events,
 )
 from kettle.records.totals import totals
+from kettle.report.site import check_site
 
-LOCK_FILE = ".lock"
+LOCK_FILE = ".kettle-lock"
 
 Kind = TypeVar("Kind", SweepRun, RegradeRun)
 
@@ -61,17 +64,20 @@ def read_start_and_last(log: Path) -> tuple[EpisodeStarted, Event] | None:
     return ends[0], ends[1]
 
 
-def read_stored(folder: Path) -> dict[str, Stored]:
-    """By episode id. Only the logs of unfinished episodes are read whole."""
-    stored = {}
+def read_stored(folder: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+    """By episode id, what each log holds, and what to say of each that cannot be read.
+
+    Only the logs of unfinished episodes are read whole.
+    """
+    stored, unreadable = {}, {}
     for log in event_logs(folder):
         try:
             if ends := read_start_and_last(log):
                 stored[log.parent.name] = _sum_up(log, *ends)
         except UsageError as error:
-            advice = f"Remove the folder {log.parent} to have that episode run again."
-            raise UsageError(f"{error} {advice}") from None
-    return stored
+            advice = "Mend it, or remove its folder to have that episode run again."
+            unreadable[log.parent.name] = f"Left out: {error} {advice}"
+    return stored, unreadable
 
 
 def _sum_up(log: Path, started: EpisodeStarted, last: Event) -> Stored:
@@ -93,8 +99,13 @@ def _sum_up(log: Path, started: EpisodeStarted, last: Event) -> Stored:
 
 
 def discard(folder: Path, episode_id: str) -> None:
+    """Files that the user has put beside the log stay."""
+    place = folder / EPISODES_FOLDER / episode_id
     with writing(folder):
-        shutil.rmtree(folder / EPISODES_FOLDER / episode_id)
+        remove_solution(place)
+        (place / EVENTS_FILE).unlink()
+    with suppress(OSError):
+        place.rmdir()
 
 
 def read_record(folder: Path, kind: type[Kind]) -> Kind | None:
@@ -116,7 +127,7 @@ def read_record(folder: Path, kind: type[Kind]) -> Kind | None:
 
 def write_record(folder: Path, record: SweepRun | RegradeRun) -> None:
     """In one step, so that a kill or a full disk leaves the old one whole."""
-    draft = folder / f".{RUN_FILE}.draft"
+    draft = folder / f".kettle-{RUN_FILE}"
     with writing(folder):
         with draft.open("wb") as file:
             file.write(record.model_dump_json(indent=2).encode() + b"\n")
@@ -129,6 +140,7 @@ def write_record(folder: Path, record: SweepRun | RegradeRun) -> None:
 def locked(folder: Path, kind: type[Kind]) -> Iterator[None]:
     """An OS lock, so a process that is killed leaves nothing in the next one's way."""
     read_record(folder, kind)  # a folder that is refused is left as it was
+    check_site(folder / REPORT_FOLDER)
     is_new = not folder.exists()
     lock, holder = filelock.FileLock(folder / LOCK_FILE), folder / f"{LOCK_FILE}-holder"
     try:

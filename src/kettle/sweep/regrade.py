@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kettle.agent.calls import Calls
 from kettle.agent.journal import Journal
-from kettle.agent.loop import ending_of
+from kettle.agent.loop import Episode, ending_of
 from kettle.agent.plan import check_sizes, check_triton
 from kettle.agent.prompts import Prompts
 from kettle.errors import UsageError
@@ -38,14 +38,16 @@ class Regrade:
         self, submissions: Submissions, adjust: Callable[[Settings], Settings], folder: Path
     ) -> None:
         self._submissions, self._adjust, self._folder = submissions, adjust, folder
-        self._stored = read_stored(folder)
+        self._stored, self.unreadable = read_stored(folder)
 
     async def run(self, pool: Pool, watcher: Watcher) -> None:
+        pool.raises_when_lost = True
         machine = await pool.machine()
         ids = self._runnable(machine)
-        for note in self._submissions.notes:
+        for note in (*self._submissions.notes, *self.unreadable.values()):
             watcher.note(note)
-        pending = [id_ for id_ in ids if not self._is_done(self._read(id_, machine))]
+        readable = (id_ for id_ in ids if id_ not in self.unreadable)
+        pending = [id_ for id_ in readable if not self._is_done(self._read(id_, machine))]
         origin = self._submissions.origin
         write_record(self._folder, RegradeRun(origin=origin, planned=len(ids), environment=machine))
         tally = Tally(ids, self._stored)
@@ -62,7 +64,9 @@ class Regrade:
                 submission = self._read(id_, machine)
                 place = self._folder / EPISODES_FOLDER / id_
                 journal = Journal.begin(place, submission.started, observe)
-                journal.record(await _grade(Calls(pool, journal, Prompts()), submission.ended))
+                calls = Calls(pool, journal, Prompts())
+                with Episode(calls).logging_what_stops_it():
+                    journal.record(await _grade(calls, submission.ended))
 
         queue, jobs = iter(pending), (await pool.capacity())[machine.device.name]
         await together(serve(queue) for _ in range(jobs))

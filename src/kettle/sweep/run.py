@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 from kettle.agent.providers.table import check_model
 from kettle.errors import MachineError, UsageError
 from kettle.executor.base import Executor
-from kettle.executor.pool import Pool
+from kettle.executor.pool import Pool, PoolLost
 from kettle.records.events import Event
 from kettle.records.run_folder import SweepRun
 from kettle.sweep.agenda import Agenda
@@ -23,7 +23,7 @@ async def run_sweep(agenda: Agenda, pool: Pool, watcher: Watcher) -> None:
     What cannot work raises `UsageError` before an episode begins. A model that its provider turns
     away later stops alone, and that is raised once the other models are done.
     """
-    sweep = agenda.sweep
+    sweep, pool.raises_when_lost = agenda.sweep, True
     async with AsyncExitStack() as stack:
         # The models come first, while the judges are starting.
         lanes = []
@@ -101,6 +101,8 @@ class _Play:
             return await self._pool.pinned()
         try:
             return await self._pool.pinned(begun.device)
+        except PoolLost:
+            raise
         except MachineError as error:  # the episodes of other kinds of device can go on
             self._tally.outcomes["machine_error"] += 1
             self._watcher.note(f"{cell.id} cannot go on. {error}")

@@ -46,14 +46,19 @@ def of_run(run: Path) -> Submissions:
     """Episodes that submitted nothing come too: without them the scores would rise."""
     found, unfinished = Submissions(run.resolve().name), []
     for log in event_logs(run):
-        match read_start_and_last(log):
+        try:
+            ends = read_start_and_last(log)
+        except UsageError as error:
+            found.notes.append(f"Left out: {error}")
+            continue
+        match ends:
             case (started, EpisodeEnded(ending=ending)) if ending not in RESUMABLE:
                 found.readers[log.parent.name] = partial(_from_log, log, found.origin)
                 found.backends[log.parent.name] = started.backend
             case _:
                 unfinished.append(log.parent.name)
     if not found.readers:
-        raise UsageError(f"{run} holds no finished episode.")
+        raise UsageError("\n".join([f"{run} holds no finished episode.", *found.notes]))
     found.leave_out("they are not finished", unfinished)
     return found
 

@@ -1,6 +1,7 @@
 """What the three API adapters share: one streamed request, whose every failure is a fault."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
@@ -18,6 +19,10 @@ Json = dict[str, Any]
 
 # What reading a stream raises when its events are not JSON, or not of the API's shape.
 JUNK = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+# The SDKs add more from the environment: an organisation, a project, any custom header.
+PLAIN_HEADERS = re.compile(
+    r"host|accept(-encoding)?|connection|content-(type|length)|user-agent|anthropic-version"
+)
 
 
 class ApiModel(ABC):
@@ -33,7 +38,16 @@ class ApiModel(ABC):
         if self.endpoint.redact(recorded) != recorded:
             raise UsageError("--model or --extra-body holds the key, and both are recorded.")
         self.sdk = self.import_sdk()
-        self.client = self.connect()
+        # A redirect would take every header but Authorization along to another server.
+        hooks = {} if self.endpoint.is_vendors else {"request": [self._screen]}
+        http = self.sdk.DefaultAsyncHttpxClient(follow_redirects=False, event_hooks=hooks)
+        self.client = self.connect(
+            api_key=self.endpoint.key,
+            default_headers=self.key_headers(),
+            http_client=http,
+            max_retries=0,
+            timeout=None,
+        )
         # An SDK loads each API on first use, which must not count against a request's deadline.
         self._create = self.resource().create
 
@@ -42,8 +56,12 @@ class ApiModel(ABC):
         """Imported this late because each SDK takes about a second."""
 
     @abstractmethod
-    def connect(self) -> Any:
-        """An async client with no retries or timeout of its own."""
+    def connect(self, **options: Any) -> Any:
+        """The SDK's async client, with these options."""
+
+    def key_headers(self) -> dict[str, str]:
+        """Those that hold the key, other than Authorization."""
+        return {}
 
     @abstractmethod
     def resource(self) -> Any:
@@ -116,6 +134,13 @@ class ApiModel(ABC):
                 # Only the fields that were sent, unknown ones too, so that items go back unchanged.
                 yield event.to_dict(warnings=False)
 
+    async def _screen(self, request: Any) -> None:
+        """Keep from another server all that the environment holds for the vendor."""
+        for name in [name for name in request.headers if not PLAIN_HEADERS.fullmatch(name)]:
+            del request.headers[name]
+        request.headers.update(self.key_headers())
+        request.headers["Authorization"] = f"Bearer {self.endpoint.key}"
+
     def _transient(self, what: str) -> ProviderFault:
         return ProviderFault("transient", self._clean(f"{self.endpoint.url} {what}."))
 
@@ -138,15 +163,13 @@ class OpenAiModel(ApiModel):
 
         return openai
 
-    def connect(self) -> Any:
-        key, is_azure = self.endpoint.key, bool(self.config.api_version or self.config.deployment)
-        return self.sdk.AsyncOpenAI(
-            api_key=key,
-            base_url=self.azure_url() if self.config.api_version else self.endpoint.url,
-            default_headers={"api-key": key} if is_azure else None,
-            max_retries=0,
-            timeout=None,
-        )
+    def connect(self, **options: Any) -> Any:
+        url = self.azure_url() if self.config.api_version else self.endpoint.url
+        return self.sdk.AsyncOpenAI(base_url=url, **options)
+
+    def key_headers(self) -> dict[str, str]:
+        is_azure = self.config.api_version or self.config.deployment
+        return {"api-key": self.endpoint.key} if is_azure else {}
 
     def azure_url(self) -> str:
         """Azure shows a resource's address with no path, and serves these APIs under /openai."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -25,11 +26,17 @@ class Service:
 @dataclass(frozen=True)
 class Endpoint:
     url: str
-    key_variable: str
-    key: str = field(repr=False)
+    is_vendors: bool  # the vendor's own server, or the one in the vendor's URL variable
+    key_variable: str | None  # None: it gets no key
+    secret: str = field(repr=False)  # kept out of the logs, whether or not it is sent
+
+    @property
+    def key(self) -> str:
+        # Given no key at all, an SDK would refuse to start or look for credentials elsewhere.
+        return self.secret if self.key_variable else "none"
 
     def redact(self, text: str) -> str:
-        return text if PLACEHOLDER.fullmatch(self.key) else text.replace(self.key, "[key]")
+        return text if PLACEHOLDER.fullmatch(self.secret) else text.replace(self.secret, "[key]")
 
 
 def find_endpoint(service: Service, config: ModelConfig) -> Endpoint:
@@ -38,31 +45,40 @@ def find_endpoint(service: Service, config: ModelConfig) -> Endpoint:
     if not VARIABLE_NAME.fullmatch(variable):
         raise UsageError("The key variable must be a name such as MY_API_KEY, and not the key.")
     key = os.environ.get(variable, "").strip()
-    # Checked here, because the HTTP library's own complaint would quote the key.
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError(f"{variable} holds a character that no key has.")
     if config.key_variable and not key:
         named = variable if variable.isupper() else "The key variable"
         raise UsageError(f"{named} is not set. Put the key for {config.spec} in it.")
-    if (base_url := config.base_url) is not None:
-        _check_url(base_url, "--base-url")
-    elif base_url := os.environ.get(service.url_variable):
-        _check_url(base_url, service.url_variable)
+    usual_url = os.environ.get(service.url_variable, "")
+    if (url := config.base_url) is not None:
+        _check_url(url, "--base-url")
+    elif url := usual_url:
+        _check_url(url, service.url_variable)
     elif not key:
         raise UsageError(f"Set {variable}, or name a server that needs no key with --base-url.")
-    # Given no key at all, an SDK would refuse to start or look for credentials elsewhere.
-    return Endpoint(base_url or service.default_url, variable, key or "none")
+    url = url or service.default_url
+    is_vendors = _origin(url) in (_origin(service.default_url), _origin(usual_url))
+    is_sent = key and (is_vendors or config.key_variable)
+    # Checked here, because the HTTP library's own complaint would quote the key.
+    if is_sent and not (key.isascii() and key.isprintable()):
+        raise UsageError(f"{variable} holds a character that no key has.")
+    return Endpoint(url, is_vendors, variable if is_sent else None, key)
+
+
+def _origin(url: str) -> tuple[str, str, int] | None:
+    """None for what is no web address."""
+    with suppress(ValueError, KeyError):
+        parts = urlsplit(url)
+        usual_port = {"http": 80, "https": 443}[parts.scheme]
+        if parts.hostname and parts.port != 0:
+            return parts.scheme, parts.hostname, parts.port or usual_port
+    return None
 
 
 def _check_url(url: str, origin: str) -> None:
     """The messages leave the URL out, since a bad one may hold a secret."""
-    try:
-        parts = urlsplit(url)
-        is_sound = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        is_sound = False
-    if not is_sound or not url.isprintable() or " " in url:
+    if not _origin(url) or not url.isprintable() or " " in url:
         raise UsageError(f"{origin} must be a URL such as http://127.0.0.1:8000/v1.")
+    parts = urlsplit(url)
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise UsageError(
             f"{origin} must hold no password or query. Keys go in the environment, "

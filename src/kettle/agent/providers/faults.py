@@ -57,7 +57,14 @@ def _classify(endpoint: Endpoint, status: int | None, detail: str) -> tuple[Faul
         return "context_full", ""
     if status is None or status in TRANSIENT_STATUSES or status >= 500:
         return "transient", ""
+    if status < 400:
+        return "setup", "kettle follows no redirect. Give --base-url the server's final address."
     if status in (401, 403) or BAD_KEY.search(detail):
+        if not endpoint.key_variable:
+            return "setup", (
+                "It got no key. Name the variable that holds its key with --key-variable "
+                "(key_variable in a sweep, or in Python's model_options)."
+            )
         return "setup", f"Check the key in {endpoint.key_variable}, and its access to this model."
     if status in (404, 405) or BAD_MODEL.search(detail.lower()):
         return "setup", "Check the name in --model, and that --base-url serves this API."

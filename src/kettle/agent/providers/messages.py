@@ -31,12 +31,10 @@ class Messages(ApiModel):
 
         return anthropic
 
-    def connect(self) -> Any:
+    def connect(self, **options: Any) -> Any:
         # This SDK adds /v1 itself. Taking it off lets one --base-url serve all three APIs.
         url = self.endpoint.url.rstrip("/").removesuffix("/v1")
-        return self.sdk.AsyncAnthropic(
-            api_key=self.endpoint.key, base_url=url, max_retries=0, timeout=None
-        )
+        return self.sdk.AsyncAnthropic(base_url=url, **options)
 
     def resource(self) -> Any:
         return self.client.messages
