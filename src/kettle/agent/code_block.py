@@ -2,8 +2,7 @@
 
 import re
 
-from kettle.problems.replies import DEFINES_MODEL_NEW, FENCE
-from kettle.problems.replies import split_thoughts as split_thoughts
+from kettle.problems.replies import DEFINES_MODEL_NEW, FENCE, split_thoughts
 from kettle.problems.source import clean_solution
 
 

@@ -1,5 +1,6 @@
 """The kernels of a run that were found correct, the fastest first."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +30,11 @@ def find_candidates(run: Path, problem: str | None) -> dict[str, list[Candidate]
         raise UsageError(f"{run} is not a run folder: it holds no episode.")
     found: dict[str, list[Candidate]] = {}
     for log in logs:
-        events = read_events(log)
+        try:
+            events = read_events(log)
+        except UsageError as error:
+            warnings.warn(f"Left out: {error}", stacklevel=2)
+            continue
         if not events or not isinstance(started := events[0], EpisodeStarted):
             continue
         kernels = found.setdefault(started.problem.name, [])
