@@ -19,9 +19,9 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from kettle.build.builder import Builder
-from kettle.build.errors import CompileError
-from kettle.build.request import BuildRequest
+from kettle.compiler.builder import Builder
+from kettle.compiler.errors import CompileError
+from kettle.compiler.request import BuildRequest
 from kettle.records.job import Limits
 from kettle.sandbox.sandbox import Sandbox
 

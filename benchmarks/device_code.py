@@ -2,7 +2,7 @@
 
     python benchmarks/device_code.py [CONSTRUCT...]
 
-Each extension in tests/build/constructs is built both ways, and its kernels' instructions are
+Each extension in tests/compiler/constructs is built both ways, and its kernels' instructions are
 compared bit for bit. It needs nvcc, cuobjdump, nvdisasm and a CUDA build of torch, but no GPU.
 """
 
@@ -17,8 +17,8 @@ from pathlib import Path
 from build_speed import TIMEOUT_S, confined_builder
 
 from kettle.analysis.programs import require_program
-from kettle.build.builder import Builder
-from kettle.build.errors import CompileError
+from kettle.compiler.builder import Builder
+from kettle.compiler.errors import CompileError
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.building import CONSTRUCT_NAMES, build_fast, construct

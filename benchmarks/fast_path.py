@@ -16,9 +16,9 @@ from pathlib import Path
 
 from build_speed import TIMEOUT_S, confined_builder
 
-from kettle.build.builder import Builder
-from kettle.build.errors import CompileError
-from kettle.build.request import BuildRequest
+from kettle.compiler.builder import Builder
+from kettle.compiler.errors import CompileError
+from kettle.compiler.request import BuildRequest
 from kettle.records.job import Limits
 from kettle.sandbox.command import Command, Completed
 from kettle.sandbox.sandbox import Sandbox

@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.planted import BUGS, FLAWS, planted_job, triton_job, tuned_job
 
-from kettle.cache_dir import default_cache_dir
+from kettle.common.cache_dir import default_cache_dir
 from kettle.records.job import Inspection
 from kettle.sandbox.sandbox import Sandbox
 from kettle.tools.code_text import describe_disassembly, describe_sanitization

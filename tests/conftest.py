@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from kettle.build.cache import clear
+from kettle.common.cache import clear
 from kettle.executor.local import LocalExecutor
 from kettle.records.job import Limits
 from kettle.sandbox.sandbox import Sandbox

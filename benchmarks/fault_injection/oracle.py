@@ -26,7 +26,7 @@ from pathlib import Path
 import torch
 
 from fault_injection.family import CFLAGS, Family
-from kettle.build.toolchain import find_toolchain
+from kettle.compiler.toolchain import find_toolchain
 
 _LEAST_DISTANCE = 1e-5
 _REORDERING_FACTOR = 8

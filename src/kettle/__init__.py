@@ -6,7 +6,7 @@ The names in `__all__` are the whole Python interface. Everything else may chang
 import importlib
 from typing import TYPE_CHECKING
 
-from kettle.errors import KettleError, MachineError
+from kettle.common.errors import KettleError, MachineError
 
 if TYPE_CHECKING:
     from kettle.api import Episode, evaluate, evaluate_async, export, new, optimize, optimize_async

@@ -26,7 +26,7 @@ from kettle.calling import (
     solution_from,
     wait_for,
 )
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.executor.base import Executor
 from kettle.records.base import parse_user_input
 from kettle.records.events import Budget, Ending, StartingPoint

@@ -9,7 +9,7 @@ from collections.abc import Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.executor.opening import open_executor
 from kettle.executor.pool import Pool
 from kettle.problems.catalog import find_problem

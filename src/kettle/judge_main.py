@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.records.job import Job
 from kettle.records.judge_messages import Finished, Greeting, JudgeMessage, Refusal, Step
 from kettle.sandbox.channel import Channel, ChannelClosed

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kettle.agent.folder import check_unused, join_run
 from kettle.agent.journal import Journal
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeEnded, EpisodeResumed
 from kettle.records.run_folder import Run, append_event, event_logs, read_ends, read_events
 

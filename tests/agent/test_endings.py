@@ -8,7 +8,7 @@ from support.model_server import Status, Stream
 from support.model_wire import Chat, Messages, Say, call, edit, together
 
 from kettle.agent.code_block import fenced, find_solution
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import FeedbackSent, ModelReplied, Prices, StartingPoint, ToolFinished
 from kettle.records.job import Settings
 from kettle.records.totals import totals

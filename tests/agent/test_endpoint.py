@@ -3,7 +3,7 @@ from support.model_server import KEY
 
 from kettle.agent.model import ModelConfig
 from kettle.agent.providers.endpoint import Service, find_endpoint
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 SERVICE = Service("http://127.0.0.1:1/default", "OPENAI_BASE_URL", "OPENAI_API_KEY")
 

@@ -12,7 +12,7 @@ import kettle
 from kettle.agent.model import ModelConfig
 from kettle.agent.providers.endpoint import Service, find_endpoint
 from kettle.agent.providers.table import check_model, open_model
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 OWN_KEY = "own-key-0123456789"
 AMBIENT = (

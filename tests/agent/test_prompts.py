@@ -8,7 +8,7 @@ from support.episodes import PROBLEM, UNFINISHED, play
 from support.model_wire import Chat, call
 
 from kettle.agent.prompts import Prompts
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.device import Device, Machine
 from kettle.records.events import Budget, StartingPoint
 from kettle.records.job import Backend, Job, Precision, Problem, Settings

@@ -14,7 +14,7 @@ from kettle.agent.model import Conversation, ProviderFault
 from kettle.agent.plan import Plan
 from kettle.agent.providers.table import check_model, open_model
 from kettle.agent.run import run_problems
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import Budget, ModelReplied, ProviderFailed, Reply
 from kettle.report.site import write_report
 

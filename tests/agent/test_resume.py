@@ -12,7 +12,7 @@ from kettle.agent.model import Halted
 from kettle.agent.plan import Plan
 from kettle.agent.providers.table import open_model
 from kettle.agent.run import play_episode
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.records.events import (
     Budget,
     EpisodeResumed,

@@ -14,7 +14,7 @@ from kettle.agent.folder import create_episode
 from kettle.agent.model import ModelConfig
 from kettle.agent.plan import Plan, settle
 from kettle.agent.run import run_problems
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.problems.catalog import find_problems
 from kettle.records.events import Budget, ModelReplied, ToolFinished
 from kettle.records.job import Settings

@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeResumed, Event
 from kettle.records.run_folder import Run, event_logs, read_events
 from kettle.report.site import write_report

@@ -12,12 +12,12 @@ from kettle.analysis.binaries import Disassembler
 from kettle.analysis.disassembly import describe_code
 from kettle.analysis.programs import Unavailable, find_program
 from kettle.analysis.solution_lines import SolutionLines
-from kettle.build.flags import sort_flags
-from kettle.build.toolchain import find_toolchain
+from kettle.compiler.flags import sort_flags
+from kettle.compiler.toolchain import find_toolchain
 from kettle.records.analysis import Launch
 from kettle.records.job import Inspection
 from kettle.tools.code_text import describe_disassembly
-from kettle.worker.protocol import Work
+from kettle.wire.protocol import Work
 
 CUDA_HOME = find_toolchain().cuda_home
 pytestmark = pytest.mark.skipif(

@@ -17,7 +17,7 @@ from support.model_server import ModelServer, Silence
 from support.model_wire import Chat, Say
 
 import kettle
-from kettle import extras
+from kettle.common import extras
 from kettle.records.run_folder import event_logs, read_events
 
 GRADING = (

@@ -8,7 +8,7 @@ from support import small_problems as problems
 from support.cases import kernels, solution
 from support.dask_cluster import Cluster, running, wait_for
 
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.executor.dask_pool import DaskPool
 from kettle.executor.opening import open_executor
 from kettle.records.job import Job, Settings

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from support import small_problems as problems
 
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.executor import local_pool
 from kettle.executor.gpus import Gpu, visible_gpus
 from kettle.executor.opening import open_executor

@@ -9,7 +9,7 @@ from support import small_problems as problems
 from support.dask_cluster import Cluster
 from support.http_service import serving
 
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.executor.dask_pool import DaskPool
 
 MANUAL = Path(__file__).parents[2] / "docs" / "clusters.md"

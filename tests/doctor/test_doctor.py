@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from kettle.build.toolchain import find_toolchain
+from kettle.compiler.toolchain import find_toolchain
 from kettle.doctor import host, software
 from kettle.doctor.software import TorchFacts
 from kettle.records.device import Device, Machine

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from kettle.judge.draws import Draw, reshuffled, variations
-from kettle.worker.protocol import OperatorUse, Surveyed
-from kettle.worker.tree import flatten
+from kettle.wire.protocol import OperatorUse, Surveyed
+from kettle.wire.tree import flatten
 
 
 def survey(*operators, ties=False):

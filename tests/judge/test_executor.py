@@ -8,7 +8,7 @@ import pytest
 from support import small_problems as problems
 from support.cases import run_job
 
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.executor.host import require_supported_system, select_device
 from kettle.executor.local import LocalExecutor
 from kettle.records.job import Job

@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 
-from kettle.worker.arena import Arena
+from kettle.wire.arena import Arena
+from kettle.wire.tree import flatten
 from kettle.worker.clocks import EventClock
-from kettle.worker.tree import flatten
 
 pytestmark = pytest.mark.gpu
 

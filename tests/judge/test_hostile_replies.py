@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from kettle.judge import rules
 from kettle.judge.remote import Fault, decode
 from kettle.judge.stop import Stop
-from kettle.worker import protocol
-from kettle.worker.tree import flatten, tensor_nodes, unflatten
+from kettle.wire import protocol
+from kettle.wire.tree import flatten, tensor_nodes, unflatten
 
 OUTPUTS = flatten((torch.zeros(2, 3), {"count": 3, "none": None}), outputs=True).tree
 HONEST = protocol.Called(

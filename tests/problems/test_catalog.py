@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kettle.cli.options import Grading, Selection
 from kettle.cli.problems import problems_command
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.catalog import (
     SUITE,
     builtin_problems,

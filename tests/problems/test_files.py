@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.catalog import find_problem
 from kettle.problems.files import copy_file, declared_files
 

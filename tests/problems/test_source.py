@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.source import clean_solution, detect_backend, read_source, size_names
 from kettle.records.job import Problem
 

@@ -13,7 +13,7 @@ from support.event_logs import faster, sample
 
 from kettle.authoring.export import plan_folders
 from kettle.authoring.new import check_free, write_captured
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.job import Settings
 from kettle.report.site import write_report
 from kettle.serve.mcp_session import Session

@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.event_logs import FIRST, FLOOR, SECOND, Log, correct, times, whole_episode
 
+from kettle.common import units
+from kettle.common.text import spreadsheet_text, visible
 from kettle.records.events import EpisodeResumed
 from kettle.records.job_record import Build, Spent
-from kettle.report import code, episode_charts, units
+from kettle.report import code, episode_charts
 from kettle.report.episode import read_episode
 from kettle.report.highlight import highlighted_lines
 from kettle.report.plots import log_axis
-from kettle.report.text import spreadsheet_text, visible
 from kettle.report.timeline import timeline
 
 seeded = settings(derandomize=True, deadline=None)

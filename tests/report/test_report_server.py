@@ -14,7 +14,7 @@ import pytest
 from support.event_logs import faster, sample
 
 from kettle.cli.report import report_command
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 
 @pytest.fixture(scope="module")

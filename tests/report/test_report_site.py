@@ -26,7 +26,7 @@ from support.event_logs import (
 from typer.testing import CliRunner
 
 from kettle.cli.report import report_command
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import (
     Ending,
     EpisodeResumed,

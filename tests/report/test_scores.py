@@ -16,7 +16,7 @@ from support.event_logs import MACHINE, Log, correct, failed, faster, sample, ti
 from typer.testing import CliRunner
 
 from kettle.cli.scores import scores_command
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.device import Device
 from kettle.records.job import Problem, Settings
 from kettle.records.result import BaselineTiming, Classic

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.episodes import FIXED, PROBLEM, UNFINISHED, FlakyExecutor, only_log
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import Reply
 from kettle.records.result import Result
 from kettle.serve.environment_actions import read_action

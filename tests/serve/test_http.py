@@ -21,7 +21,7 @@ from support.http_service import answer_of, serving
 
 from kettle.cli.options import Grading
 from kettle.cli.serve import serve_command
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.executor.local_pool import LocalPool
 from kettle.records.job import Settings
 from kettle.serve import http_server

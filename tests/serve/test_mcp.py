@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.episodes import FIXED, PROBLEM, SLOW, UNFINISHED, only_log
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import ModelReplied
 from kettle.records.job import Settings
 from kettle.records.run_folder import event_logs, read_events

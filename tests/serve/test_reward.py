@@ -7,7 +7,7 @@ import pytest
 from support import small_problems as problems
 from support.cases import kernels, solution
 
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.executor.pool import Pool
 from kettle.records.job_record import Failure
 from kettle.records.result import Result, Times, Timing, failed_outcome

@@ -11,7 +11,7 @@ from support.episodes import UNFINISHED, play
 from support.model_server import KEY, Status
 from support.model_wire import Chat, Say, call, together
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.serve.trajectories import export_trajectories
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

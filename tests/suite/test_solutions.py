@@ -15,8 +15,8 @@ from support.building import build_fast, load
 from support.shipped import SOLUTIONS, import_file, problem_file, run_interpreted, solved_in
 from torch.utils import cpp_extension
 
-from kettle.build.builder import Builder
-from kettle.build.request import BuildRequest
+from kettle.compiler.builder import Builder
+from kettle.compiler.request import BuildRequest
 
 INF, NAN = math.inf, math.nan
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -3,9 +3,9 @@
 import importlib.util
 from pathlib import Path
 
-from kettle.build.request import BuildRequest
+from kettle.compiler.request import BuildRequest
 
-CONSTRUCTS = Path(__file__).parents[1] / "build" / "constructs"
+CONSTRUCTS = Path(__file__).parents[1] / "compiler" / "constructs"
 CONSTRUCT_NAMES = sorted(file.stem for file in CONSTRUCTS.glob("*.cu"))
 PROTOTYPE = "torch::Tensor run(torch::Tensor x);"
 # The flags of the built-in solutions, so that all tests share one precompiled header.

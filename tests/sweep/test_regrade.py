@@ -7,7 +7,7 @@ from support.model_server import Status
 from support.model_wire import call
 from support.sweeps import REFUSE, SweepServer, endings, in_turn, write_problems, write_sweep
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.job import Problem
 from kettle.records.run_folder import event_logs, read_events
 from kettle.sweep.solution_files import match_solutions

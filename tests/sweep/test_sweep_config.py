@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.episodes import FIXED
 from support.sweeps import write_problems
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.sweep.config import ModelEntry, ProblemsEntry, SweepConfig
 from kettle.sweep.plan import Cell, Sweep, read_config
 

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from kettle.build.errors import NeedsStockBuild
-from kettle.build.source_lines import LineFinder
-from kettle.build.split import Split
-from kettle.build.tokens import code_tokens
+from kettle.compiler.cxx.split import Split
+from kettle.compiler.cxx.tokens import code_tokens
+from kettle.compiler.diagnostics.source_lines import LineFinder
+from kettle.compiler.errors import NeedsStockBuild
 from kettle.tools.arguments import Edit, KernelArguments
 from kettle.tools.static_check import check
 

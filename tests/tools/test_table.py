@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.episodes import PROBLEM, WRONG
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.job import Settings
 from kettle.tools.arguments import (
     BadArguments,

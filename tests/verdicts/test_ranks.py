@@ -10,8 +10,8 @@ from support.cases import Cases, kernels, problem, run_job, solution
 from torch import nn
 
 from kettle.judge.ranks import split_request
-from kettle.worker.protocol import TimeLoop
-from kettle.worker.tree import flatten
+from kettle.wire.protocol import TimeLoop
+from kettle.wire.tree import flatten
 
 case = Cases()
 

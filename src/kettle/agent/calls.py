@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from kettle.agent.journal import Journal
 from kettle.agent.prompts import Prompts
 from kettle.agent.state import is_machine_fault
-from kettle.errors import KettleError
+from kettle.common.errors import KettleError
 from kettle.executor.base import Executor, Progress
 from kettle.records.events import ToolCall, ToolFinished
 from kettle.records.result import Result

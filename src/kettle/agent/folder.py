@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.records.run_folder import EPISODES_FOLDER, REPORT_FOLDER, RUN_FILE, Run
 
 MAX_ID_CHARS = 100

@@ -7,7 +7,7 @@ from typing import Self
 
 from kettle.agent.folder import new_name, writing
 from kettle.agent.state import State
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeEnded, EpisodeStarted, Event, ToolFinished
 from kettle.records.run_folder import EVENTS_FILE, SOLUTION_FILE, append_event, read_events
 

@@ -12,7 +12,7 @@ from kettle.agent.code_block import find_solution
 from kettle.agent.model import Halted, OutOfReplies, ProviderFault
 from kettle.agent.retries import PROVIDERS_TIME_SHARE, Asker, OutOfTime
 from kettle.agent.state import blameless_failure
-from kettle.errors import KettleError, MachineError, UsageError
+from kettle.common.errors import KettleError, MachineError, UsageError
 from kettle.records.events import (
     Ending,
     EpisodeEnded,

@@ -9,8 +9,8 @@ from kettle.agent.model import Model, ModelConfig
 from kettle.agent.prompts import Prompts, check_templates
 from kettle.agent.providers.replay import Replay
 from kettle.agent.providers.shipped import Shipped, tuned_solution
-from kettle.errors import MachineError, UsageError
-from kettle.extras import install_command
+from kettle.common.errors import MachineError, UsageError
+from kettle.common.extras import install_command
 from kettle.problems.source import size_names
 from kettle.records.device import Machine
 from kettle.records.events import Budget, EpisodeStarted, StartingPoint

@@ -6,7 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, TemplateSyntaxError
 
 from kettle.agent.code_block import fenced
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.device import Machine
 from kettle.records.events import Budget, StartingPoint, ToolFinished
 from kettle.records.job import Backend, Problem, Settings

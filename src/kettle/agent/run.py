@@ -13,7 +13,7 @@ from kettle.agent.plan import Plan, settle
 from kettle.agent.prompts import Prompts
 from kettle.agent.providers.table import open_model
 from kettle.agent.retries import Asker
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.executor.base import Executor, Progress
 from kettle.records.events import RESUMABLE, EpisodeEnded, EpisodeResumed
 from kettle.records.job import Problem

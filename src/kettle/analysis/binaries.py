@@ -9,9 +9,9 @@ from kettle.analysis import listings
 from kettle.analysis.machine_code import MachineCode
 from kettle.analysis.programs import Program, Unavailable, read_left_file, require_program
 from kettle.analysis.solution_lines import SolutionLines
-from kettle.build.cache import NotAFileError, copy_out
-from kettle.build.explain import without_paths
-from kettle.build.workshop import to_file
+from kettle.common.cache import NotAFileError, copy_out
+from kettle.compiler.diagnostics.explain import without_paths
+from kettle.compiler.steps import to_file
 from kettle.records.analysis import Launch
 from kettle.sandbox.command import Command, Runner
 

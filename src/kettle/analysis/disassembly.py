@@ -10,7 +10,7 @@ from kettle.judge.stop import Stop
 from kettle.judge.subject import Subject
 from kettle.records.analysis import Disassembly
 from kettle.records.job import Inspection
-from kettle.worker.protocol import Work
+from kettle.wire.protocol import Work
 
 _MOST_KERNELS = 8
 

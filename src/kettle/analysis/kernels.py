@@ -11,7 +11,7 @@ from kettle.judge.stop import Stop
 from kettle.judge.subject import Subject
 from kettle.records.analysis import Launch
 from kettle.records.device import GpuSpecs
-from kettle.worker.protocol import Work
+from kettle.wire.protocol import Work
 
 
 def require_gpu(context: Context, tool: str) -> GpuSpecs:

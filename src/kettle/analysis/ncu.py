@@ -16,7 +16,7 @@ from kettle.analysis.programs import (
 from kettle.judge.subject import Probed
 from kettle.records.device import Machine
 from kettle.sandbox.command import Wrapper
-from kettle.worker.protocol import Work
+from kettle.wire.protocol import Work
 
 _LOG = "ncu.csv"
 _MOST_LAUNCHES = 4  # each is replayed many times

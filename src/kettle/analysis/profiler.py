@@ -21,7 +21,7 @@ from kettle.judge.stop import Stop
 from kettle.judge.subject import Subject
 from kettle.records.analysis import KernelTime, Profile
 from kettle.records.device import GpuSpecs
-from kettle.worker.protocol import Measurement, Work
+from kettle.wire.protocol import Measurement, Work
 
 _WATCHED_CALLS = 3
 _LEAST_CALLS, _MOST_CALLS = 7, 31

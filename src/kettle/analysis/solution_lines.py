@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterable
 
 from kettle.analysis.listings import Place
-from kettle.build.request import BuildRequest
-from kettle.build.source_lines import LineFinder
-from kettle.build.sources import CUDA, stock_sources
+from kettle.compiler.diagnostics.source_lines import LineFinder
+from kettle.compiler.request import BuildRequest
+from kettle.compiler.sources import CUDA, stock_sources
 
 _SOLUTION_FILE = "solution.py"  # as a worker names it
 _LONGEST_QUOTE = 90

@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 
 def split_module_option(option: str) -> tuple[str, str]:

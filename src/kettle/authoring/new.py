@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kettle.agent.folder import writing
 from kettle.authoring.rendering import render
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.executor.base import Executor, Progress
 from kettle.problems.catalog import find_problem
 from kettle.records.job import Job

@@ -27,7 +27,7 @@ from kettle.cli import (
 )
 from kettle.cli.eval import eval_command
 from kettle.cli.options import Command
-from kettle.errors import KettleError, MachineError
+from kettle.common.errors import KettleError, MachineError
 
 COMMANDS: dict[str, Command] = {
     "run": run.run_command,
@@ -110,7 +110,7 @@ def _outlive_the_terminal() -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    from kettle.report.text import visible
+    from kettle.common.text import visible
 
     print(f"error: {visible(message)}", file=sys.stderr)
     sys.exit(status)

@@ -5,10 +5,10 @@ import typer
 
 def clear_cache_command() -> None:
     """Remove the cached builds and precompiled headers."""
-    from kettle.build.cache import clear
-    from kettle.cache_dir import default_cache_dir
+    from kettle.common.cache import clear
+    from kettle.common.cache_dir import default_cache_dir
+    from kettle.common.text import visible
     from kettle.executor.host import require_supported_system
-    from kettle.report.text import visible
 
     require_supported_system()
     clear(default_cache_dir())

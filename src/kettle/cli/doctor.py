@@ -6,7 +6,7 @@ import typer
 
 from kettle.cli.options import Json
 from kettle.cli.own_options import Device
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 
 if TYPE_CHECKING:
     from kettle.doctor.examination import Findings
@@ -32,7 +32,7 @@ def doctor_command(device: Device = "auto", as_json: Json = False) -> None:
 
 
 def _print(findings: "Findings") -> None:
-    from kettle.report.text import visible
+    from kettle.common.text import visible
     from kettle.tools.device_text import describe_machine
 
     width = max(len(check.name) for check in findings.checks)

@@ -33,8 +33,8 @@ def export_command(
     from kettle.authoring.export.candidates import find_candidates
     from kettle.calling import shared_executor
     from kettle.cli.progress import status_line
+    from kettle.common.text import visible
     from kettle.executor.base import Executor
-    from kettle.report.text import visible
 
     def executor_for(kind: str) -> Executor:
         return shared_executor(device or kind, readable or ())
@@ -62,7 +62,7 @@ def export_command(
 
 
 def _summary(export: "Export") -> str:
-    from kettle.report.units import microseconds, ratio
+    from kettle.common.units import microseconds, ratio
 
     if export.record is None:
         return f"{export.problem}: not exported."

@@ -22,7 +22,7 @@ def mcp_command(
     ] = None,
 ) -> None:
     """Serve the tools to a coding agent, over stdin and stdout."""
-    from kettle.extras import require_extra
+    from kettle.common.extras import require_extra
 
     require_extra("mcp", "kettle mcp")
     settings = grading.settings()

@@ -7,7 +7,7 @@ import typer
 
 from kettle.cli.options import split_names
 from kettle.cli.own_options import Device, Overwrite, Readable
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 
 def new_command(
@@ -38,7 +38,7 @@ def new_command(
     import shlex
 
     from kettle.authoring.new import check_free, write_blank
-    from kettle.report.text import visible
+    from kettle.common.text import visible
 
     check_free(file, overwrite=overwrite)
     options = [word for folder in readable or () for word in ("--readable", str(folder))]

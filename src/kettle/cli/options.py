@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 if TYPE_CHECKING:
     from kettle.executor.local import LocalExecutor

@@ -6,7 +6,7 @@ import typer
 
 from kettle.cli.options import Grading, Json, Selection, with_grading, with_selection
 from kettle.cli.tool_commands import exit_status
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 if TYPE_CHECKING:
     from kettle.records.job import Problem
@@ -30,9 +30,9 @@ def problems_command(
     """List problems; with --check, put each reference through the judge's trials."""
     import json
 
+    from kettle.common.text import visible
     from kettle.problems.catalog import builtin_problems
     from kettle.problems.source import size_names
-    from kettle.report.text import visible
 
     if path is None and selection != Selection():
         raise UsageError("--level, --variant and --id select from a folder or a suite. Name one.")

@@ -9,7 +9,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
 from rich.text import Text
 
-from kettle.report.text import visible
+from kettle.common.text import visible
 
 MAX_LINE_CHARS = 300
 

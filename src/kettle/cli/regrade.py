@@ -7,7 +7,7 @@ import typer
 
 from kettle.cli.options import Grading, Json, Selection, with_grading, with_selection
 from kettle.cli.sweep_options import Jobs, Scheduler, adjuster
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 if TYPE_CHECKING:
     from kettle.sweep.submissions import Submissions

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")]
 _LOOPBACK, _PORT = "127.0.0.1", 8321
@@ -29,9 +29,9 @@ def report_command(
     ] = _PORT,
 ) -> None:
     """Write the leaderboard, problem and episode pages. Prints where they are."""
+    from kettle.common.text import visible
     from kettle.records.run_folder import REPORT_FOLDER
     from kettle.report.site import Site, write_report
-    from kettle.report.text import visible
 
     out = out or runs[0] / REPORT_FOLDER
     if not serve:

@@ -7,7 +7,7 @@ import typer
 
 from kettle.cli.options import Grading, Json, Selection, with_grading, with_selection
 from kettle.cli.run_options import EpisodeChoice, ModelChoice, with_episode, with_model
-from kettle.errors import KettleError, MachineError
+from kettle.common.errors import KettleError, MachineError
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from kettle.cli.options import split_names, spread
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 if TYPE_CHECKING:
     from kettle.agent.model import ModelConfig

@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kettle.cli.progress import StatusLine, one_line
+from kettle.common.text import visible
 from kettle.records.events import (
     EpisodeEnded,
     EpisodeStarted,
@@ -21,7 +22,6 @@ from kettle.records.events import (
 )
 from kettle.records.run_folder import EPISODES_FOLDER, SOLUTION_FILE
 from kettle.records.totals import Totals, totals
-from kettle.report.text import visible
 from kettle.tools.phrases import format_speedup, format_time
 
 ENDING_FIELDS = {"ending", "message", "result", "fallback"}

@@ -8,7 +8,7 @@ import typer
 
 from kettle.cli.options import Json
 from kettle.cli.report import Runs
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 
 class By(StrEnum):

@@ -32,11 +32,11 @@ def serve_command(
     """
     import asyncio
 
-    from kettle.extras import require_extra
+    from kettle.common.extras import require_extra
 
     require_extra("serve", "kettle serve")
+    from kettle.common.text import visible
     from kettle.executor.opening import open_executor
-    from kettle.report.text import visible
     from kettle.serve import http_server
 
     settings, token = grading.settings(), http_server.read_token()

@@ -86,7 +86,7 @@ def _run(sweep: "Sweep", readable: list[Path], as_json: bool) -> None:
 def _print_conversion(path: Path, as_json: bool) -> None:
     import json
 
-    from kettle.report.text import visible
+    from kettle.common.text import visible
     from kettle.sweep.popcorn import convert
 
     conversion = convert(path)
@@ -104,7 +104,7 @@ def _print_plan(agenda: "Agenda", as_json: bool) -> None:
     from dataclasses import asdict
 
     from kettle.cli.sweep_view import describe
-    from kettle.report.text import visible
+    from kettle.common.text import visible
 
     sweep, config = agenda.sweep, agenda.sweep.config
     if as_json:

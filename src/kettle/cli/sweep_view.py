@@ -16,12 +16,12 @@ from rich.text import Text
 
 from kettle.cli.progress import one_line
 from kettle.cli.run import INTERRUPTED_STATUS, until_terminated
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
+from kettle.common.text import visible
+from kettle.common.units import seconds
 from kettle.records.events import EpisodeEnded, Event, ProviderFailed
 from kettle.records.run_folder import REPORT_FOLDER, event_logs
 from kettle.report.site import write_report
-from kettle.report.text import visible
-from kettle.report.units import seconds
 from kettle.sweep.tally import Tally
 from kettle.tools.phrases import format_speedup
 

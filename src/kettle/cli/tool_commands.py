@@ -13,7 +13,7 @@ from kettle.cli.options import (
     split_names,
     with_grading,
 )
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 if TYPE_CHECKING:
     from kettle.records.job_record import Failure
@@ -96,10 +96,10 @@ def lint_command(
     import dataclasses
     import json
 
+    from kettle.common.text import visible
     from kettle.problems.catalog import find_problem
     from kettle.problems.source import read_source
     from kettle.records.job import Limits
-    from kettle.report.text import visible
     from kettle.tools.static_check import check
     from kettle.tools.text import describe_findings
 
@@ -124,10 +124,10 @@ def run_tool(
         import asyncio
 
         from kettle.cli.progress import status_line
+        from kettle.common.text import visible
         from kettle.problems.catalog import find_problem
         from kettle.problems.source import read_source
         from kettle.records.base import parse_user_input
-        from kettle.report.text import visible
         from kettle.tools.table import TOOLS
         from kettle.tools.workbench import Workbench, failure_of
 

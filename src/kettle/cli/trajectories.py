@@ -14,7 +14,7 @@ def trajectories_command(
     ] = False,
 ) -> None:
     """Export episodes as chat-format JSONL and as ATIF."""
-    from kettle.report.text import visible
+    from kettle.common.text import visible
     from kettle.serve.trajectories import export_trajectories
 
     count = export_trajectories(runs, out, only_correct)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
+from kettle.common.errors import MachineError
 from kettle.doctor import host
 from kettle.doctor.check import Check, lacking, ok
-from kettle.errors import MachineError
 from kettle.executor.host import require_supported_system, select_device
 from kettle.records.base import Record
 from kettle.records.device import Machine

@@ -9,12 +9,12 @@ from pathlib import Path
 from kettle.agent.model import ModelConfig
 from kettle.agent.providers.endpoint import find_endpoint
 from kettle.agent.providers.table import APIS
-from kettle.build.cache import Cache
-from kettle.cache_dir import default_cache_dir
+from kettle.common.cache import Cache
+from kettle.common.cache_dir import default_cache_dir
+from kettle.common.errors import MachineError, UsageError
+from kettle.common.extras import Extra, has_extra, install_command
 from kettle.doctor.check import Check, lacking, ok
-from kettle.errors import MachineError, UsageError
 from kettle.executor.pool import require_confinement
-from kettle.extras import Extra, has_extra, install_command
 from kettle.records.device import Machine
 from kettle.tools.phrases import format_bytes
 

@@ -16,7 +16,7 @@ from dask.utils import parse_timedelta
 from distributed import Client, KilledWorker
 from distributed.utils import silence_logging_cmgr
 
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.executor import offers
 from kettle.executor.base import Progress
 from kettle.executor.dask_worker import run_job

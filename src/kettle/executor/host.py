@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 
 
 def require_supported_system(system: str = sys.platform, machine: str = platform.machine()) -> None:

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.executor.base import Progress
 from kettle.records.device import Machine
 from kettle.records.job import Job

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.executor.base import Progress
 from kettle.executor.gpus import Gpu, visible_gpus
 from kettle.executor.host import require_supported_system

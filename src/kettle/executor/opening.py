@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
+from kettle.common.extras import require_extra
 from kettle.executor.host import select_device
 from kettle.executor.local_pool import LocalPool
 from kettle.executor.pool import Pool
-from kettle.extras import require_extra
 
 _MOST_JOBS = 1024
 _ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?(?:[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", re.ASCII)

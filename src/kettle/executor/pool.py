@@ -4,7 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.executor.base import Executor, Progress
 from kettle.records.device import Machine
 from kettle.records.job import Job

@@ -9,7 +9,7 @@ from kettle.judge.side import CallStyle, Side
 from kettle.judge.solution import Solution
 from kettle.judge.stop import Stop
 from kettle.problems.source import clean_solution
-from kettle.worker import protocol
+from kettle.wire import protocol
 
 OtherBaseline = Literal["compile", "start"]
 

@@ -15,7 +15,7 @@ from kettle.judge.draws import Draw
 from kettle.judge.reference import Reference
 from kettle.judge.stop import Stop
 from kettle.records.result import Accuracy
-from kettle.worker.tree import Values, tensor_nodes
+from kettle.wire.tree import Values, tensor_nodes
 
 _UNSTABLE_SHARE = 0.1
 _FEW_ELEMENTS = 8

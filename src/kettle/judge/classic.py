@@ -12,8 +12,8 @@ from kettle.judge.stop import Stop
 from kettle.records.job import Precision
 from kettle.records.job_record import BLAMELESS
 from kettle.records.result import Classic
-from kettle.worker.elements import chunks
-from kettle.worker.tree import Values
+from kettle.wire.elements import chunks
+from kettle.wire.tree import Values
 
 _TRIALS = 5
 _TIMINGS = 100

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from kettle.records.job import Precision
-from kettle.worker.elements import bits, chunks
+from kettle.wire.elements import bits, chunks
 
 _OWN_ERROR_FACTOR = 4
 _STRAY_FACTOR = 2

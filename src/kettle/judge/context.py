@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from kettle.build.builder import Builder
-from kettle.build.cache import Cache
+from kettle.common.cache import Cache
+from kettle.compiler.builder import Builder
 from kettle.judge.device_lock import DeviceLock
 from kettle.judge.remote import Remote, Setup
 from kettle.judge.seeds import Seeds

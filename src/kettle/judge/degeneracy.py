@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from kettle.judge.compare import Bounds, Expected
-from kettle.worker.elements import bits
+from kettle.wire.elements import bits
 
 _SAMPLE_ELEMENTS = 2**16
 _LARGE_PRIME = 2654435761

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from kettle.judge.compare import Errors, Expected
-from kettle.worker.elements import bits
-from kettle.worker.watch import POISON_BYTE
+from kettle.wire.elements import bits
+from kettle.wire.protocol import POISON_BYTE
 
 _SAMPLES_PER_CHUNK = 1024
 _SLIGHTLY_OFF = 0.03

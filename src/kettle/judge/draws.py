@@ -8,9 +8,9 @@ from functools import cached_property
 
 import torch
 
-from kettle.worker.elements import chunks, noise_by_value, spread_sample
-from kettle.worker.protocol import Surveyed
-from kettle.worker.tree import ConstantNode, TensorNode, Values, leaves
+from kettle.wire.elements import chunks, noise_by_value, spread_sample
+from kettle.wire.protocol import Surveyed
+from kettle.wire.tree import ConstantNode, TensorNode, Values, leaves
 
 # Each maps zero to zero, and equal values to equal values.
 Variation = Callable[[torch.Tensor], torch.Tensor]

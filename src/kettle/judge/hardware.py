@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.judge.stop import Stop
 from kettle.records.device import CpuSpecs, Device, GpuSpecs
-from kettle.worker.driver import api, checked
+from kettle.wire.driver import api, checked
 
 
 def find_device(kind: str) -> torch.device:

@@ -6,11 +6,11 @@ The archive is written by confined code, so the judge never looks inside it.
 import contextlib
 import shutil
 
-from kettle.build.cache import NotAFileError, make_key
+from kettle.common.cache import NotAFileError, make_key
 from kettle.judge.context import Context
 from kettle.judge.side import Side
-from kettle.worker import protocol
-from kettle.worker.jit_files import ARCHIVE
+from kettle.wire import protocol
+from kettle.wire.protocol import ARCHIVE
 
 # An evaluation compiles for more shapes than a single call does.
 _FULLEST_FIRST = ("evaluate", "profile", "compile")

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from kettle.build.builder import Builder
-from kettle.build.cache import Cache
-from kettle.errors import MachineError
+from kettle.common.cache import Cache
+from kettle.common.errors import MachineError
+from kettle.compiler.builder import Builder
 from kettle.judge import hardware
 from kettle.judge.context import Context
 from kettle.judge.device_lock import DeviceLock

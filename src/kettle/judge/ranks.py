@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from kettle.worker import protocol
-from kettle.worker.tree import MappingNode, Tree, tensor_nodes
+from kettle.wire import protocol
+from kettle.wire.tree import MappingNode, Tree, tensor_nodes
 
 MessageT = TypeVar("MessageT", bound=protocol.Message)
 

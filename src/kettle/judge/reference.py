@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.judge.blame import blame_reference
 from kettle.judge.context import Context
 from kettle.judge.draws import Draw
@@ -14,8 +14,8 @@ from kettle.judge.side import Model, Side
 from kettle.judge.stop import Stop
 from kettle.problems.files import copy_file, declared_files
 from kettle.problems.source import size_names
-from kettle.worker import protocol
-from kettle.worker.tree import Values
+from kettle.wire import protocol
+from kettle.wire.tree import Values
 
 # For each step of the reference. A short limit for solutions does not make a problem broken.
 _LEAST_STEP_S = 120

@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch
 from pydantic import ValidationError
 
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.judge.ranks import join_replies, split_request, split_tree
 from kettle.records.job import Limits
 from kettle.sandbox.channel import (
@@ -26,10 +26,10 @@ from kettle.sandbox.channel import (
 from kettle.sandbox.command import Wrapper
 from kettle.sandbox.launch import Ended
 from kettle.sandbox.sandbox import Sandbox
-from kettle.worker import protocol
-from kettle.worker.arena import Arena
-from kettle.worker.caller import LARGE_BYTES
-from kettle.worker.tree import Tree, Values, packed_bytes
+from kettle.wire import protocol
+from kettle.wire.arena import Arena
+from kettle.wire.protocol import LARGE_BYTES
+from kettle.wire.tree import Tree, Values, packed_bytes
 
 ReplyT = TypeVar("ReplyT", bound=protocol.Message)
 # Answers what a worker asks for in the middle of a request; false if it may not ask that.

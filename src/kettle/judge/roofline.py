@@ -4,8 +4,8 @@ import contextlib
 
 from pydantic import ValidationError
 
-from kettle.build.cache import Cache, make_key
-from kettle.errors import MachineError
+from kettle.common.cache import Cache, make_key
+from kettle.common.errors import MachineError
 from kettle.judge.blame import what_happened
 from kettle.judge.context import Context
 from kettle.judge.draws import Draw
@@ -13,7 +13,7 @@ from kettle.judge.remote import Fault, Setup
 from kettle.records.device import Machine
 from kettle.records.job import Limits
 from kettle.records.roofline import Ceilings, Floor
-from kettle.worker import protocol
+from kettle.wire import protocol
 
 _FILE = "ceilings.json"
 _HALF_TYPES = {"float16", "bfloat16"}

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from kettle.judge.stop import Stop
-from kettle.worker.protocol import LAYOUT_COPY, Called, OperatorUse, Trace
-from kettle.worker.tree import (
+from kettle.wire.protocol import LAYOUT_COPY, Called, OperatorUse, Trace
+from kettle.wire.tree import (
     ConstantNode,
     DtypeNode,
     Leaf,

@@ -10,8 +10,8 @@ from kettle.judge.context import Context
 from kettle.judge.draws import Draw
 from kettle.judge.remote import Fault, Remote, ReplyT
 from kettle.judge.stop import Stop
-from kettle.worker import protocol
-from kettle.worker.tree import Tree, Values
+from kettle.wire import protocol
+from kettle.wire.tree import Tree, Values
 
 
 @dataclass(frozen=True)

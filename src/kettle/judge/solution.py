@@ -2,9 +2,9 @@
 
 import time
 
-from kettle.build.builder import Built
-from kettle.build.errors import BuildLimitError, CompileError
-from kettle.build.request import BuildRequest
+from kettle.compiler.builder import Built
+from kettle.compiler.errors import BuildLimitError, CompileError
+from kettle.compiler.request import BuildRequest
 from kettle.judge.blame import blame_solution, describe_limit
 from kettle.judge.context import Context
 from kettle.judge.jit_cache import JitCache
@@ -12,7 +12,7 @@ from kettle.judge.remote import Fault, Remote
 from kettle.judge.side import Side
 from kettle.judge.stop import Stop
 from kettle.records.job_record import Build
-from kettle.worker import protocol
+from kettle.wire import protocol
 
 _PATHS_BY_COST = ("none", "cached", "fast", "stock")
 

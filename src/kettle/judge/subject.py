@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from kettle.build.builder import Built
-from kettle.build.request import BuildRequest
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
+from kettle.compiler.builder import Built
+from kettle.compiler.request import BuildRequest
 from kettle.judge.context import Context
 from kettle.judge.opening import admit, load_while
 from kettle.judge.reference import Reference
@@ -21,7 +21,7 @@ from kettle.judge.timing import hold_for, measurement_of, method_of
 from kettle.judge.trials import OWN_INPUTS
 from kettle.records.job_record import Build, Failure, TimingMethod
 from kettle.records.roofline import Floor
-from kettle.worker import protocol
+from kettle.wire import protocol
 
 _REPORT_TIMEOUT_S = 60
 _MOST_JIT_FILES = 200

@@ -17,9 +17,9 @@ from kettle.judge.stop import Stop
 from kettle.judge.trials import Trials
 from kettle.records.job_record import TimingMethod
 from kettle.records.result import BaselineTiming, Times, Timing
-from kettle.worker.elements import chunks
-from kettle.worker.protocol import Called, Measurement
-from kettle.worker.tree import Values, packed_bytes
+from kettle.wire.elements import chunks
+from kettle.wire.protocol import Called, Measurement
+from kettle.wire.tree import Values, packed_bytes
 
 _LONGEST_HOLD_S = 0.25
 _HOLD_MARGIN_S = 0.02

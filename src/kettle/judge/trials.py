@@ -14,8 +14,8 @@ from kettle.judge.draws import Draw, variations
 from kettle.judge.reference import Reference
 from kettle.judge.side import CallStyle, Side
 from kettle.judge.stop import Stop
-from kettle.worker.protocol import Trace
-from kettle.worker.tree import OpaqueNode, leaves
+from kettle.wire.protocol import Trace
+from kettle.wire.tree import OpaqueNode, leaves
 
 OWN_INPUTS = "the problem's own inputs"
 

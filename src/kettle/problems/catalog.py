@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.files import link_files
 from kettle.problems.source import declared_value, read_source
 from kettle.records.job import MIB, Backend, Problem

@@ -10,8 +10,8 @@ import re
 import secrets
 from pathlib import Path
 
-from kettle.cache_dir import default_cache_dir
-from kettle.errors import UsageError
+from kettle.common.cache_dir import default_cache_dir
+from kettle.common.errors import UsageError
 from kettle.problems.source import declared_value
 
 _LINKS = "files"

@@ -5,7 +5,7 @@ import codecs
 import re
 from pathlib import Path
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.replies import DEFINES_MODEL_NEW, find_answer
 from kettle.problems.syntax import last_name, try_parse
 from kettle.records.job import Backend, Problem

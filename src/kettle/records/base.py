@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 
 class Record(BaseModel):

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.base import Record
 from kettle.records.device import Machine
 from kettle.records.events import Budget, Event, ModelOptions, Timestamped

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from kettle.report import units
+from kettle.common import units
 from kettle.report.figures import fast_curve
 from kettle.report.headline import SIGNS, Standing, comparison
 from kettle.report.plots import Axis, Line, Mark, Plot, log_axis

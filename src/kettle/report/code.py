@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from markupsafe import Markup
 
+from kettle.common.text import visible
 from kettle.report.highlight import highlighted_lines
-from kettle.report.text import visible
 
 # Comparing takes more than linear time.
 MOST_LINES_TO_COMPARE = 3000

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from kettle.report import units
+from kettle.common import units
 from kettle.report.estimators import Figure
 from kettle.report.figures import THRESHOLDS
 from kettle.report.scores import Board, Score

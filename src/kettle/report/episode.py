@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.analysis import Profile
 from kettle.records.device import Machine
 from kettle.records.events import (

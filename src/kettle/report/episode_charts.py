@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from kettle.common import units
 from kettle.records.analysis import Profile
 from kettle.records.job_record import TimingMethod
 from kettle.records.result import Result, Times, Timing
 from kettle.records.roofline import Floor
-from kettle.report import units
 from kettle.report.episode import Attempt, Episode
 from kettle.report.plots import Line, Mark, Plot, log_axis, percent
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from kettle.common import units
 from kettle.records.events import RESUMABLE, Ending, EpisodeEnded
 from kettle.records.job_record import BLAMELESS, FailedVerdict, TimingMethod
 from kettle.records.result import Result
-from kettle.report import units
 
 # Only the first two say anything about the model.
 Standing = Literal["correct", "failed", "blameless", "unfinished"]

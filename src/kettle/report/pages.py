@@ -11,14 +11,15 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from kettle.errors import UsageError
-from kettle.report import board_charts, code, columns, episode_charts, headline, scores, units
+from kettle.common import units
+from kettle.common.errors import UsageError
+from kettle.common.text import visible
+from kettle.report import board_charts, code, columns, episode_charts, headline, scores
 from kettle.report.board_charts import natural
 from kettle.report.episode import Episode, read_episode
 from kettle.report.plots import percent
 from kettle.report.runs import Log
 from kettle.report.summary import Entrant, Summary
-from kettle.report.text import visible
 from kettle.report.timeline import timeline
 
 Notes = dict[Entrant, str]

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from kettle.errors import KettleError, MachineError
+from kettle.common.errors import KettleError, MachineError
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")

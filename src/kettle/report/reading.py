@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
+from kettle.common.text import visible
 from kettle.report.episode import Episode, read_episode
 from kettle.report.runs import Log, find_logs, name_runs
 from kettle.report.summary import Summary, summarise
-from kettle.report.text import visible
 
 T = TypeVar("T")
 _logger = logging.getLogger(__name__)

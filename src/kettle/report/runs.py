@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
+from kettle.common.text import file_stem
 from kettle.records.run_folder import EPISODES_FOLDER, RUN_FILE, event_logs
-from kettle.report.text import file_stem
 
 
 @dataclass(frozen=True)

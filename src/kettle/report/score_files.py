@@ -6,10 +6,10 @@ import json
 from collections.abc import Sequence
 from typing import Any, get_args
 
+from kettle.common.text import spreadsheet_text
 from kettle.report.figures import Figures
 from kettle.report.scores import Board, Breakdown, Score
 from kettle.report.summary import Apart
-from kettle.report.text import spreadsheet_text
 
 FORMAT_VERSION = 1
 

@@ -7,13 +7,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kettle.report import units
+from kettle.common import units
+from kettle.common.text import visible
 from kettle.report.columns import Column, set_apart, views
 from kettle.report.estimators import Figure
 from kettle.report.headline import METHODS
 from kettle.report.scores import Board, Breakdown, Score, notes
 from kettle.report.summary import Entrant
-from kettle.report.text import visible
 
 _NAME_WIDTH, _WIDEST = 26, 17
 _WIDTHS = {"share": 9, "ratio": 14}

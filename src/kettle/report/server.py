@@ -12,10 +12,10 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from urllib.parse import urlsplit
 
-from kettle.errors import KettleError, UsageError
+from kettle.common.errors import KettleError, UsageError
+from kettle.common.text import visible
 from kettle.report.pages import following
 from kettle.report.site import INDEX, Site
-from kettle.report.text import visible
 
 _log = logging.getLogger(__name__)
 # A sweep needs the cores more than its report does.

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
+from kettle.common.text import ANY_STEM
 from kettle.report import pages
 from kettle.report.episode import Episode
 from kettle.report.parallel import spread
@@ -21,7 +22,6 @@ from kettle.report.reading import Unreadable, made_from_log
 from kettle.report.runs import Log, find_logs, name_runs
 from kettle.report.scores import grouped, notes
 from kettle.report.summary import Summary, summarise
-from kettle.report.text import ANY_STEM
 
 INDEX, EPISODE_LIST = "index.html", "episodes.html"
 _LEDGER_FILE = ".ledger.json"

@@ -5,13 +5,13 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter
 
+from kettle.common.text import file_stem
 from kettle.records.job import Problem
 from kettle.records.job_record import TimingMethod
 from kettle.records.result import Timing
 from kettle.report.episode import Episode
 from kettle.report.headline import Standing, headline, without_model
 from kettle.report.runs import Log
-from kettle.report.text import file_stem
 
 # Bounded, so that no logarithm or interval over them can overflow.
 Ratio = Annotated[float, Field(ge=1e-12, le=1e12)]

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.sandbox.channel import Channel, ChannelClosed, ChannelTimeout
 from kettle.sandbox.launch import Ended, Started
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.records.job import Limits
 from kettle.sandbox.channel import Channel, ChannelClosed, ChannelTimeout
 from kettle.sandbox.command import Command, Completed, Wrapper

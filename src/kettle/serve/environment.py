@@ -21,8 +21,8 @@ from kettle.calling import (
     shared_executor,
     wait_for,
 )
-from kettle.errors import UsageError
-from kettle.extras import require_extra
+from kettle.common.errors import UsageError
+from kettle.common.extras import require_extra
 from kettle.problems.catalog import find_problems
 from kettle.records.base import parse_user_input
 from kettle.records.events import Budget, EpisodeEnded, ModelReplied

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kettle.agent.providers.api import as_arguments, well_formed
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.replies import split_thoughts
 from kettle.records.events import Reply, ToolCall
 from kettle.tools.arguments import BadArguments, parse_arguments

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from kettle.calling import problem_from
-from kettle.errors import MachineError
+from kettle.common.errors import MachineError
 from kettle.executor.pool import Pool
 from kettle.problems.catalog import builtin_problems
 from kettle.problems.files import declared_files

@@ -8,7 +8,7 @@ import socket
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.executor.pool import Pool, require_confinement
 from kettle.records.job import Settings
 from kettle.serve.http_guard import guarded, is_loopback

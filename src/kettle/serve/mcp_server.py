@@ -13,7 +13,7 @@ from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from kettle.errors import KettleError
+from kettle.common.errors import KettleError
 from kettle.executor.base import Progress
 from kettle.serve.mcp_session import Session
 from kettle.tools.workbench import ToolResult

@@ -12,7 +12,7 @@ from kettle.agent.folder import create_episode, join_run
 from kettle.agent.journal import Journal
 from kettle.agent.model import ModelConfig
 from kettle.agent.plan import UNLIMITED, Plan, settle
-from kettle.errors import KettleError, UsageError
+from kettle.common.errors import KettleError, UsageError
 from kettle.executor.base import Executor, Progress
 from kettle.problems.catalog import builtin_problems, find_problem, find_problems
 from kettle.problems.source import read_source

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from kettle.agent.code_block import find_solution
 from kettle.agent.state import is_machine_fault
 from kettle.calling import Grading, Source, problem_from, settings_from, shared_executor, wait_for
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.executor.base import Executor
 from kettle.records.job import Job, Problem
 from kettle.records.result import Result

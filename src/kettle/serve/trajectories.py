@@ -9,7 +9,7 @@ from pathlib import Path
 from kettle.agent.folder import new_name, writing
 from kettle.agent.journal import Journal
 from kettle.agent.state import State
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import RESUMABLE, EpisodeEnded
 from kettle.records.run_folder import event_logs
 from kettle.serve.reward import Reward, reward_of

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.source import read_source
 from kettle.records.job import MIB
 from kettle.records.run_folder import SweepTerms, SweptModel, SweptProblem

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from kettle.agent.folder import check_unused, writing
 from kettle.agent.journal import remove_solution
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import RESUMABLE, EpisodeEnded, EpisodeStarted, Event, ModelReplied
 from kettle.records.run_folder import (
     EPISODES_FOLDER,

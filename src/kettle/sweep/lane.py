@@ -11,7 +11,7 @@ from kettle.agent.model import Halted
 from kettle.agent.plan import Plan, settle
 from kettle.agent.providers.table import open_model
 from kettle.agent.run import play_episode
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.executor.base import Executor
 from kettle.records.device import Machine
 from kettle.records.events import Event, ModelReplied

@@ -14,7 +14,7 @@ from kettle.agent.model import ModelConfig
 from kettle.agent.plan import Plan, check_sizes
 from kettle.agent.prompts import check_templates
 from kettle.agent.providers.table import APIS
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.executor.host import select_device
 from kettle.problems.catalog import find_problems
 from kettle.problems.source import clean_solution, read_source

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import tomli_w
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.catalog import find_problems
 from kettle.records.base import Record
 from kettle.records.job import Precision

@@ -9,7 +9,7 @@ from kettle.agent.journal import Journal
 from kettle.agent.loop import Episode, ending_of
 from kettle.agent.plan import check_sizes, check_triton
 from kettle.agent.prompts import Prompts
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.executor.pool import Pool
 from kettle.records.device import Machine
 from kettle.records.events import EpisodeEnded, Event

@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 
 from kettle.agent.providers.table import check_model
-from kettle.errors import MachineError, UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.executor.base import Executor
 from kettle.executor.pool import Pool, PoolLost
 from kettle.records.events import Event

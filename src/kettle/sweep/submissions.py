@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.source import clean_solution, detect_backend, read_source
 from kettle.records.device import Machine
 from kettle.records.events import RESUMABLE, Budget, EpisodeEnded, EpisodeStarted

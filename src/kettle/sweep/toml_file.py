@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.source import read_source
 from kettle.records.base import R
 

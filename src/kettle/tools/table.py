@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.result import Compilation, Result
 from kettle.tools import inspection, static_check, text
 from kettle.tools.arguments import (

@@ -9,17 +9,16 @@ from itertools import accumulate
 
 import torch
 
-from kettle.worker import protocol
+from kettle.wire import protocol
+from kettle.wire.elements import identical, spread_sample
+from kettle.wire.protocol import LARGE_BYTES
+from kettle.wire.tree import Values, flatten, packed_bytes, unflatten
 from kettle.worker.clocks import Clock, Launch, call_time_us, classic_mean_us, summarise
-from kettle.worker.elements import identical, spread_sample
 from kettle.worker.link import Link
-from kettle.worker.tree import Values, flatten, packed_bytes, unflatten
 from kettle.worker.watch import Watcher
 
 Model = Callable[..., object]
 
-# From this many bytes of inputs and outputs, memory goes back to the device between calls.
-LARGE_BYTES = 3 * 2**30
 _KEPT_OUTPUT_BYTES = 2**26
 _KEPT_CALLS = 64
 _GLIMPSE_ELEMENTS = 1024

@@ -11,10 +11,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from kettle.wire.driver import api, checked
+from kettle.wire.protocol import ClockName, Measurement, Work
 from kettle.worker.cupti import Activity, Cupti, CuptiUnavailable
-from kettle.worker.driver import api, checked
 from kettle.worker.hold import HOLD_KERNEL, MARK_KERNEL, StreamHold
-from kettle.worker.protocol import ClockName, Measurement, Work
 from kettle.worker.ranks import Meeting
 
 # Timestamps of neighbouring kernels on different streams can overlap by this much.

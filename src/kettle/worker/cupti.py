@@ -9,7 +9,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from kettle.worker.protocol import Shape
+from kettle.wire.protocol import Shape
 
 _COPY, _SET, _DRIVER_CALL, _RUNTIME_CALL, _KERNEL = 1, 2, 4, 5, 10
 _DEVICE_KINDS = (_KERNEL, _COPY, _SET)

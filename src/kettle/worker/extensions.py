@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
-from kettle.build.request import BuildRequest
-from kettle.worker import protocol
+from kettle.compiler.request import BuildRequest
+from kettle.wire import protocol
 from kettle.worker.link import Link
 from kettle.worker.own_calls import OwnCalls
 

@@ -5,7 +5,7 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
-from kettle.worker.driver import api, checked
+from kettle.wire.driver import api, checked
 
 HOLD_KERNEL = "kettle_hold"
 MARK_KERNEL = "kettle_mark"

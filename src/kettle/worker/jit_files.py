@@ -4,7 +4,8 @@ import os
 import tarfile
 from pathlib import Path
 
-ARCHIVE = "jit.tar"
+from kettle.wire.protocol import ARCHIVE
+
 _FOLDER = "jit"
 
 

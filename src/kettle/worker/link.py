@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 
 from kettle.sandbox.channel import Channel
-from kettle.worker import protocol
-from kettle.worker.arena import Arena
-from kettle.worker.tree import Tree, Values, packed_bytes, tensor_nodes
+from kettle.wire import protocol
+from kettle.wire.arena import Arena
+from kettle.wire.tree import Tree, Values, packed_bytes, tensor_nodes
 
 
 class Link:

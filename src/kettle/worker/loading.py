@@ -14,10 +14,10 @@ from types import ModuleType
 import torch
 
 from kettle.records.job import Precision
-from kettle.worker.driver import DriverError
+from kettle.wire.driver import DriverError
+from kettle.wire.protocol import Raised
 from kettle.worker.extensions import BuildFailed
 from kettle.worker.popcorn import Popcorn
-from kettle.worker.protocol import Raised
 
 _CAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _FILES = ("problem.py", "solution.py")

@@ -13,15 +13,17 @@ from torch import nn
 from torch._ops import OpOverload
 
 from kettle.records.job import Precision
-from kettle.worker import operators, protocol
-from kettle.worker.caller import LARGE_BYTES, seed_generators
-from kettle.worker.elements import identical, spread_sample
+from kettle.wire import protocol
+from kettle.wire.elements import identical, spread_sample
+from kettle.wire.protocol import LARGE_BYTES
+from kettle.wire.tree import Tree, Values, dtype_name, flatten, packed_bytes, unflatten
+from kettle.worker import operators
+from kettle.worker.caller import seed_generators
 from kettle.worker.flops import count_operations
 from kettle.worker.link import Link
 from kettle.worker.loading import import_source, place, working_type
 from kettle.worker.operators import OperatorMode
 from kettle.worker.popcorn import Popcorn
-from kettle.worker.tree import Tree, Values, dtype_name, flatten, packed_bytes, unflatten
 from kettle.worker.truth import Float64Mode, NudgeMode, furthest_strays, limits_of, widen
 
 _SAMPLE = 2**16

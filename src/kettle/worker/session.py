@@ -7,8 +7,11 @@ import torch
 from torch import nn
 
 from kettle.records.job import Precision
-from kettle.worker import collectives, jit_files, protocol, weights
-from kettle.worker.caller import LARGE_BYTES, Caller, Model
+from kettle.wire import protocol
+from kettle.wire.protocol import LARGE_BYTES
+from kettle.wire.tree import flatten, unflatten
+from kettle.worker import collectives, jit_files, weights
+from kettle.worker.caller import Caller, Model
 from kettle.worker.ceilings import measure_ceilings
 from kettle.worker.clocks import clock_for
 from kettle.worker.extensions import Extensions
@@ -17,7 +20,6 @@ from kettle.worker.loading import import_source, place, set_tf32
 from kettle.worker.popcorn import Popcorn
 from kettle.worker.problem import LoadedProblem, seed_everything
 from kettle.worker.ranks import join_group
-from kettle.worker.tree import flatten, unflatten
 from kettle.worker.unsettle import unsettled_initialisation
 from kettle.worker.warm_up import warm_up
 from kettle.worker.watch import Watcher

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from kettle.worker.elements import bits, chunks, noise_by_value
+from kettle.wire.elements import bits, chunks, noise_by_value
+from kettle.wire.tree import Values
 from kettle.worker.operators import OperatorMode, float_tensors, kind_of
-from kettle.worker.tree import Values
 
 Tensors = Sequence[torch.Tensor]
 

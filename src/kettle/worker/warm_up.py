@@ -2,7 +2,7 @@
 
 import torch
 
-from kettle.worker.elements import identical, spread_sample
+from kettle.wire.elements import identical, spread_sample
 from kettle.worker.truth import Float64Mode
 from kettle.worker.watch import Watcher
 

@@ -14,13 +14,11 @@ from torch._ops import OpOverload
 from torch.jit._fuser import optimized_execution
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from kettle.wire.protocol import POISON_BYTE, Trace
 from kettle.worker.clocks import Clock, CuptiClock, Launch, summarise
 from kettle.worker.cupti import Activity
 from kettle.worker.operators import OperatorMode, OperatorTally, computes, kind_of
 from kettle.worker.own_calls import OwnCalls
-from kettle.worker.protocol import Trace
-
-POISON_BYTE = 0xFF  # NaN in every float type, and -1 in every signed integer
 
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 

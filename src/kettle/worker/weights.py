@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from kettle.worker.elements import bits, identical, spread_sample
+from kettle.wire.elements import bits, identical, spread_sample
 
 State = Mapping[str, torch.Tensor]
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from kettle.agent.model import Conversation, ModelConfig, ProviderFault
 from kettle.agent.providers.endpoint import Service, find_endpoint
 from kettle.agent.providers.faults import ErrorEvent, provider_fault
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeStarted, Reply
 from kettle.tools.arguments import BadArguments, parse_arguments
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from kettle.agent.model import ModelConfig
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 # A key such as "x" or "placeholder" is no secret, and hiding it would garble a model's code.
 PLACEHOLDER = re.compile(r".{0,7}|[A-Za-z]{0,15}|\d{0,15}")

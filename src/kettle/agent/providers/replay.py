@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kettle.agent.model import Conversation, OutOfReplies
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeStarted, ModelReplied, Reply
 from kettle.records.run_folder import read_events
 

@@ -5,7 +5,7 @@ from typing import get_args
 
 from kettle.agent.code_block import fenced
 from kettle.agent.model import Conversation
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.catalog import shipped_solution
 from kettle.records.events import Reply, ToolCall
 from kettle.records.job import Backend, Problem

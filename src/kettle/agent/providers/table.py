@@ -10,7 +10,7 @@ from kettle.agent.providers.messages import Messages
 from kettle.agent.providers.replay import Replay
 from kettle.agent.providers.responses import Responses
 from kettle.agent.providers.shipped import Shipped
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 CHECK_TIMEOUT_S = 30
 

@@ -18,7 +18,7 @@ from kettle.authoring.capture.code import Code
 from kettle.authoring.capture.inputs import Inputs
 from kettle.authoring.capture.saving import save
 from kettle.authoring.rendering import render
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 
 def capture(

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from kettle.authoring.capture.definitions import Definition, closure_of, find_definition
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.sandbox.policy import system_paths
 
 # The problem file's own names. The user's things of these names get a prefix.

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.syntax import try_parse
 
 _Node = ast.ClassDef | ast.FunctionDef | ast.Lambda

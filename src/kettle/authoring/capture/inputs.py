@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 _WIDEST_PERMUTATION = 2**24
 _DRAWABLE_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

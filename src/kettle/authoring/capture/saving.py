@@ -11,7 +11,7 @@ import torch
 
 from kettle.authoring.capture.code import Code, is_plain_function
 from kettle.authoring.capture.definitions import closure_of
-from kettle.errors import KettleError, UsageError
+from kettle.common.errors import KettleError, UsageError
 
 
 def defined_in_problem(name: str) -> NoReturn:

@@ -12,7 +12,7 @@ from torch import nn
 
 from kettle.authoring.capture.code import Code, is_plain_function
 from kettle.authoring.capture.definitions import find_definition
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 
 _LONGEST_VALUE = 600
 _IMPORTED_SOURCE_CHARS = 30_000

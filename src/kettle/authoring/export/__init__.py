@@ -10,7 +10,7 @@ from kettle.authoring.export.candidates import Candidate
 from kettle.authoring.export.checks import Unfit, verify
 from kettle.authoring.export.folder import module_name, write_folder
 from kettle.authoring.export.record import Verified
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.executor.base import Executor, Progress
 
 _MOST_TRIED = 3  # each costs a stock build

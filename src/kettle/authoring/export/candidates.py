@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from kettle.errors import UsageError
+from kettle.common.errors import UsageError
 from kettle.problems.source import clean_solution
 from kettle.records.events import EpisodeEnded, EpisodeStarted, ToolFinished
 from kettle.records.result import Result

@@ -9,10 +9,10 @@ from kettle.authoring.export.candidates import Candidate
 from kettle.authoring.export.checks import Checked
 from kettle.authoring.export.record import Speed, Verified
 from kettle.authoring.rendering import render
-from kettle.cache_dir import default_cache_dir
+from kettle.common.cache_dir import default_cache_dir
+from kettle.common.units import microseconds
 from kettle.problems.files import copy_file, declared_files
 from kettle.records.result import Result
-from kettle.report.units import microseconds
 
 RECORD_FILE = "verified.json"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kettle.build.lexer import Token, directive_tokens, tokenize
+from kettle.compiler.cxx.lexer import Token, directive_tokens, tokenize
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from kettle.build.lexer import Token
+from kettle.compiler.cxx.lexer import Token
 from kettle.problems.syntax import last_name
 from kettle.tools.static_check.aliases import Aliases
 from kettle.tools.static_check.finding import Finding

@@ -1,0 +1,378 @@
+"""The messages between a judge and a worker. The judge trusts none that a worker sends."""
+
+from functools import cache
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, TypeAdapter
+
+from kettle.compiler.request import BuildRequest
+from kettle.records.base import Record
+from kettle.records.job import Precision
+from kettle.records.roofline import Ceilings
+from kettle.wire.tree import Name, Tree
+
+POISON_BYTE = 0xFF  # NaN in every float type, and -1 in every signed integer
+# From this many bytes of inputs and outputs, memory goes back to the device between calls.
+LARGE_BYTES = 3 * 2**30
+ARCHIVE = "jit.tar"
+
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+ClockName = Literal["cupti", "cuda_events", "wall_clock"]
+Microseconds = Annotated[float, Field(ge=0, le=1e12)]
+
+
+class Message(Record):
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # an input may be float("inf")
+
+
+# Requests that any worker takes. A tree's tensors are in the arena.
+
+
+class Start(Message):
+    op: Literal["start"] = "start"
+    device: str
+    world_size: int | None = None  # None: no process group. Each further rank's channel follows.
+    wrapped: bool = False  # under a profiler, which needs CUPTI for itself
+    import_folders: tuple[str, ...] = ()
+
+
+class MapArena(Message):
+    """Comes with a descriptor."""
+
+    op: Literal["map_arena"] = "map_arena"
+    nbytes: int
+    device: str
+
+
+class Load(Message):
+    op: Literal["load"] = "load"
+    role: Literal["problem", "solution"]
+    source: str
+    precision: Precision
+    size: str | None = None
+    default_tf32: bool = False  # leave PyTorch's own TF32 flags, as KernelBench does
+
+
+class Construct(Message):
+    op: Literal["construct"] = "construct"
+    arguments: Tree
+    seed: int
+    unsettled: bool = False  # parameters that start as one constant start varied instead
+
+
+class UseEvalMode(Message):
+    op: Literal["use_eval_mode"] = "use_eval_mode"
+
+
+class LoadState(Message):
+    op: Literal["load_state"] = "load_state"
+    state: Tree
+    again: bool = False  # keep the pairing that the first load found
+
+
+class Call(Message):
+    op: Literal["call"] = "call"
+    inputs: Tree
+    how: Literal["plain", "watched", "timed"]
+    random_seed: int | None = None
+    in_place: bool = False  # overwrite the last call's input tensors
+    warm: bool = False  # first call once more on the last inputs, untimed
+    hold_s: float = 0  # how long the stream may be held while the call is queued
+    list_kernels: bool = False
+    count_memory: bool = False  # reading the allocator's statistics is slow
+
+
+class PackJitFiles(Message):
+    op: Literal["pack_jit_files"] = "pack_jit_files"
+
+
+class TimeLoop(Message):
+    op: Literal["time_loop"] = "time_loop"
+    inputs: Tree
+    calls: int
+    variable: tuple[int, ...] = ()  # the tensors whose values may change from call to call
+    classic: bool = False  # KernelBench's event timings, in place of wall clock per call
+
+
+class Repeat(Message):
+    """Keep the device busy with one call, over and over."""
+
+    op: Literal["repeat"] = "repeat"
+    inputs: Tree
+    seconds: float
+
+
+class Probe(Message):
+    """One call for a profiler or a sanitizer to watch."""
+
+    op: Literal["probe"] = "probe"
+    inputs: Tree
+    warm: bool
+
+
+class MeasureCeilings(Message):
+    op: Literal["measure_ceilings"] = "measure_ceilings"
+
+
+# Requests for a worker that has loaded a problem.
+
+
+class DrawArguments(Message):
+    op: Literal["draw_arguments"] = "draw_arguments"
+    seed: int
+
+
+class DrawInputs(Message):
+    op: Literal["draw_inputs"] = "draw_inputs"
+    seed: int
+    shape_seed: int
+    nominal: bool
+
+
+class Survey(Message):
+    op: Literal["survey"] = "survey"
+    inputs: Tree
+
+
+class ExportState(Message):
+    op: Literal["export_state"] = "export_state"
+
+
+class ChangeParameters(Message):
+    op: Literal["change_parameters"] = "change_parameters"
+    seed: int
+
+
+class ComputeTruth(Message):
+    op: Literal["compute_truth"] = "compute_truth"
+    inputs: Tree
+    random_seed: int | None
+    of_last_call: bool  # else of the next
+
+
+class Rewind(Message):
+    """Undo what the last call did to a module with state."""
+
+    op: Literal["rewind"] = "rewind"
+
+
+class ComputeStray(Message):
+    op: Literal["compute_stray"] = "compute_stray"
+    inputs: Tree
+    random_seed: int | None
+    seed: int
+
+
+class Compile(Message):
+    op: Literal["compile"] = "compile"
+    inputs: Tree
+
+
+# The judge's answer to `BuildWanted` and to `JitStarted`.
+
+
+class BuildFinished(Message):
+    op: Literal["build_finished"] = "build_finished"
+    error: str | None = None
+    module_name: str = ""  # the library comes as a descriptor
+
+
+class Proceed(Message):
+    op: Literal["proceed"] = "proceed"
+
+
+Request = Annotated[
+    Start
+    | MapArena
+    | Load
+    | Construct
+    | UseEvalMode
+    | LoadState
+    | Call
+    | TimeLoop
+    | Repeat
+    | Probe
+    | MeasureCeilings
+    | PackJitFiles
+    | DrawArguments
+    | DrawInputs
+    | Survey
+    | ExportState
+    | ChangeParameters
+    | ComputeTruth
+    | ComputeStray
+    | Rewind
+    | Compile
+    | BuildFinished
+    | Proceed,
+    Field(discriminator="op"),
+]
+
+# What a worker sends while it works on a request.
+
+
+class RoomWanted(Message):
+    reply: Literal["room_wanted"] = "room_wanted"
+    nbytes: Count
+
+
+class BuildWanted(Message):
+    reply: Literal["build_wanted"] = "build_wanted"
+    request: BuildRequest
+
+
+class JitStarted(Message):
+    reply: Literal["jit_started"] = "jit_started"
+
+
+class JitFinished(Message):
+    reply: Literal["jit_finished"] = "jit_finished"
+
+
+# What ends a request.
+
+
+class Done(Message):
+    reply: Literal["done"] = "done"
+
+
+class Raised(Message):
+    reply: Literal["raised"] = "raised"
+    cause: Literal["build", "memory", "disk", "large_file", "syntax", "missing_class", "other"]
+    text: str = Field(max_length=20_000)
+    device_usable: bool = True
+
+
+class Ready(Message):
+    reply: Literal["ready"] = "ready"
+    clock: ClockName
+
+
+class Stored(Message):
+    reply: Literal["stored"] = "stored"
+    tree: Tree
+
+
+class Drawn(Message):
+    reply: Literal["drawn"] = "drawn"
+    tree: Tree
+    fixed: tuple[int, ...]  # the tensors whose values must not be varied
+    least_bytes: Count | None
+
+
+class StateLoaded(Message):
+    reply: Literal["state_loaded"] = "state_loaded"
+    unmatched: tuple[Name, ...]
+    differed: bool  # whether the copy changed any value
+
+
+class Changed(Message):
+    reply: Literal["changed"] = "changed"
+    parameters: Count
+
+
+# Counted among the operators, though it computes nothing.
+LAYOUT_COPY = "clone"
+
+
+class OperatorUse(Message):
+    calls: Count
+    elements: Count  # in the tensors that those calls were given
+
+
+class Surveyed(Message):
+    reply: Literal["surveyed"] = "surveyed"
+    operators: dict[Name, OperatorUse]
+    float_types: tuple[Name, ...]
+    dropout: bool
+    random: bool
+    repeatable: bool  # false if a second call on the same inputs gives another output
+    ordered_by_ties: bool  # topk or an unstable sort, whose order among equals is open
+    evaluating: bool = False  # its constructor left all of it in eval mode
+    operations: Count = 0
+    other_bytes: Count = 0  # of its weights and its outputs
+
+
+class Shape(Message):
+    """How a kernel was launched."""
+
+    grid: tuple[Count, Count, Count]
+    block: tuple[Count, Count, Count]
+    registers: Count  # for each thread
+    shared_bytes: Count  # for each block, static and dynamic
+    local_bytes: Count  # for each thread
+
+
+class Work(Message):
+    """All launches of one kernel in a call; on the CPU, of one operator or function."""
+
+    name: Name
+    own: bool
+    launches: Count
+    time_us: Microseconds
+    symbol: str = Field(default="", max_length=16_000)  # as in the binary; only CUPTI knows it
+    shape: Shape | None = None  # of its longest launch
+
+
+class Trace(Message):
+    operators: dict[Name, OperatorUse]
+    work: tuple[Work, ...]
+
+
+class Measurement(Message):
+    time_us: Microseconds
+    host_us: Microseconds  # spent queueing work, where that is not part of time_us
+    held: bool = False
+    launches: Count | None = None
+    work: tuple[Work, ...] = ()
+
+
+class Called(Message):
+    reply: Literal["called"] = "called"
+    outputs: Tree
+    changed_inputs: tuple[Count, ...]
+    reused_outputs: tuple[Count, ...]
+    finished_late: bool
+    peak_bytes: Count | None = None
+    trace: Trace | None = None
+    measurement: Measurement | None = None
+
+
+class Measured(Message):
+    reply: Literal["measured"] = "measured"
+    ceilings: Ceilings
+
+
+class Looped(Message):
+    reply: Literal["looped"] = "looped"
+    call_us: Microseconds
+
+
+Reply = Annotated[
+    RoomWanted
+    | BuildWanted
+    | JitStarted
+    | JitFinished
+    | Done
+    | Raised
+    | Ready
+    | Stored
+    | Drawn
+    | StateLoaded
+    | Changed
+    | Surveyed
+    | Called
+    | Measured
+    | Looped,
+    Field(discriminator="reply"),
+]
+
+
+@cache
+def requests() -> TypeAdapter[Request]:
+    return TypeAdapter(Request)
+
+
+@cache
+def replies() -> TypeAdapter[Reply]:
+    return TypeAdapter(Reply)
