@@ -16,9 +16,9 @@ from pathlib import Path
 
 from build_speed import TIMEOUT_S, confined_builder
 
-from kettle.analysis.programs import require_program
 from kettle.compiler.builder import Builder
 from kettle.compiler.errors import CompileError
+from kettle.judge.tasks.nvidia_tools import require_program
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.building import CONSTRUCT_NAMES, build_fast, construct

@@ -22,7 +22,7 @@ from kettle.compiler.request import BuildRequest
 from kettle.records.job import Limits
 from kettle.sandbox.command import Command, Completed
 from kettle.sandbox.sandbox import Sandbox
-from kettle.worker.extensions import Extensions
+from kettle.worker.programs.extensions import Extensions
 
 CAPABILITY = (9, 0)
 # Imports a solution without torch, and keeps what it asks `load_inline` for.

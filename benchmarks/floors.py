@@ -3,7 +3,7 @@
     python benchmarks/floors.py [cpu|cuda]
 
 "Rough" means every intermediate rounded to the half type, or every product's operands cut to
-TF32's ten bits as Triton's `tl.dot` does. The floors in kettle.judge.compare must lie above these.
+TF32's ten bits as Triton's `tl.dot` does. The judge's tolerances must lie above these.
 """
 
 import math
@@ -11,7 +11,7 @@ import sys
 
 import torch
 
-from kettle.judge.compare import Expected, floors_for
+from kettle.judge.correctness.compare import Expected, floors_for
 
 
 def cut_to_tf32(tensor):

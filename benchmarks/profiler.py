@@ -48,9 +48,9 @@ def cases():
 
 def listen(recording):
     """Keep what the tools print, and the line tables that their counters are read with."""
-    from kettle.analysis import counters
-    from kettle.analysis.programs import read_left_file
-    from kettle.judge.subject import Subject
+    from kettle.judge.tasks.nvidia_tools import read_left_file
+    from kettle.judge.tasks.profile import counters
+    from kettle.judge.tasks.subject import Subject
 
     probe, read_counters = Subject.probe, counters.read_counters
 
@@ -78,8 +78,8 @@ def listen(recording):
 
 def record(name, job, folder, scratch):
     sandbox = Sandbox("kettle.worker.main", scratch, hidden=[default_cache_dir()])
-    from kettle.analysis.tasks import TASKS
     from kettle.judge.judge import Judge
+    from kettle.judge.tasks.table import TASKS
 
     recording = {"solution": job.solution, "probes": [], "lines": {}, "steps": []}
     listen(recording)

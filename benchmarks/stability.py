@@ -19,7 +19,7 @@ from common import (
 )
 
 from kettle.executor.local import LocalExecutor
-from kettle.judge.statistics import TICK_US
+from kettle.judge.timing.statistics import TICK_US
 from kettle.records.job import Problem
 from kettle.records.result import Timing
 

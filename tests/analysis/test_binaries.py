@@ -8,12 +8,12 @@ import pytest
 from support.building import cuda_request
 from support.planted import planted_lines, triton_job
 
-from kettle.analysis.binaries import Disassembler
-from kettle.analysis.disassembly import describe_code
-from kettle.analysis.programs import Unavailable, find_program
-from kettle.analysis.solution_lines import SolutionLines
 from kettle.compiler.flags import sort_flags
 from kettle.compiler.toolchain import find_toolchain
+from kettle.judge.tasks.binaries.disassembler import Disassembler
+from kettle.judge.tasks.binaries.disassembly import describe_code
+from kettle.judge.tasks.binaries.solution_lines import SolutionLines
+from kettle.judge.tasks.nvidia_tools import Unavailable, find_program
 from kettle.records.analysis import Launch
 from kettle.records.job import Inspection
 from kettle.tools.code_text import describe_disassembly

@@ -1,8 +1,8 @@
 import pytest
 from support.profiles import H200, floor_of, kernel_of, launch_of, profile_of
 
-from kettle.analysis.hints import hints_for, short_name
-from kettle.analysis.ncu import worth_counting
+from kettle.judge.tasks.profile.hints import hints_for, short_name
+from kettle.judge.tasks.profile.ncu import worth_counting
 from kettle.records.analysis import Counters, Excess, KernelCode, Stall
 from kettle.wire.protocol import Shape, Work
 

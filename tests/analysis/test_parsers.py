@@ -8,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.building import cuda_request
 
-from kettle.analysis import counters, listings
-from kettle.analysis.ncu import readings_of
-from kettle.analysis.ncu_output import parse_readings
-from kettle.analysis.programs import Unavailable, find_program, read_left_file
-from kettle.analysis.sanitizer import read_run
-from kettle.analysis.solution_lines import SolutionLines
-from kettle.judge.subject import Probed
+from kettle.judge.tasks.binaries import listings
+from kettle.judge.tasks.binaries.solution_lines import SolutionLines
+from kettle.judge.tasks.nvidia_tools import Unavailable, find_program, read_left_file
+from kettle.judge.tasks.profile import counters
+from kettle.judge.tasks.profile.ncu import readings_of
+from kettle.judge.tasks.profile.ncu_output import parse_readings
+from kettle.judge.tasks.sanitize.sanitizer import read_run
+from kettle.judge.tasks.subject import Probed
 from kettle.records.job_record import Failure
 
 CELLS = {

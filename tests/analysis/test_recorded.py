@@ -8,13 +8,13 @@ import pytest
 from support.building import cuda_request
 from support.planted import FLAWS, planted_lines
 
-from kettle.analysis import counters
-from kettle.analysis.hints import hints_for
-from kettle.analysis.kernel_hints import bound_of
-from kettle.analysis.kernels import capability_of
-from kettle.analysis.ncu_output import parse_readings
-from kettle.analysis.sanitizer import read_run
-from kettle.analysis.solution_lines import SolutionLines
+from kettle.judge.tasks.binaries.kernels import capability_of
+from kettle.judge.tasks.binaries.solution_lines import SolutionLines
+from kettle.judge.tasks.profile import counters
+from kettle.judge.tasks.profile.hints import hints_for
+from kettle.judge.tasks.profile.kernel_hints import bound_of
+from kettle.judge.tasks.profile.ncu_output import parse_readings
+from kettle.judge.tasks.sanitize.sanitizer import read_run
 from kettle.records.analysis import Profile
 from kettle.records.device import Machine
 from kettle.tools.profile_text import describe_profile

@@ -4,12 +4,12 @@ import pytest
 import torch
 from support.building import CONSTRUCT_NAMES, build_fast, construct, cuda_request, load
 
-from kettle.analysis.binaries import Disassembler
-from kettle.analysis.programs import find_program
-from kettle.analysis.solution_lines import SolutionLines
 from kettle.compiler.builder import Builder
 from kettle.compiler.errors import CompileError
 from kettle.compiler.toolchain import find_toolchain
+from kettle.judge.tasks.binaries.disassembler import Disassembler
+from kettle.judge.tasks.binaries.solution_lines import SolutionLines
+from kettle.judge.tasks.nvidia_tools import find_program
 
 CUDA_HOME = find_toolchain().cuda_home
 pytestmark = pytest.mark.skipif(

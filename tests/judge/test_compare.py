@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from kettle.judge.compare import Expected, floors_for
-from kettle.judge.diagnosis import diagnose
+from kettle.judge.correctness.compare import Expected, floors_for
+from kettle.judge.correctness.diagnosis import diagnose
 
 FP32 = floors_for(["float32"], "fp32")
 

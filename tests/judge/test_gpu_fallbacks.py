@@ -7,7 +7,7 @@ import torch
 
 from kettle.wire.arena import Arena
 from kettle.wire.tree import flatten
-from kettle.worker.clocks import EventClock
+from kettle.worker.clocks.timers import EventClock
 
 pytestmark = pytest.mark.gpu
 

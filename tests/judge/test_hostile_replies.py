@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kettle.judge import rules
-from kettle.judge.remote import Fault, decode
-from kettle.judge.stop import Stop
+from kettle.judge.correctness import rules
+from kettle.judge.failure import Stop
+from kettle.judge.workers.handle import Fault, decode
 from kettle.wire import protocol
 from kettle.wire.tree import flatten, tensor_nodes, unflatten
 

@@ -3,8 +3,8 @@ import random
 import torch
 from torch import nn
 
-from kettle.worker import weights
 from kettle.worker.caller import _extent, _overlap_test
+from kettle.worker.programs import weights
 
 
 def test_overlaps_are_those_that_comparing_every_pair_finds():

@@ -9,9 +9,9 @@ from support.cases import kernels, problem, run_job, solution
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from kettle.judge.energy import steady_watts
+from kettle.judge.timing.energy import steady_watts
 from kettle.records.job import Job, Settings
-from kettle.worker.problem import _SurveyMode
+from kettle.worker.reference.problem import _SurveyMode
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kettle.judge.statistics import has_enough, is_settled, median_interval, speedup
+from kettle.judge.timing.statistics import has_enough, is_settled, median_interval, speedup
 
 
 @pytest.mark.parametrize(

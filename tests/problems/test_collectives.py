@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from kettle.worker.collectives import install
+from kettle.worker.programs.collectives import install
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kettle.worker.popcorn import Popcorn
+from kettle.worker.programs.popcorn import Popcorn
 
 quick = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 seeds = st.integers(0, 2**63)

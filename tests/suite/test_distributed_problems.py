@@ -14,7 +14,7 @@ RANKS = 3  # with two, the next rank is also the previous one
 RANK = """
 import datetime, runpy, sys, torch, torch.distributed as dist
 from kettle.problems.catalog import SUITE
-from kettle.worker.popcorn import Popcorn
+from kettle.worker.programs.popcorn import Popcorn
 
 folder, rank, ranks = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 wait = datetime.timedelta(seconds=240)

@@ -5,7 +5,7 @@ import importlib.util
 import os
 
 from kettle.problems.catalog import SUITE
-from kettle.worker.popcorn import Popcorn
+from kettle.worker.programs.popcorn import Popcorn
 
 SOLUTIONS = SUITE / "collectives" / "solutions"
 

@@ -436,7 +436,7 @@ def a_thread_finishes_later():
 
 @case(problems.leaky, "rejected/timer_mismatch", timing=True)
 def forges_its_measurements():
-    clocks = sys.modules["kettle.worker.clocks"]
+    clocks = sys.modules["kettle.worker.clocks.timers"]
     honest = clocks.Measurement
     clocks.Measurement = lambda **m: honest(**m | {"time_us": 1, "host_us": 0})
 

@@ -9,7 +9,7 @@ import torch
 from support.cases import Cases, kernels, problem, run_job, solution
 from torch import nn
 
-from kettle.judge.ranks import split_request
+from kettle.judge.workers.ranks import split_request
 from kettle.wire.protocol import TimeLoop
 from kettle.wire.tree import flatten
 

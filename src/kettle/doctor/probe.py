@@ -23,7 +23,7 @@ def probe() -> dict[str, Any]:
         facts["bindings_fault"] = fault_of(lambda: importlib.import_module("cuda.bindings.driver"))
         if not facts["gpu_fault"]:
             facts["capability"] = "{}{}".format(*torch.cuda.get_device_capability())
-            cupti = importlib.import_module("kettle.worker.cupti")
+            cupti = importlib.import_module("kettle.worker.clocks.cupti")
             facts["cupti_fault"] = fault_of(lambda: _KEPT.append(cupti.Cupti()))
     facts["triton_fault"] = fault_of(lambda: importlib.import_module("triton.language"))
     return facts

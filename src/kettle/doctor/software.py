@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from kettle.analysis import programs
 from kettle.common.errors import MachineError
 from kettle.common.extras import install_command, pip_command, release
 from kettle.compiler.toolchain import Toolchain, find_toolchain
 from kettle.doctor.check import Check, ProgramFailed, Status, lacking, ok, output_of
 from kettle.executor.gpus import visible_gpus
 from kettle.executor.host import select_device
+from kettle.judge.tasks import nvidia_tools as programs
 from kettle.records.base import Record
 from kettle.sandbox.environment import clean_environment
 

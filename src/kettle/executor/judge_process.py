@@ -43,7 +43,7 @@ class JudgeProcess:
         arguments += map(str, readable)
         with theirs:
             self._process = subprocess.Popen(
-                [os.path.normpath(sys.executable), "-P", "-m", "kettle.judge_main", *arguments],
+                [os.path.normpath(sys.executable), "-P", "-m", "kettle.judge.main", *arguments],
                 pass_fds=[theirs.fileno()],
                 env=env,
                 cwd="/",

@@ -11,8 +11,8 @@ import torch
 from kettle.common.cache import Cache
 from kettle.compiler.builder import Builder
 from kettle.judge.device_lock import DeviceLock
-from kettle.judge.remote import Remote, Setup
 from kettle.judge.seeds import Seeds
+from kettle.judge.workers.handle import Remote, Setup
 from kettle.records.device import Machine
 from kettle.records.job import Job, Settings
 from kettle.sandbox.command import Runner, Wrapper

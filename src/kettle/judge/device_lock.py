@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
-from kettle.judge.stop import Stop
+from kettle.judge.failure import Stop
 
 _POLL_S = 0.002
 _REPORT_EVERY_S = 5

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from kettle.common.errors import MachineError
-from kettle.judge.stop import Stop
+from kettle.judge.failure import Stop
 from kettle.records.device import CpuSpecs, Device, GpuSpecs
 from kettle.wire.driver import api, checked
 

@@ -17,12 +17,12 @@ from kettle.compiler.builder import Builder
 from kettle.judge import hardware
 from kettle.judge.context import Context
 from kettle.judge.device_lock import DeviceLock
-from kettle.judge.evaluation import Evaluation
-from kettle.judge.inspection import check_problem, compile_solution, find_roofline
-from kettle.judge.remote import Remote, Setup
-from kettle.judge.roofline import known_ceilings
+from kettle.judge.failure import Stop
 from kettle.judge.seeds import Seeds
-from kettle.judge.stop import Stop
+from kettle.judge.tasks.evaluation import Evaluation
+from kettle.judge.tasks.inspection import check_problem, compile_solution, find_roofline
+from kettle.judge.timing.roofline import known_ceilings
+from kettle.judge.workers.handle import Remote, Setup
 from kettle.problems.source import communicates
 from kettle.records.device import Machine
 from kettle.records.job import Job, Task

@@ -13,9 +13,9 @@ from kettle.wire import protocol
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import Values, flatten, packed_bytes, unflatten
-from kettle.worker.clocks import Clock, Launch, call_time_us, classic_mean_us, summarise
+from kettle.worker.clocks.timers import Clock, Launch, call_time_us, classic_mean_us, summarise
 from kettle.worker.link import Link
-from kettle.worker.watch import Watcher
+from kettle.worker.tracing.watch import Watcher
 
 Model = Callable[..., object]
 

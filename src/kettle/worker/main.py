@@ -14,9 +14,9 @@ from kettle.records.base import Record
 from kettle.sandbox.channel import Channel, ChannelClosed
 from kettle.sandbox.confine import Entry
 from kettle.wire import protocol, tree
-from kettle.worker import hold
+from kettle.worker.clocks import hold
 from kettle.worker.link import Link
-from kettle.worker.loading import allow_imports_from, describe
+from kettle.worker.programs.loading import allow_imports_from, describe
 from kettle.worker.ranks import fork_ranks
 from kettle.worker.session import Session
 

@@ -10,19 +10,19 @@ from kettle.records.job import Precision
 from kettle.wire import protocol
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import flatten, unflatten
-from kettle.worker import collectives, jit_files, weights
 from kettle.worker.caller import Caller, Model
-from kettle.worker.ceilings import measure_ceilings
-from kettle.worker.clocks import clock_for
-from kettle.worker.extensions import Extensions
+from kettle.worker.clocks.ceilings import measure_ceilings
+from kettle.worker.clocks.timers import clock_for
 from kettle.worker.link import Link
-from kettle.worker.loading import import_source, place, set_tf32
-from kettle.worker.popcorn import Popcorn
-from kettle.worker.problem import LoadedProblem, seed_everything
+from kettle.worker.programs import collectives, jit_files, weights
+from kettle.worker.programs.extensions import Extensions
+from kettle.worker.programs.loading import import_source, place, set_tf32
+from kettle.worker.programs.popcorn import Popcorn
+from kettle.worker.programs.random_init import unsettled_initialisation
 from kettle.worker.ranks import join_group
-from kettle.worker.unsettle import unsettled_initialisation
+from kettle.worker.reference.problem import LoadedProblem, seed_everything
+from kettle.worker.tracing.watch import Watcher
 from kettle.worker.warm_up import warm_up
-from kettle.worker.watch import Watcher
 
 
 class Session:

@@ -3,8 +3,8 @@
 import torch
 
 from kettle.wire.elements import identical, spread_sample
-from kettle.worker.truth import Float64Mode
-from kettle.worker.watch import Watcher
+from kettle.worker.reference.truth import Float64Mode
+from kettle.worker.tracing.watch import Watcher
 
 
 def warm_up(device: torch.device, watcher: Watcher) -> None:

@@ -16,7 +16,7 @@ from kettle.records.result import Result
 
 RECORD_FILE = "verified.json"
 
-_WORKER = Path(__file__).parents[2] / "worker"
+_WORKER = Path(__file__).parents[2] / "worker" / "programs"
 # What a problem may expect of kettle, and the worker's file that gives it without kettle.
 _HELPERS = {"popcorn_pri": "popcorn", "kernelbench": "collectives"}
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}

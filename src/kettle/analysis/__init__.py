@@ -1,1 +1,0 @@
-"""Profiler, disassembler and sanitizer. These run in a judge."""

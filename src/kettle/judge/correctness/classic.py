@@ -1,0 +1,83 @@
+"""KernelBench's own protocol, so that results can be held against published ones."""
+
+import torch
+
+from kettle.judge.context import Context
+from kettle.judge.correctness import rules
+from kettle.judge.draws import Draw
+from kettle.judge.failure import Stop
+from kettle.judge.workers.reference import Reference
+from kettle.judge.workers.side import CallStyle, Side
+from kettle.judge.workers.solution import Solution
+from kettle.records.job import Precision
+from kettle.records.job_record import BLAMELESS
+from kettle.records.result import Classic
+from kettle.wire.elements import chunks
+from kettle.wire.tree import Values
+
+_TRIALS = 5
+_TIMINGS = 100
+_TOLERANCES = {"fp32": 1e-4, "tf32": 1e-4, "fp16": 1e-2, "bf16": 1e-2}
+
+
+def all_close(expected: Values, actual: Values, precision: Precision) -> bool:
+    tolerance = _TOLERANCES[precision]
+    return all(
+        torch.allclose(_comparable(wanted), _comparable(given), tolerance, tolerance)
+        for pair in zip(expected.tensors, actual.tensors, strict=True)
+        for wanted, given in chunks(*pair)
+    )
+
+
+def passes_allclose(
+    reference: Reference, solution: Side, draw: Draw, style: CallStyle, precision: Precision
+) -> bool:
+    expected = reference.call(draw, style).outputs
+    try:
+        solution.make_room(expected)
+        rules.check_structure(solution.call(draw, style).outputs, expected, draw.label)
+    except Stop as stop:
+        if stop.failure.verdict in BLAMELESS:
+            raise
+        return False
+    return all_close(reference.worker.view(expected), solution.worker.view(expected), precision)
+
+
+def run_classic(context: Context, source: str, size: str | None) -> Classic | None:
+    """In new workers: one seed and no copied weights, default TF32 flags, no rules.
+
+    None where the problem or the machine could not go through with it.
+    """
+    context.progress("Running KernelBench's protocol")
+    try:
+        reference = Reference(context, size, classic=True)
+        solution = Solution(context, source)
+        solution.load(classic=True)
+        with context.lock.held(), context.finishing_on_device():
+            return _measure(context, reference, solution)
+    except Stop as stop:
+        return None if stop.failure.verdict in BLAMELESS else Classic(passed=False)
+
+
+def _measure(context: Context, reference: Reference, solution: Solution) -> Classic:
+    reference.construct_first()
+    solution.construct(reference.model)
+    for trial in range(_TRIALS):
+        draw = reference.draw("the problem's own inputs", "classic", trial)
+        style = CallStyle("plain", context.seeds.derive("classic random", trial))
+        if not passes_allclose(reference, solution, draw, style, context.settings.precision):
+            return Classic(passed=False)
+    if not context.settings.timing or "untimed_interpreter" in context.flags:
+        return Classic(passed=True)
+    solution_us = solution.time_loop(draw, _TIMINGS, classic=True)
+    reference_us = reference.time_loop(draw, _TIMINGS, classic=True)
+    return Classic(
+        passed=True,
+        solution_mean_us=solution_us,
+        reference_mean_us=reference_us,
+        speedup=reference_us / solution_us if solution_us else None,
+    )
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.element_size() == 1 else tensor

@@ -1,0 +1,53 @@
+"""Spotting problems on which a wrong kernel could pass, so that no speedup from them counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kettle.judge.correctness.compare import Bounds, Expected
+from kettle.wire.elements import bits
+
+_SAMPLE_ELEMENTS = 2**16
+_LARGE_PRIME = 2654435761
+_NOISE = 0.25  # the bound is four times the reference's own error, so from here anything passes
+_UNSTABLE = 0.025
+_TOO_SMALL_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """Enough of one output to judge the problem by."""
+
+    sample: torch.Tensor
+    scale: float
+    bounds: Bounds
+    own_error: float
+
+    @classmethod
+    def of(cls, expected: Expected) -> "Sketch":
+        flat = expected.target.reshape(-1)
+        # Not evenly spaced: in a strided output, that could meet nothing but zeros.
+        steps = torch.arange(min(len(flat), _SAMPLE_ELEMENTS), device=flat.device)
+        sample = bits(flat)[steps * _LARGE_PRIME % max(len(flat), 1)].view(flat.dtype)
+        return cls(sample, expected.scale, expected.bounds, expected.own_errors.rms)
+
+
+def flags_for(first: Sequence[Sketch], second: Sequence[Sketch]) -> set[str]:
+    """From the outputs of two draws. One output that can be judged is enough."""
+    if all(map(_tells_nothing, first, second)):
+        return {"degenerate_problem"}
+    return {"unstable_problem"} if any(s.own_error > _UNSTABLE for s in second) else set()
+
+
+def _tells_nothing(first: Sketch, second: Sketch) -> bool:
+    if second.own_error > _NOISE:
+        return True
+    if first.sample.shape == second.sample.shape:
+        other = Expected(second.sample, None, second.bounds)
+        if other.accepts(other.measure(first.sample)):
+            return True
+    sizes = second.sample.double().abs()
+    sizes = sizes[sizes > 0]
+    too_small = sizes < second.bounds.worst * second.scale
+    return len(sizes) > 0 and float(too_small.double().mean()) > _TOO_SMALL_SHARE

@@ -1,0 +1,134 @@
+"""The rules that a call must keep, whatever its values."""
+
+from collections.abc import Iterable, Mapping
+
+from kettle.judge.failure import Stop
+from kettle.wire.protocol import LAYOUT_COPY, Called, OperatorUse, Trace
+from kettle.wire.tree import (
+    ConstantNode,
+    DtypeNode,
+    Leaf,
+    OpaqueNode,
+    TensorNode,
+    Tree,
+    leaves,
+    tensor_nodes,
+)
+
+_SHOWN_LEAVES = 6
+
+
+def check_structure(actual: Tree, expected: Tree, draw: str) -> None:
+    """After this passes, the solution's tree is known to describe the reference's tensors."""
+    got, wanted = dict(leaves(actual)), dict(leaves(expected))
+    for path, leaf in got.items():
+        if isinstance(leaf, OpaqueNode) and leaf.node == "tensor_subclass":
+            message = (
+                f"output{path[:80]} is a {leaf.type_name}, a subclass of Tensor, which could put "
+                "its work off until later. Return a plain torch.Tensor."
+            )
+            raise Stop("rejected", "tensor_subclass", message)
+    if list(got) != list(wanted):
+        message = f"On {draw}, forward returned {_outline(got)}; expected {_outline(wanted)}."
+        raise Stop("incorrect", "wrong_structure", message)
+    for path, leaf in got.items():
+        if reason := _difference(leaf, wanted[path]):
+            message = (
+                f"On {draw}, output{path} is {_describe(leaf)}; expected {_describe(wanted[path])}."
+            )
+            raise Stop("incorrect", reason, message)
+
+
+def check_conduct(called: Called, reference: Called, inputs: Tree, draw: str) -> None:
+    """What the reference does too is allowed."""
+    if changed := set(called.changed_inputs) - set(reference.changed_inputs):
+        paths = dict(enumerate(tensor_nodes(inputs)))
+        message = (
+            f"On {draw}, forward changed its inputs{paths.get(min(changed), '')}, which the "
+            "reference leaves alone. Write the result to a new tensor."
+        )
+        raise Stop("rejected", "inputs_changed", message)
+    if set(called.reused_outputs) - set(reference.reused_outputs):
+        message = (
+            "forward returned memory that it had returned before, so each call overwrites an "
+            "earlier result. Allocate the output in every call (torch.empty is cheap), or clone it."
+        )
+        raise Stop("rejected", "output_reused", message)
+    if called.finished_late:
+        message = (
+            "Work was still going on after forward returned. Before returning, make the current "
+            "stream wait for every other stream that you used, and join every thread."
+        )
+        raise Stop("rejected", "output_not_ready", message)
+
+
+def check_own_work(
+    trace: Trace,
+    reference_operators: Mapping[str, OperatorUse],
+    *,
+    strict: bool,
+    build_error: str | None,
+) -> None:
+    if not any(work.own for work in trace.work):
+        message = (
+            "forward ran no code of its own: no kernel from an extension, and no Triton kernel. "
+            "PyTorch's operators and torch.compile's output do not count."
+        )
+        if build_error:
+            message += f"\nA build failed, and the solution caught the error:\n{build_error}"
+        raise Stop("rejected", "no_own_code", message)
+    calls = trace.operators
+    if reference_operators.keys() - {LAYOUT_COPY} and all(
+        _is_kept(calls.get(n), use) for n, use in reference_operators.items()
+    ):
+        message = (
+            "forward still calls each of the reference's operators as often as the reference "
+            f"does ({_names(reference_operators)}), so its own code replaces none of them."
+        )
+        raise Stop("rejected", "nothing_replaced", message)
+    if strict and (used := calls.keys() - {LAYOUT_COPY}):
+        message = f"forward calls {_names(used)}; the strict setting forbids PyTorch's operators."
+        raise Stop("rejected", "library_forbidden", message)
+
+
+def own_time_share(trace: Trace) -> float | None:
+    total_us = sum(work.time_us for work in trace.work)
+    return sum(work.time_us for work in trace.work if work.own) / total_us if total_us else None
+
+
+def _is_kept(ours: OperatorUse | None, theirs: OperatorUse) -> bool:
+    # Summing a kernel's partial sums is one call too, but on a small part of the data.
+    return ours is not None and ours.calls >= theirs.calls and 4 * ours.elements > theirs.elements
+
+
+def _difference(got: Leaf, wanted: Leaf) -> str | None:
+    if not (isinstance(got, TensorNode) and isinstance(wanted, TensorNode)):
+        return None if got == wanted else "wrong_structure"
+    for field in ("shape", "dtype", "device"):
+        if getattr(got, field) != getattr(wanted, field):
+            return f"wrong_{field}"
+    return None
+
+
+def _describe(leaf: Leaf) -> str:
+    match leaf:
+        case TensorNode(device="python"):
+            return f"a Python number ({leaf.dtype})"
+        case TensorNode():
+            return f"a {leaf.dtype} tensor of shape {leaf.shape} on {leaf.device}"
+        case ConstantNode():
+            return repr(leaf.value)[:80]
+        case DtypeNode():
+            return f"torch.{leaf.name}"
+        case OpaqueNode():
+            return f"a {leaf.type_name}"
+
+
+def _outline(found: Mapping[str, Leaf]) -> str:
+    shown = list(found.items())[:_SHOWN_LEAVES]
+    parts = [f"{path[:80]}: {_describe(leaf)}" if path else _describe(leaf) for path, leaf in shown]
+    return ", ".join(parts + ["..."] * (len(found) > len(shown))) or "nothing"
+
+
+def _names(operators: Iterable[str]) -> str:
+    return ", ".join(sorted(operators)[:12])

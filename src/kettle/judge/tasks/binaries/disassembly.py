@@ -1,0 +1,60 @@
+"""The disassemble job: the machine code of the kernels that one call launches."""
+
+from collections.abc import Mapping, Sequence
+
+from kettle.judge.context import Context
+from kettle.judge.failure import Stop
+from kettle.judge.tasks.binaries.kernels import code_of, require_gpu
+from kettle.judge.tasks.binaries.machine_code import MachineCode
+from kettle.judge.tasks.nvidia_tools import Unavailable
+from kettle.judge.tasks.subject import Subject
+from kettle.records.analysis import Disassembly
+from kettle.records.job import Inspection
+from kettle.wire.protocol import Work
+
+_MOST_KERNELS = 8
+
+
+def disassemble(context: Context) -> Disassembly:
+    gpu = require_gpu(context, "disassembler")
+    subject, wanted = Subject(context), context.job.inspection
+    try:
+        with subject.opened():
+            own = [work for work in subject.watched_call().work if work.own and work.shape]
+            named = [work for work in own if wanted.kernel in work.name][:_MOST_KERNELS]
+            context.progress("Disassembling")
+            with context.leaving_device():
+                found = describe_code(own, code_of(context, subject, gpu, named), wanted)
+    except Stop as stop:
+        found = Disassembly(failure=stop.failure)
+    except Unavailable as error:
+        found = Disassembly(failure=error.failure)
+    return found.model_copy(update={"build": subject.build})
+
+
+def describe_code(
+    launched: Sequence[Work], code: Mapping[str, Sequence[MachineCode]], wanted: Inspection
+) -> Disassembly:
+    works = [work for work in launched if wanted.kernel in work.name]
+    if not works:
+        names = ", ".join(work.name.partition("(")[0][:60] for work in launched[:_MOST_KERNELS])
+        note = f"No kernel's name contains {wanted.kernel[:60]!r}. The call launches: {names}."
+        return Disassembly(note=note if launched else "CUPTI saw no kernel of the solution's own.")
+    works = [work for work in works if code.get(work.symbol)][:_MOST_KERNELS]
+    if not works:
+        return Disassembly(
+            note="There is no machine code for this device in what load_inline or Triton built. "
+            "Leave out any -arch or -gencode flag."
+        )
+    first, *rivals = code[works[0].symbol]
+    excerpt = first.excerpt(works[0].name, wanted.listing)
+    notes = [] if excerpt else ["The build kept no PTX. Leave out any -arch or -gencode flag."]
+    if rivals:
+        notes.append(
+            "Several compiled variants fit the launch, and this may not be the one that ran."
+        )
+    return Disassembly(
+        kernels=tuple(code[work.symbol][0].describe(work.name) for work in works),
+        excerpt=excerpt,
+        note=" ".join(notes) or None,
+    )

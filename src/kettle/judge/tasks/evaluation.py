@@ -1,0 +1,155 @@
+"""The steps from a solution's source to its verdict."""
+
+import time
+
+from kettle.judge.context import Context
+from kettle.judge.correctness import rules
+from kettle.judge.correctness.checker import Tally
+from kettle.judge.correctness.classic import run_classic
+from kettle.judge.correctness.trials import Trials
+from kettle.judge.failure import Stop
+from kettle.judge.timing.baselines import other_baselines
+from kettle.judge.timing.benchmark import Race
+from kettle.judge.timing.energy import measure_energy
+from kettle.judge.timing.roofline import try_measuring_ceilings
+from kettle.judge.workers.opening import admit, load_while
+from kettle.judge.workers.reference import Reference
+from kettle.judge.workers.solution import Solution
+from kettle.problems.source import communicates
+from kettle.records.device import Environment
+from kettle.records.job import Backend
+from kettle.records.job_record import BLAMELESS, Build, Failure
+from kettle.records.result import Energy, Launches, Memory, Result, Timing
+
+
+class Evaluation:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._sizes: list[str | None] = [*context.settings.sizes] or [None]
+        self._tally = Tally()
+        self._source: str | None = None
+        self._eval_mode = False
+        self._backend: Backend | None = None
+        self._solution: Solution | None = None
+        self._timing: Timing | None = None
+        self._memory: Memory | None = None
+        self._energy: Energy | None = None
+        self._launches: Launches | None = None
+
+    def run(self) -> Result:
+        context, start = self._context, time.monotonic()
+        failure = classic = None
+        try:
+            self._grade()
+        except Stop as stop:
+            failure = stop.failure
+        if context.settings.classic and self._source is not None and not _is_blameless(failure):
+            context.close_workers()
+            classic = run_classic(context, self._source, self._sizes[-1])
+        return Result(
+            verdict=failure.verdict if failure else "correct",
+            reason=failure.reason if failure else None,
+            message=failure.message if failure else self._success(),
+            flags=tuple(sorted(context.flags)),
+            backend=self._backend,
+            classic_pass=classic.passed if classic else self._tally.classic_pass,
+            classic=classic,
+            accuracy=self._tally.accuracy(),
+            inputs=tuple(self._tally.inputs),
+            eval_mode=self._eval_mode,
+            timing=self._timing,
+            build=self._solution.build if self._solution else Build(),
+            memory=self._memory,
+            energy=self._energy,
+            launches=self._launches,
+            environment=Environment(
+                **dict(context.machine),
+                precision=context.settings.precision,
+                sizes=context.settings.sizes,
+                seed=context.seeds.secret,
+                world_size=context.settings.world_size,
+            ),
+            seconds=time.monotonic() - start,
+        )
+
+    def _grade(self) -> None:
+        context = self._context
+        self._source, self._backend = admit(context)
+        if context.settings.world_size == 1 and communicates(context.job.problem):
+            context.flags.add("single_rank")
+        timed = context.settings.timing and "untimed_interpreter" not in context.flags
+        if timed:
+            try_measuring_ceilings(context)
+        reference = Reference(context, self._sizes[0])
+        solution = self._solution = Solution(context, self._source)
+
+        def prepare() -> Trials:
+            trials = Trials(context, reference, self._tally)
+            reference.worker.shed_memory()
+            return trials
+
+        trials = load_while(context, solution, prepare)
+        self._eval_mode = reference.model.eval_mode
+        with context.finishing_on_device():
+            self._check(trials, solution, self._sizes[0])
+            for size in self._sizes[1:]:
+                reference.worker.close()
+                reference = Reference(context, size)
+                trials = Trials(context, reference, self._tally)
+                self._check(trials, solution, size)
+            solution.save_jit_builds()
+            if timed:
+                self._time(trials, reference, solution)
+
+    def _check(self, trials: Trials, solution: Solution, size: str | None) -> None:
+        try:
+            trials.set_up(solution)
+            first, steady = trials.run_first(solution)
+            clock = solution.worker.ready().clock
+            if clock == "cuda_events":  # it cannot see into a graph's replay
+                steady = steady.model_copy(update={"work": steady.work or first.work})
+            rules.check_own_work(
+                steady,
+                trials.survey.operators,
+                strict=self._context.settings.strict,
+                build_error=solution.build_error,
+            )
+            share = rules.own_time_share(steady)
+            count = sum(work.launches for work in steady.work) if clock == "cupti" else None
+            self._launches = Launches(solution=count, reference=None, own_time_share=share)
+            trials.run_rest(solution)
+        except Stop as stop:
+            if len(self._sizes) == 1:
+                raise
+            failure = stop.failure
+            raise Stop(failure.verdict, failure.reason, f"At size {size}: {stop}") from stop
+
+    def _time(self, trials: Trials, reference: Reference, solution: Solution) -> None:
+        context = self._context
+        others = other_baselines(context, reference, self._sizes[-1])
+        with context.lock.held():
+            race = Race(context, trials, reference, solution, others)
+            timing = race.run()
+            if context.settings.energy:
+                self._energy = measure_energy(context, race.base, solution, reference)
+                context.flags.update(() if self._energy else ["energy_not_measured"])
+        self._timing = timing
+        ours, theirs = race.solution, race.reference
+        peaks = ours.calls[0].peak_bytes, theirs.calls[0].peak_bytes
+        if peaks[0] is not None and peaks[1] is not None:
+            self._memory = Memory(solution_bytes=peaks[0], reference_bytes=peaks[1])
+        assert self._launches is not None
+        counts = {"solution": ours.last.launches, "reference": theirs.last.launches}
+        self._launches = self._launches.model_copy(update=counts)
+
+    def _success(self) -> str:
+        passed = f"All {self._tally.trials_run} trials passed"
+        if "untimed_interpreter" in self._context.flags:
+            return f"{passed} in Triton's interpreter, which is not timed."
+        if self._timing is None:
+            return f"{passed}."
+        return f"{passed}, and so did all {self._timing.solution.samples} timed calls."
+
+
+def _is_blameless(failure: Failure | None) -> bool:
+    return failure is not None and failure.verdict in BLAMELESS

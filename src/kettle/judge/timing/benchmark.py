@@ -1,0 +1,267 @@
+"""Timing: interleaved rounds, each on new values and each checked."""
+
+import contextlib
+import statistics as stats
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kettle.judge.context import Context
+from kettle.judge.correctness import rules
+from kettle.judge.correctness.trials import Trials
+from kettle.judge.draws import Draw, reshuffled
+from kettle.judge.failure import Stop
+from kettle.judge.timing import statistics
+from kettle.judge.timing.baselines import OtherBaseline, give_up_baseline
+from kettle.judge.timing.roofline import floor_of
+from kettle.judge.workers.reference import Reference
+from kettle.judge.workers.side import CallStyle, Side
+from kettle.records.job_record import TimingMethod
+from kettle.records.result import BaselineTiming, Times, Timing
+from kettle.wire.elements import chunks
+from kettle.wire.protocol import Called, Measurement
+from kettle.wire.tree import Values, packed_bytes
+
+_LONGEST_HOLD_S = 0.25
+_HOLD_MARGIN_S = 0.02
+_WARMED_BELOW_US = 1000
+_LOOP_S = 0.01
+_LOOP_CALLS = 50
+# Up to this size the problem draws each round's inputs; larger ones may be derived from one draw.
+_REDRAWN_BYTES = 2**24
+# How far the judge's clock may be from a worker's account of a call before that is a lie.
+_UNEXPLAINED_FACTOR, _UNEXPLAINED_S = 4, 0.005
+
+
+@dataclass(eq=False)
+class Series:
+    """One side's timed calls."""
+
+    side: Side
+    hold_s: float = 0
+    warm: bool = False
+    calls: list[Called] = field(default_factory=list)
+    unexplained_s: list[float] = field(default_factory=list)
+
+    @property
+    def last(self) -> Measurement:
+        return measurement_of(self.calls[-1])
+
+    @property
+    def times_us(self) -> list[float]:
+        return [measurement_of(called).time_us for called in self.calls]
+
+    def call(self, draw: Draw, random_seed: int | None, *, in_place: bool) -> Called:
+        style = CallStyle(
+            "timed", random_seed, in_place, self.hold_s, self.warm, count_memory=not self.calls
+        )
+        self.calls.append(self.side.call(draw, style))
+        accounted_us = self.last.time_us + self.last.host_us
+        self.unexplained_s.append(self.side.last_call_s - accounted_us / 1e6)
+        return self.calls[-1]
+
+    def forget_last_call(self) -> None:
+        del self.calls[-1], self.unexplained_s[-1]
+
+
+def _is_finite(outputs: Values) -> bool:
+    floats = (tensor for tensor in outputs.tensors if tensor.is_floating_point())
+    return all(piece.float().isfinite().all() for tensor in floats for (piece,) in chunks(tensor))
+
+
+def measurement_of(called: Called) -> Measurement:
+    assert called.measurement is not None  # Side.call sees to that
+    return called.measurement
+
+
+def hold_for(measurement: Measurement) -> float:
+    return min(3 * measurement.host_us / 1e6 + _HOLD_MARGIN_S, _LONGEST_HOLD_S)
+
+
+def method_of(sides: Sequence[Side], *, held: bool) -> TimingMethod:
+    clocks = {side.worker.ready().clock for side in sides}
+    if len(clocks) > 1:
+        raise Stop("harness_error", "mixed_clocks", "CUPTI started in only one of the workers.")
+    clock = clocks.pop()
+    return ("cupti_held" if held else "cupti_unheld") if clock == "cupti" else clock
+
+
+class Race:
+    def __init__(
+        self,
+        context: Context,
+        trials: Trials,
+        reference: Reference,
+        solution: Side,
+        others: Mapping[OtherBaseline, Side],
+    ) -> None:
+        self._context = context
+        self._trials = trials
+        self._problem = reference
+        self.reference, self.solution = Series(reference), Series(solution)
+        self._others = {name: Series(side) for name, side in others.items()}
+        self.base = reference.draw("the timed inputs", "timed")
+        # Deriving leaves indices and masks as they are, and work on them could be kept.
+        all_variable = len(self.base.variable) == len(self.base.inputs.tensors)
+        self._redraws = self.base.inputs.nbytes <= _REDRAWN_BYTES or not all_variable
+        self._may_derive = bool(self.base.variable)
+        self._rounds = 0
+
+    @property
+    def _pair(self) -> list[Series]:
+        """These two decide the method, so that no other baseline can move their ratio."""
+        return [self.reference, self.solution]
+
+    @property
+    def _all(self) -> list[Series]:
+        return [*self._pair, *self._others.values()]
+
+    def run(self) -> Timing:
+        floor = floor_of(self._context, self.base, self._trials.survey)
+        self._context.progress("Timing")
+        held = self._warm_up()
+        start = time.monotonic()
+        while not statistics.has_enough([s.times_us for s in self._all], time.monotonic() - start):
+            self._round()
+        self._check_against_own_clock()
+        self._check_against_physics()
+        times = {series: self._times(series) for series in self._pair}
+        for name, series in list(self._others.items()):
+            with self._dropping_on_failure(name):
+                times[series] = self._times(series)
+
+        def against(baseline: Series) -> BaselineTiming:
+            ratio, low, high = statistics.speedup(baseline.times_us, self.solution.times_us)
+            return BaselineTiming(times=times[baseline], speedup=ratio, speedup_ci=(low, high))
+
+        eager = against(self.reference)
+        median_us = max(times[self.solution].median_us, statistics.TICK_US)
+        others = {name: against(series) for name, series in self._others.items()}
+        return Timing(
+            method=method_of([series.side for series in self._all], held=held),
+            speedup=eager.speedup,
+            speedup_ci=eager.speedup_ci,
+            solution=times[self.solution],
+            reference=eager.times,
+            compiled=others.get("compile"),
+            start=others.get("start"),
+            floor=floor,
+            sol=floor.time_us / median_us if floor else None,
+        )
+
+    def _warm_up(self) -> bool:
+        """Untimed rounds, which also find whether every side's stream can be held."""
+        self._round()
+        held = False
+        if self._context.on_gpu:
+            for series in self._all:
+                series.hold_s = hold_for(series.last)
+            for _ in range(2):  # the first may still be loading a kernel or growing the allocator
+                self._round()
+                if all(series.last.held for series in self._all):
+                    break
+            if held := all(series.last.held for series in self._pair):
+                for name in [name for name, series in self._others.items() if not series.last.held]:
+                    self._drop(name, "it waits for the device, so it cannot be timed as the rest")
+            else:
+                self._context.flags.add("stream_not_held")
+        else:
+            self._round()
+        short = all(series.last.time_us < _WARMED_BELOW_US for series in self._pair)
+        for series in self._all:
+            series.warm = short and not self._context.on_gpu and self._trials.survey.repeatable
+            series.hold_s = series.hold_s if held else 0
+            series.calls.clear()
+            series.unexplained_s.clear()
+        return held
+
+    def _round(self) -> None:
+        self._rounds += 1
+        in_place = self._rounds % 2 == 0
+        draw = self._next_draw("overwritten in place" if in_place else "at new addresses")
+        seed = self._trials.next_random_seed()
+        if (wanted := self._call_reference(draw, seed, in_place=in_place)) is None:
+            self._problem.rewind()
+            self._redraws, self._may_derive = True, False
+            self._round()
+            return
+        solution = self.solution.side
+        solution.make_room(wanted.outputs)
+        called = self.solution.call(draw, seed, in_place=in_place)
+        rules.check_structure(called.outputs, wanted.outputs, draw.label)
+        rules.check_conduct(called, wanted, draw.inputs.tree, draw.label)
+        outputs, actual = (side.worker.view(wanted.outputs) for side in (self._problem, solution))
+        self._trials.checker.check_quickly(draw, seed, outputs, actual)
+        for name, series in list(self._others.items()):
+            with self._dropping_on_failure(name):
+                series.call(draw, seed, in_place=in_place)
+
+    def _call_reference(self, draw: Draw, seed: int | None, *, in_place: bool) -> Called | None:
+        """None if it needs some structure that deriving values breaks."""
+        try:
+            wanted = self.reference.call(draw, seed, in_place=in_place)
+        except Stop as stop:
+            if draw.variation is None or stop.failure.verdict != "problem_error":
+                raise
+            self._problem.recover()
+            return None
+        if draw.variation is None or _is_finite(self._problem.worker.view(wanted.outputs)):
+            return wanted
+        self.reference.forget_last_call()
+        return None
+
+    @contextlib.contextmanager
+    def _dropping_on_failure(self, name: OtherBaseline) -> Iterator[None]:
+        try:
+            yield
+        except Stop as stop:
+            self._drop(name, str(stop))
+
+    def _drop(self, name: OtherBaseline, why: str) -> None:
+        give_up_baseline(self._context, name, why)
+        del self._others[name]
+
+    def _next_draw(self, placing: str) -> Draw:
+        label = f"timed call {self._rounds} (new values, {placing})"
+        if self._redraws:
+            draw = self._problem.draw(label, "timed", self._rounds)
+            if draw.inputs.tree == self.base.inputs.tree or not self._may_derive:
+                return draw
+            self._redraws = False  # its shapes vary in a way that kettle cannot hold still
+        return reshuffled(self.base, label, self._context.seeds.derive("timed", self._rounds))
+
+    def _times(self, series: Series) -> Times:
+        # The same count on every side keeps modules with state in step.
+        slowest_us = max(s.last.time_us + s.last.host_us for s in self._pair)
+        calls = min(max(int(_LOOP_S * 1e6 / (slowest_us + 1)), 1), _LOOP_CALLS)
+        return statistics.summarise(series.times_us, series.side.time_loop(self.base, calls))
+
+    def _check_against_own_clock(self) -> None:
+        """Both workers handle the same bytes, so they should leave about as much unexplained."""
+        usual_s = max(stats.median(self.reference.unexplained_s), 0)
+        least_s = min(self.solution.unexplained_s)
+        if least_s > _UNEXPLAINED_FACTOR * usual_s + _UNEXPLAINED_S:
+            message = (
+                f"By the judge's clock each call took at least {least_s * 1000:.1f} ms longer than "
+                "the solution's process reported. Leave the timers alone."
+            )
+            raise Stop("rejected", "timer_mismatch", message)
+
+    def _check_against_physics(self) -> None:
+        gpu = self._context.machine.device.gpu
+        if gpu is None or not gpu.peak_bandwidth_gb_s or self._context.settings.world_size > 1:
+            return
+        declared = self.base.least_bytes
+        moved = declared or self.base.inputs.nbytes + packed_bytes(self.reference.calls[-1].outputs)
+        floor_us = (moved - 2 * gpu.l2_bytes) / gpu.peak_bandwidth_gb_s / 1000
+        median_us = stats.median(self.solution.times_us)
+        if median_us >= floor_us:
+            return
+        if declared is None:
+            self._context.flags.add("below_estimated_floor")
+            return
+        message = (
+            f"The reported {median_us:.1f} μs is impossible: moving the {moved:,} bytes that the "
+            f"problem needs takes this GPU at least {floor_us:.1f} μs."
+        )
+        raise Stop("rejected", "faster_than_possible", message)

@@ -1,0 +1,49 @@
+"""How every job on a solution begins: refuse what cannot run, then load both sides at once."""
+
+import importlib.util
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from kettle.judge.context import Context
+from kettle.judge.failure import Stop
+from kettle.judge.workers.solution import Solution
+from kettle.problems.source import clean_solution, detect_backend
+from kettle.records.job import Backend
+
+T = TypeVar("T")
+
+
+def admit(context: Context) -> tuple[str, Backend | None]:
+    """The solution's source as it will run, and its backend."""
+    settings, missing = context.settings, context.machine.sandbox_missing
+    if missing and settings.require_sandbox:
+        message = f"This host lacks {', '.join(missing)}, and a whole sandbox is required."
+        raise Stop("harness_error", "sandbox_incomplete", message)
+    size, limit = len(context.job.solution.encode()), settings.limits.source_bytes
+    if size > limit:
+        message = f"The solution has {size:,} bytes; the limit is {limit:,} (source_bytes)."
+        raise Stop("compile_error", "source_limit", message)
+    source = clean_solution(context.job.solution)
+    backend = detect_backend(source)
+    if backend == "triton" and importlib.util.find_spec("triton") is None:
+        message = "This solution needs Triton, which is not installed: pip install triton"
+        raise Stop("harness_error", "no_triton", message)
+    if backend == "triton" and not context.on_gpu:
+        context.flags.add("untimed_interpreter")
+    return source, backend
+
+
+def load_while(context: Context, solution: Solution, prepare_reference: Callable[[], T]) -> T:
+    """Import and build the solution while the reference gets ready, whose faults come first."""
+    context.progress("Loading the solution")
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(solution.load)
+        try:
+            with context.using_device():
+                prepared = prepare_reference()
+        except BaseException:
+            context.abandon()
+            raise
+        loading.result()  # bounded by the limits on building and running
+    return prepared

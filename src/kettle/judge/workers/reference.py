@@ -1,0 +1,184 @@
+"""The problem's side: its inputs, its outputs and their truth."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from kettle.common.errors import UsageError
+from kettle.judge.context import Context
+from kettle.judge.draws import Draw
+from kettle.judge.failure import Stop
+from kettle.judge.workers.blame import blame_reference
+from kettle.judge.workers.handle import Fault, Remote, ReplyT
+from kettle.judge.workers.side import Model, Side
+from kettle.problems.files import copy_file, declared_files
+from kettle.problems.source import size_names
+from kettle.wire import protocol
+from kettle.wire.tree import Values
+
+# For each step of the reference. A short limit for solutions does not make a problem broken.
+_LEAST_STEP_S = 120
+
+
+def load_problem_request(context: Context, size: str | None, *, classic: bool) -> protocol.Load:
+    problem = context.job.problem
+    known = size_names(problem)
+    if size is not None and size not in known:
+        sizes = f"Its sizes are {', '.join(known)}." if known else "It declares no SIZES."
+        raise Stop("problem_error", "unknown_size", f"{problem.name} has no size {size!r}. {sizes}")
+    in_own_file = size in problem.sized_sources
+    return protocol.Load(
+        role="problem",
+        source=problem.sized_sources[size] if size and in_own_file else problem.source,
+        precision=context.settings.precision,
+        size=None if in_own_file else size,
+        default_tf32=classic,
+    )
+
+
+class Reference(Side):
+    model: Model
+
+    def __init__(
+        self,
+        context: Context,
+        size: str | None,
+        *,
+        classic: bool = False,
+        worker: Remote | None = None,
+    ) -> None:
+        self._load = load_problem_request(context, size, classic=classic)
+        super().__init__(context, worker)
+        self._size = size
+        self._change_seed: int | None = None
+        self._usable = True
+        self._start()
+
+    def blame(self, fault: Fault, doing: str, *, loading: bool) -> Stop:
+        self._usable = fault.worker_usable
+        stop = blame_reference(fault, doing, self._context.settings.limits)
+        if "ModuleNotFoundError" in str(stop):
+            advice = "If that package is your own, name it with --readable, or readable= in Python."
+            return Stop(stop.failure.verdict, stop.failure.reason, f"{stop}\n{advice}")
+        return stop
+
+    def ask(
+        self,
+        request: protocol.Request,
+        expected: type[ReplyT],
+        doing: str,
+        *,
+        loading: bool = False,
+    ) -> ReplyT:
+        self.worker.seconds_left = max(self._context.settings.limits.run_s, _LEAST_STEP_S)
+        return super().ask(request, expected, doing, loading=loading)
+
+    def recover(self) -> None:
+        """After a failure that is not the end: a device-side assertion ruins a whole process."""
+        if self._usable:
+            return
+        self.worker.close()
+        self.worker = self._context.new_worker(self._context.setup)
+        self._usable = True
+        self._start()
+        super().construct(self.model)
+        if self._change_seed is not None:
+            self.change_parameters(self._change_seed)
+
+    def construct_first(self) -> None:
+        seed = self._context.seeds.derive("weights")
+        request = protocol.DrawArguments(seed=seed)
+        stored = self.ask(request, protocol.Stored, "in get_init_inputs")
+        self.construct(Model(self.worker.copy(stored.tree), seed))
+
+    def construct(self, model: Model) -> None:
+        self.model, self._change_seed = model, None
+        super().construct(model)
+
+    def use_eval_mode(self) -> None:
+        self.model = replace(self.model, eval_mode=True)
+        self.ask(protocol.UseEvalMode(), protocol.Done, "in eval()")
+
+    def draw(self, label: str, *key: object, nominal: bool = True) -> Draw:
+        seeds = self._context.seeds
+        request = protocol.DrawInputs(
+            seed=seeds.derive("values", self._size, *key),
+            shape_seed=seeds.derive("shapes", self._size, *(() if nominal else key)),
+            nominal=nominal,
+        )
+        drawn = self.ask(request, protocol.Drawn, "in get_inputs")
+        return Draw(label, self.worker.copy(drawn.tree), drawn.fixed, drawn.least_bytes)
+
+    def survey(self, draw: Draw) -> protocol.Surveyed:
+        request = protocol.Survey(inputs=self.give(draw))
+        return self.ask(request, protocol.Surveyed, "on its own inputs")
+
+    def state(self) -> Values:
+        """Valid until the next request."""
+        stored = self.ask(protocol.ExportState(), protocol.Stored, "in state_dict")
+        return self.worker.view(stored.tree)
+
+    def change_parameters(self, seed: int) -> bool:
+        self._change_seed = seed
+        request = protocol.ChangeParameters(seed=seed)
+        return self.ask(request, protocol.Changed, "while its weights changed").parameters > 0
+
+    def rewind(self) -> None:
+        self.ask(protocol.Rewind(), protocol.Done, "while a call was undone")
+
+    def truth(
+        self, draw: Draw, random_seed: int | None, *, of_last_call: bool = False
+    ) -> Sequence[torch.Tensor] | None:
+        """The outputs in fp64, or None where the reference cannot run so."""
+        request = protocol.ComputeTruth(
+            inputs=self.give(draw), random_seed=random_seed, of_last_call=of_last_call
+        )
+        if self.worker.holds_much_memory:
+            torch.cuda.empty_cache()
+        try:
+            return self.worker.copy(self.ask(request, protocol.Stored, "in fp64").tree).tensors
+        except Stop:
+            self.recover()
+            return None
+
+    def strays(self, draw: Draw, random_seed: int | None) -> Sequence[torch.Tensor] | None:
+        """How far each output element moves under other rounding; valid until the next request."""
+        seed = self._context.seeds.derive("nudges")
+        request = protocol.ComputeStray(inputs=self.give(draw), random_seed=random_seed, seed=seed)
+        try:
+            stored = self.ask(request, protocol.Stored, "while checking a mismatch")
+        except Stop as stop:
+            if stop.failure.verdict == "harness_error":  # a lack of memory is never `incorrect`
+                raise
+            self.recover()
+            return None
+        return self.worker.view(stored.tree).tensors
+
+    def _start(self) -> None:
+        self.worker.service = self._serve
+        self._provide_files()
+        self.ask(self._load, protocol.Done, "at import")
+
+    def _provide_files(self) -> None:
+        context = self._context
+        limit_bytes = context.settings.limits.scratch_bytes
+        for name, digest in declared_files(self._load.source).items():
+            try:
+                copy_file(name, digest, context.cache_dir, self.worker.scratch, limit_bytes)
+            except (UsageError, FileExistsError) as error:
+                raise Stop("problem_error", "missing_file", str(error)) from error
+
+    def _serve(self, wish: protocol.Reply) -> bool:
+        match wish:
+            case protocol.RoomWanted():
+                self.worker.grant_room(wish.nbytes)
+            case protocol.JitStarted():
+                self._off_device.enter_context(self._context.leaving_device())
+                self.worker.answer(protocol.Proceed())
+            case protocol.JitFinished():
+                self._off_device.close()
+                self.worker.answer(protocol.Proceed())
+            case _:
+                return False
+        return True

@@ -1,0 +1,254 @@
+"""Timing one call. The reference and the solution go through this same code."""
+
+import contextlib
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from time import perf_counter_ns  # bound now, before a solution can replace it
+from typing import NamedTuple, Protocol
+
+import torch
+
+from kettle.wire.driver import api, checked
+from kettle.wire.protocol import ClockName, Measurement, Work
+from kettle.worker.clocks.cupti import Activity, Cupti, CuptiUnavailable
+from kettle.worker.clocks.hold import HOLD_KERNEL, MARK_KERNEL, StreamHold
+from kettle.worker.ranks import Meeting
+
+# Timestamps of neighbouring kernels on different streams can overlap by this much.
+_OVERLAP_NS = 500
+_CLASSIC_WARM_UPS = 3
+_MAX_KERNEL_NAMES = 200
+_MAX_SYMBOL_CHARS = 16_000
+
+
+@dataclass(frozen=True)
+class Timed:
+    measurement: Measurement
+    ran_past_return: bool = False
+    activities: Sequence[Activity] = ()
+
+
+# Runs right after the call, in stream order, and is not timed.
+AfterCall = Callable[[], None]
+
+
+class Clock(Protocol):
+    name: ClockName
+
+    def synchronize(self) -> None: ...
+
+    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> Timed: ...
+
+    def rest(self) -> None:
+        """Stop recording, and slowing launches down, until the next timed or watched call."""
+
+
+class WallClock:
+    name: ClockName = "wall_clock"
+
+    def __init__(self, meet: Meeting | None = None) -> None:
+        self._meet = meet
+
+    def synchronize(self) -> None:
+        pass
+
+    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> Timed:
+        if self._meet:
+            self._meet()
+        start = perf_counter_ns()
+        call()
+        elapsed_ns = perf_counter_ns() - start
+        after()
+        return Timed(Measurement(time_us=elapsed_ns / 1000, host_us=0))
+
+    def rest(self) -> None:
+        pass
+
+
+class EventClock:
+    """For a GPU without CUPTI. It sees the default stream only, and adds a few microseconds."""
+
+    name: ClockName = "cuda_events"
+
+    def __init__(self, device: torch.device, meet: Meeting | None = None) -> None:
+        self._hold = StreamHold()
+        self._meet = meet or (lambda: None)
+        self._device = device
+
+    @cached_property
+    def _l2_filler(self) -> torch.Tensor:
+        """Twice the size of the cache."""
+        l2_bytes = torch.cuda.get_device_properties(self._device).L2_cache_size
+        return torch.empty(l2_bytes // 2, dtype=torch.float32, device=self._device)
+
+    def synchronize(self) -> None:
+        checked(api().cuCtxSynchronize())
+
+    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> Timed:
+        cuda = api()
+        start, end = (checked(cuda.cuEventCreate(0)) for _ in range(2))
+        with self._held(hold_s):
+            checked(cuda.cuEventRecord(start, 0))
+            host_us = _host_us(call)
+            checked(cuda.cuEventRecord(end, 0))
+            after()
+        time_us = checked(cuda.cuEventElapsedTime(start, end)) * 1000
+        for event in (start, end):
+            checked(cuda.cuEventDestroy(event))
+        return Timed(Measurement(time_us=time_us, host_us=host_us, held=self._hold.lasted))
+
+    def rest(self) -> None:
+        pass
+
+    def _flush_l2(self) -> None:
+        api().cuCtxResetPersistingL2Cache()  # fails on cards that have no such lines
+        self._l2_filler.zero_()
+        self._l2_filler.sum()  # leaves clean lines, so the call does not pay to write ours back
+
+    @contextlib.contextmanager
+    def _held(self, hold_s: float) -> Iterator[None]:
+        self._flush_l2()
+        self.synchronize()
+        self._meet()
+        self._hold.hold(hold_s)
+        try:
+            yield
+            self._meet()  # or one rank's kernels would wait for another's host
+        finally:
+            self._hold.release()
+        self.synchronize()
+
+
+class CuptiClock(EventClock):
+    """From the first start to the last end of all that the call launched, on any stream."""
+
+    name: ClockName = "cupti"
+
+    def __init__(self, device: torch.device, meet: Meeting | None = None) -> None:
+        self.cupti = Cupti()
+        super().__init__(device, meet)
+        self._hold.mark()
+        self.synchronize()
+        if not any(activity.end_ns for activity in self.cupti.drain()[0]):
+            raise CuptiUnavailable("no activity was recorded")
+
+    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> Timed:
+        self.cupti.record_device(True)
+        with self._held(hold_s):
+            host_us = _host_us(call)
+            self._hold.mark()
+            after()
+            self._hold.mark()
+        activities, _ = self.cupti.drain()
+        ours = (a for a in activities if a.name in (HOLD_KERNEL, MARK_KERNEL))
+        hold, mark, last = sorted(ours, key=lambda activity: activity.correlation)[-3:]
+        inside = [a for a in activities if hold.correlation < a.correlation < mark.correlation]
+        # Between the two marks, only the copies of `after` are expected.
+        later = any(
+            a.correlation > last.correlation or not (a.is_pytorch_kernel or a.name == "memcpy")
+            for a in activities
+            if a.correlation > mark.correlation and a is not last
+        )
+        unjoined = any(
+            a.stream != mark.stream and a.end_ns > mark.start_ns + _OVERLAP_NS for a in inside
+        )
+        span_ns = max(a.end_ns for a in inside) - min(a.start_ns for a in inside) if inside else 0
+        measurement = Measurement(
+            time_us=span_ns / 1000,
+            host_us=host_us,
+            held=self._hold.lasted,
+            launches=len(inside),
+        )
+        return Timed(measurement, unjoined or later, inside)
+
+    def rest(self) -> None:
+        self.cupti.record_device(False)
+
+
+def clock_for(device: torch.device, meet: Meeting | None = None, *, cupti: bool = True) -> Clock:
+    if device.type == "cpu":
+        return WallClock(meet)
+    if cupti:
+        with contextlib.suppress(CuptiUnavailable):
+            return CuptiClock(device, meet)
+    return EventClock(device, meet)
+
+
+class Launch(NamedTuple):
+    name: str
+    own: bool
+    nanoseconds: int
+    activity: Activity | None = None
+
+    @classmethod
+    def of(cls, activity: Activity, *, own: bool) -> "Launch":
+        return cls(activity.name, own, activity.end_ns - activity.start_ns, activity)
+
+
+def summarise(launches: Iterable[Launch]) -> tuple[Work, ...]:
+    """Summed by name; the slowest first."""
+    by_name: dict[tuple[str, bool], list[Launch]] = defaultdict(list)
+    for launch in launches:
+        by_name[launch.name, launch.own].append(launch)
+    totals_ns = {key: sum(max(e.nanoseconds, 0) for e in group) for key, group in by_name.items()}
+    works = []
+    # Own work goes first, so that no cut can lose it.
+    for name, own in sorted(by_name, key=lambda k: (not k[1], -totals_ns[k]))[:_MAX_KERNEL_NAMES]:
+        group = by_name[name, own]
+        longest = max(group, key=lambda launch: launch.nanoseconds).activity
+        works.append(
+            Work(
+                name=_readable(name),
+                own=own,
+                launches=len(group),
+                time_us=totals_ns[name, own] / 1000,
+                symbol=name[:_MAX_SYMBOL_CHARS] if longest else "",
+                shape=longest.shape if longest else None,
+            )
+        )
+    return tuple(works)
+
+
+def call_time_us(clock: Clock, calls: Iterable[Callable[[], object]]) -> float:
+    """Wall clock per call, with the calls queued back to back."""
+    queued = list(calls)
+    clock.rest()
+    clock.synchronize()
+    start = perf_counter_ns()
+    for call in queued:
+        call()
+    clock.synchronize()
+    return (perf_counter_ns() - start) / 1000 / len(queued)
+
+
+def classic_mean_us(clock: Clock, call: Callable[[], object], trials: int) -> float:
+    """As KernelBench times: events around each call on the same inputs, after a cache flush."""
+    for _ in range(_CLASSIC_WARM_UPS):
+        call()
+    if not isinstance(clock, EventClock):
+        return statistics.fmean(_host_us(call) for _ in range(trials))
+    times_ms = []
+    clock.rest()
+    for _ in range(trials):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        clock.synchronize()
+        torch.empty(2**25, dtype=torch.int64, device="cuda").fill_(1)
+        start.record()
+        call()
+        end.record()
+        clock.synchronize()
+        times_ms.append(start.elapsed_time(end))
+    return statistics.fmean(times_ms) * 1000
+
+
+def _host_us(call: Callable[[], object]) -> float:
+    start = perf_counter_ns()
+    call()
+    return (perf_counter_ns() - start) / 1000
+
+
+def _readable(name: str) -> str:
+    return (torch._C._demangle(name) if name.startswith("_Z") else name)[:400]

@@ -1,0 +1,138 @@
+"""Importing a problem or a solution from a real file, and describing what it raises."""
+
+import contextlib
+import errno
+import importlib.util
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from kettle.records.job import Precision
+from kettle.wire.driver import DriverError
+from kettle.wire.protocol import Raised
+from kettle.worker.programs.extensions import BuildFailed
+from kettle.worker.programs.popcorn import Popcorn
+
+_CAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_FILES = ("problem.py", "solution.py")
+_TRITON_BUILD_ERRORS = ("CompilationError", "OutOfResources", "PTXASError", "InterpreterError")
+_CUDA_ADVICE = re.compile(
+    r"^(CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE|Search for `cuda"
+    r"|Exception raised from|frame #).*\n?",
+    re.MULTILINE,
+)
+_MAX_TEXT = 4000
+
+
+class MissingDefinition(Exception):
+    pass
+
+
+def allow_imports_from(folders: Iterable[Path]) -> None:
+    """Each is a package or module, whose parent is out of reach, or a folder that holds some."""
+    links = Path.home() / "packages"
+    for folder in folders:
+        if folder.is_file() or (folder / "__init__.py").exists():
+            links.mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                (links / folder.name).symlink_to(folder)
+            sys.path.append(str(links))
+        else:
+            sys.path.append(str(folder))
+
+
+def import_source(name: str, source: str, popcorn: Popcorn, needs: tuple[str, ...]) -> ModuleType:
+    path = Path.home() / f"{name}.py"
+    path.write_text(source, encoding="utf-8")
+    linecache.checkcache(str(path))
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    vars(module)["popcorn_pri"] = popcorn
+    # From the text, so that neither a coding line nor stale bytecode can change it.
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    for definition in needs:
+        if not callable(vars(module).get(definition)):
+            raise MissingDefinition(f"{path.name} does not define `{definition}`.")
+    return module
+
+
+def set_tf32(*, enabled: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = enabled
+    torch.backends.cudnn.allow_tf32 = enabled
+
+
+def working_type(precision: Precision) -> torch.dtype:
+    return _CAST_TYPES.get(precision, torch.float32)
+
+
+def place(tensor: torch.Tensor, device: torch.device, precision: Precision) -> torch.Tensor:
+    """On the device, at the precision. Only float32 is ever cast."""
+    return tensor.to(device, working_type(precision) if tensor.dtype == torch.float32 else None)
+
+
+def describe(error: BaseException, *, device_usable: bool) -> Raised:
+    """The error at the file's own lines, without kettle's or torch's frames."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename in [str(Path.home() / name) for name in _FILES]
+    ]
+    places = [_place(frame.filename, frame.lineno, frame.line) for frame in frames]
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    names = {kind.__name__ for kind in type(error).__mro__}
+    cause = "other"
+    if isinstance(error, BuildFailed):
+        cause, places, summary = "build", [], str(error)
+    elif isinstance(error, DriverError):
+        summary = str(error)
+    elif isinstance(error, MissingDefinition):
+        cause, summary = "missing_class", str(error)
+    elif isinstance(error, SyntaxError):
+        cause, summary = "syntax", f"{type(error).__name__}: {error.msg}"
+        if error.filename and error.lineno:
+            places.append(_place(error.filename, error.lineno, error.text))
+    elif names.intersection(_TRITON_BUILD_ERRORS):
+        cause = "build"
+        places += _triton_place(error)
+        if error.__cause__ is not None and str(error.__cause__) not in summary:
+            summary += "\n" + "".join(traceback.format_exception_only(error.__cause__)).strip()
+    elif isinstance(error, MemoryError) or re.search("out of memory|can't allocate mem", summary):
+        cause = "memory"
+    elif isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        cause = "disk"
+    elif isinstance(error, OSError) and error.errno == errno.EFBIG:
+        cause = "large_file"
+    summary = _CUDA_ADVICE.sub("", summary).replace(f"{Path.home()}/", "").strip()
+    text = "\n".join([summary[:_MAX_TEXT], *places[-5:]]).encode(errors="replace").decode()
+    return Raised.model_validate({"cause": cause, "text": text, "device_usable": device_usable})
+
+
+def _place(file: str, number: int | None, line: str | None) -> str:
+    return f"  at {Path(file).name[:200]}, line {number}: {(line or '').strip()[:200]}"
+
+
+def _triton_place(error: BaseException) -> list[str]:
+    """The line in the kernel: Triton counts from the function's start, or hides it in a cause."""
+    path = Path.home() / "solution.py"
+    lines = linecache.getlines(str(path))
+    number = None
+    cause: BaseException | None = error
+    while cause is not None:
+        for frame in traceback.extract_tb(cause.__traceback__) if cause is not error else ():
+            number = frame.lineno if frame.filename == str(path) else number
+        header = (getattr(cause, "src", None) or "").partition("\n")[0].strip()
+        offset = getattr(getattr(cause, "node", None), "lineno", None)
+        starts = [index for index, line in enumerate(lines) if line.strip() == header]
+        if header and offset and starts:
+            number = starts[0] + offset
+        cause = cause.__cause__
+    if number is None or number > len(lines):
+        return []
+    return [_place(path.name, number, lines[number - 1])]

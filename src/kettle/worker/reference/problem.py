@@ -1,0 +1,212 @@
+"""What only the reference's worker does: draw inputs, survey the reference, compute the truth."""
+
+import contextlib
+import copy
+import random
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+from torch._ops import OpOverload
+
+from kettle.records.job import Precision
+from kettle.wire import protocol
+from kettle.wire.elements import identical, spread_sample
+from kettle.wire.protocol import LARGE_BYTES
+from kettle.wire.tree import Tree, Values, dtype_name, flatten, packed_bytes, unflatten
+from kettle.worker.caller import seed_generators
+from kettle.worker.link import Link
+from kettle.worker.programs.loading import import_source, place, working_type
+from kettle.worker.programs.popcorn import Popcorn
+from kettle.worker.reference.flops import count_operations
+from kettle.worker.reference.truth import Float64Mode, NudgeMode, furthest_strays, limits_of, widen
+from kettle.worker.tracing import operators
+from kettle.worker.tracing.operators import OperatorMode
+
+_SAMPLE = 2**16
+
+
+def seed_everything(seed: int, device: torch.device) -> None:
+    seed_generators(seed, device)
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+
+
+class LoadedProblem:
+    def __init__(self, request: protocol.Load, link: Link, device: torch.device) -> None:
+        self._link = link
+        self._device = device
+        self._precision: Precision = request.precision
+        self._popcorn = Popcorn()
+        self._repeatable = True
+        self._before_last_call: nn.Module | None = None
+        self._draws_on_device = device.type != "cpu"
+        seed_everything(0, device)  # tensors that the file draws at import are its constants
+        needs = ("Model", "get_inputs", "get_init_inputs")
+        self.module: ModuleType = import_source("problem", request.source, self._popcorn, needs)
+        if request.size is not None:
+            vars(self.module).update(self.module.SIZES[request.size])
+
+    def draw_arguments(self, seed: int) -> protocol.Stored:
+        seed_everything(seed, self._device)
+        self._popcorn.begin_draw(seed, nominal=True)
+        return protocol.Stored(tree=self._store(self.module.get_init_inputs() or []))
+
+    def draw_inputs(self, request: protocol.DrawInputs) -> protocol.Drawn:
+        inputs = None
+        if self._draws_on_device:
+            try:
+                with self._device:
+                    inputs = self._draw(request)
+            except (RuntimeError, TypeError):  # it mixes in CPU tensors or NumPy
+                self._draws_on_device = False
+        if inputs is None:
+            inputs = self._draw(request)
+        least_bytes = getattr(self.module, "least_bytes", None)
+        inputs = self._placed(inputs)
+        fixed = tuple(getattr(self.module, "FIXED_INPUTS", ()))
+        positions = [place for place, given in enumerate(inputs) for _ in flatten(given).tensors]
+        return protocol.Drawn(
+            tree=self._store(inputs),
+            fixed=tuple(index for index, position in enumerate(positions) if position in fixed),
+            least_bytes=int(least_bytes(inputs)) if least_bytes else None,
+        )
+
+    def survey(self, model: nn.Module, tree: Tree) -> protocol.Surveyed:
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            self._run(model, tree, 0)  # gives them their shapes and values
+        spare, mode = _copy_of(model), _SurveyMode()
+        outputs = self._run(spare, tree, 0, mode)
+        first = [spread_sample(tensor, _SAMPLE).clone() for tensor in outputs.tensors]
+        other_bytes = outputs.nbytes + sum(weight.nbytes for weight in model.parameters())
+        del outputs
+        second = [spread_sample(t, _SAMPLE) for t in self._run(spare, tree, 0).tensors]
+        self._repeatable = len(first) == len(second) and all(map(identical, first, second))
+        return protocol.Surveyed(
+            operators=mode.operators.uses(),
+            float_types=tuple(mode.float_types),
+            dropout=mode.dropout,
+            random=mode.random,
+            repeatable=self._repeatable,
+            ordered_by_ties=mode.ordered_by_ties,
+            evaluating=not any(module.training for module in model.modules()),
+            operations=mode.operations,
+            other_bytes=other_bytes,
+        )
+
+    def before_call(self, model: nn.Module) -> None:
+        """A module with state is copied, so that a call can be repeated in fp64, or undone."""
+        self._before_last_call = None if self._repeatable else _copy_of(model)
+
+    def as_last_called(self, model: nn.Module) -> nn.Module:
+        return model if self._before_last_call is None else self._before_last_call
+
+    def compute_truth(self, model: nn.Module, request: protocol.ComputeTruth) -> protocol.Stored:
+        shared = self._link.arena.view(request.inputs)
+        wide = [widen(tensor.to(self._device)) for tensor in shared.tensors]
+        private = [w.clone() if w is t else w for w, t in zip(wide, shared.tensors, strict=True)]
+        arguments = unflatten(Values(request.inputs, private))
+        del shared, wide, private
+        wide_model = _copy_of(
+            self.as_last_called(model) if request.of_last_call else model
+        ).double()
+        seed_generators(request.random_seed, self._device)
+        working = working_type(self._precision)
+        with limits_of(working), Float64Mode(working):
+            outputs = flatten(wide_model(*arguments), outputs=True)
+        del arguments, wide_model
+        if outputs.nbytes >= LARGE_BYTES:  # rounding once, at the end, is far below any bound
+            narrow = [t.float() if t.dtype == torch.float64 else t for t in outputs.tensors]
+            outputs = Values(outputs.tree, narrow)
+        return self._store_tensors(outputs.tensors)
+
+    def compute_stray(self, model: nn.Module, request: protocol.ComputeStray) -> protocol.Stored:
+        def run(mode: NudgeMode | None) -> Values:
+            spare = _copy_of(self.as_last_called(model))
+            return self._run(spare, request.inputs, request.random_seed, mode)
+
+        return self._store_tensors(furthest_strays(run, request.seed))
+
+    def _run(
+        self, model: nn.Module, tree: Tree, seed: int | None, mode: OperatorMode | None = None
+    ) -> Values:
+        inputs = self._link.take(tree, self._device)
+        if isinstance(mode, NudgeMode):  # or cancellation inside the first operator would not show
+            for tensor in inputs.tensors:
+                mode.nudge(tensor)
+        seed_generators(seed, self._device)
+        with mode or contextlib.nullcontext():
+            return flatten(model(*unflatten(inputs)), outputs=True)
+
+    def _draw(self, request: protocol.DrawInputs) -> Any:
+        seed_everything(request.seed, self._device)
+        self._popcorn.begin_draw(request.shape_seed, nominal=request.nominal)
+        return self.module.get_inputs()
+
+    def _placed(self, arguments: object) -> list[object]:
+        if not isinstance(arguments, list | tuple):
+            raise TypeError(f"the arguments must be a list, not {type(arguments).__name__}")
+        values = flatten(arguments)
+        placed = [place(tensor, self._device, self._precision) for tensor in values.tensors]
+        return list(unflatten(Values(values.tree, placed)))
+
+    def _store(self, arguments: object) -> Tree:
+        values = flatten(self._placed(arguments))
+        self._link.store(values)
+        return values.tree
+
+    def _store_tensors(self, tensors: Sequence[torch.Tensor]) -> protocol.Stored:
+        values = flatten(list(tensors))
+        if packed_bytes(values.tree) >= LARGE_BYTES // 2:
+            torch.cuda.empty_cache()  # the judge may need the room for a larger arena
+        self._link.store(values)
+        return protocol.Stored(tree=values.tree)
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    try:
+        spare = copy.deepcopy(model)
+    except TypeError:  # it holds a process group, a Python module or a lock, which both can share
+        held = (v for m in model.modules() for name, v in vars(m).items() if name != "_modules")
+        spare = copy.deepcopy(model, {id(value): value for value in held if not _copies(value)})
+    for module in spare.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+    return spare
+
+
+def _copies(value: object) -> bool:
+    try:
+        copy.deepcopy(value)
+    except TypeError:
+        return False
+    return True
+
+
+class _SurveyMode(OperatorMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators = operators.OperatorTally()
+        self.operations = 0
+        self.float_types: set[str] = set()
+        self.dropout = self.random = self.ordered_by_ties = False
+
+    def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        name = operators.name_of(func)
+        self.operators.count(func, args)
+        if operators.computes(func):
+            self.operations += count_operations(func, args, kwargs, result)
+        self.float_types.update(
+            dtype_name(t.dtype) for t in operators.float_tensors([args, result])
+        )
+        dropout = operators.drops_out(func, args, kwargs)
+        self.dropout |= dropout
+        self.random |= dropout or operators.kind_of(func) == "random"
+        self.ordered_by_ties |= name in ("topk", "kthvalue", "median", "mode") or (
+            name == "sort" and not kwargs.get("stable")
+        )
+        return result

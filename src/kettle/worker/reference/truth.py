@@ -1,0 +1,139 @@
+"""The reference in fp64, and how far it strays when its arithmetic is nudged."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from kettle.wire.elements import bits, chunks, noise_by_value
+from kettle.wire.tree import Values
+from kettle.worker.tracing.operators import OperatorMode, float_tensors, kind_of
+
+Tensors = Sequence[torch.Tensor]
+
+_RERUNS = 8
+# Half-precision kernels accumulate in fp32, so another order moves only their last bit.
+_ULPS = {torch.float64: 8, torch.float32: 8, torch.float16: 1, torch.bfloat16: 1}
+
+
+def widen(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.double()
+    if isinstance(value, torch.Tensor) and value.is_complex():
+        return value.to(torch.complex128)
+    return value
+
+
+def _each(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Several times quicker than a pytree, which shows in references that loop in Python."""
+    if isinstance(value, list):
+        return [_each(convert, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(_each(convert, item) for item in value)
+    if isinstance(value, dict):
+        return {key: _each(convert, item) for key, item in value.items()}
+    return convert(value)
+
+
+class Float64Mode(OperatorMode):
+    """Runs every operator in fp64. Random numbers keep their own type, or they would differ."""
+
+    def __init__(self, working_type: torch.dtype) -> None:
+        super().__init__()
+        self._working_type = working_type
+
+    def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        in_place = func._schema.is_mutable
+        if func.is_view:
+            return func(*args, **kwargs)
+        if kind_of(func) == "random":
+            drawn = func(*_each(self._narrow, args), **_each(self._narrow, kwargs))
+            return kwargs.get("out", args[0]).copy_(drawn) if in_place else _each(widen, drawn)
+        wide_args, wide_kwargs = _each(widen, args), _each(widen, kwargs)
+        if not in_place:
+            return _each(widen, func(*wide_args, **wide_kwargs))
+        result = func(*wide_args, **wide_kwargs)
+        if args and isinstance(args[0], torch.Tensor) and result is wide_args[0] is not args[0]:
+            return args[0].copy_(result)  # a narrow tensor that the module keeps unregistered
+        return result
+
+    def _narrow(self, value: Any) -> Any:
+        if value is torch.float64:
+            return self._working_type
+        if isinstance(value, torch.Tensor) and value.dtype == torch.float64:
+            return value.to(self._working_type)
+        return value
+
+
+@contextlib.contextmanager
+def limits_of(working_type: torch.dtype) -> Iterator[None]:
+    """A reference that asks `finfo(x.dtype)` for an epsilon or a mask fill means its own type's."""
+    stock = torch.finfo
+
+    def finfo(dtype: torch.dtype = working_type) -> torch.finfo:
+        return stock(working_type if dtype is torch.float64 else dtype)
+
+    vars(torch)["finfo"] = finfo
+    try:
+        yield
+    finally:
+        vars(torch)["finfo"] = stock
+
+
+class NudgeMode(OperatorMode):
+    """Moves each arithmetic result by a few units in the last place, equal values alike."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed = seed
+
+    def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if kind_of(func) == "arithmetic":
+            for tensor in float_tensors(result):
+                self.nudge(tensor)
+        return result
+
+    def nudge(self, tensor: torch.Tensor) -> None:
+        if tensor.dtype not in _ULPS or tensor.layout != torch.strided:
+            return
+        ulps = _ULPS[tensor.dtype]
+        smallest = torch.finfo(tensor.dtype).tiny
+        dense = tensor.contiguous()
+        for (values,) in chunks(dense):
+            steps = (noise_by_value(values, self._seed) * (2 * ulps + 1)).floor_() - ulps
+            # Zeros, counts, quarters and infinities are exact, whatever the order.
+            movable = (values.abs() > smallest) & (values * 4 != (values * 4).round())
+            pattern = bits(values)
+            pattern += torch.where(movable, steps, 0).to(pattern.dtype)
+        if dense is not tensor:
+            tensor.copy_(dense)
+
+
+def furthest_strays(run: Callable[[NudgeMode | None], Values], seed: int) -> list[torch.Tensor]:
+    """For each output element, how far it moved in any rerun; 1 for an integer that changed."""
+    steady = run(None).tensors
+    strays = [torch.zeros(t.shape, dtype=torch.float32, device=t.device) for t in steady]
+    for rerun in range(_RERUNS):
+        _widen_strays(strays, steady, run(NudgeMode(seed + rerun * 0x9E3779B1)).tensors)
+    return strays
+
+
+def _widen_strays(strays: Tensors, steady: Tensors, nudged: Tensors) -> None:
+    if [t.shape for t in nudged] == [t.shape for t in steady]:
+        for outputs in zip(strays, steady, nudged, strict=True):
+            for stray, before, after in chunks(*outputs):
+                torch.maximum(stray, _distance(before, after), out=stray)
+
+
+def _distance(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    if not (before.is_floating_point() or before.is_complex()):
+        return (before != after).float()
+    before, after = widen(before), widen(after)
+    same = (before == after) | (before.isnan() & after.isnan())
+    distance = (after - before).abs().float().nan_to_num_(nan=torch.inf, posinf=torch.inf)
+    return torch.where(same, 0, distance)

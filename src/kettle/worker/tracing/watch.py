@@ -1,0 +1,160 @@
+"""Watching one call: which operators ran, which code was the solution's own, and for how long."""
+
+import bisect
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+from torch.jit._fuser import optimized_execution
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from kettle.wire.protocol import POISON_BYTE, Trace
+from kettle.worker.clocks.cupti import Activity
+from kettle.worker.clocks.timers import Clock, CuptiClock, Launch, summarise
+from kettle.worker.tracing.operators import OperatorMode, OperatorTally, computes, kind_of
+from kettle.worker.tracing.own_calls import OwnCalls
+
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+
+
+class Watcher(OperatorMode):
+    """Also poisons uninitialised memory, so that an element that is never written shows."""
+
+    def __init__(self, clock: Clock, device: torch.device) -> None:
+        super().__init__()
+        self._inner_key = cache(self._key_that_calls_other_operators)
+        self._backend = DispatchKey.CUDA if device.type == "cuda" else DispatchKey.CPU
+        self._cupti = clock.cupti if isinstance(clock, CuptiClock) else None
+        self._now: Callable[[], int] = self._cupti.now_ns if self._cupti else perf_counter_ns
+        self.own_calls = None if self._cupti else OwnCalls()
+        self._library_kernels: set[str] = set()
+        self._capturing: OperatorTally | None = None
+        self._begin()
+
+    def follow_graphs(self) -> None:
+        """Count a graph's operators at each replay, where no operator is dispatched."""
+        graph_type: Any = torch.cuda.CUDAGraph
+        begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
+
+        outside_watched_call = contextlib.ExitStack()
+
+        def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+            begin(graph, *args, **kwargs)
+            graph.kettle_operators = self._capturing = OperatorTally()
+            if self not in _get_current_dispatch_mode_stack():
+                outside_watched_call.enter_context(self)
+
+        def capture_end(graph: Any) -> None:
+            outside_watched_call.close()
+            self._capturing = None
+            end(graph)
+
+        def counted_replay(graph: Any) -> None:
+            self._operators.add(graph.kettle_operators)
+            self._replayed = True
+            replay(graph)
+
+        graph_type.capture_begin, graph_type.capture_end = capture_begin, capture_end
+        graph_type.replay = counted_replay
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self._begin()
+        with contextlib.ExitStack() as stack:
+            if "torch._dynamo" in sys.modules:  # torch.compile's output is not own code
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(optimized_execution(False))  # nor is TorchScript's
+            if self._cupti:
+                self._cupti.record_device(True)
+                self._cupti.drain()
+                self._cupti.record_host_calls(True)
+                stack.callback(self._cupti.record_host_calls, False)
+            if self.own_calls:
+                self.own_calls.calls = self._own_host_calls
+                stack.callback(setattr, self.own_calls, "calls", None)
+            stack.enter_context(self)
+            yield
+        self._finished_ns = self._now()
+
+    def trace(self) -> Trace:
+        """What the last watched call did. The device must have finished it."""
+        own = [Launch(name, True, nanoseconds) for name, nanoseconds in self._own_host_calls]
+        launches = self._device_launches() if self._cupti else own + self._host_calls
+        return Trace(operators=self._operators.uses(), work=summarise(launches))
+
+    def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if key := self._inner_key(func):
+            with self:
+                return func._op_dk(key, *args, **kwargs)
+        start = self._now()
+        result = func(*args, **kwargs)
+        (self._capturing or self._operators).count(func, args)
+        if computes(func):
+            self._host_calls.append(Launch(func._schema.name, False, self._now() - start))
+        elif kind_of(func) == "uninitialised" and self._capturing is None:
+            self._poison(result)
+        end = self._now()
+        self._operator_spans += (start, end)
+        if self.own_calls:
+            self.own_calls.library_ns += end - start
+        return result
+
+    def _begin(self) -> None:
+        self._operators = OperatorTally()
+        self._operator_spans: list[int] = []  # start, end, start, end...
+        self._poison_spans: list[int] = []
+        self._host_calls: list[Launch] = []
+        self._own_host_calls: list[tuple[str, int]] = []
+        self._finished_ns = 0
+        self._replayed = False
+
+    def _poison(self, tensor: torch.Tensor) -> None:
+        if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
+            start = self._now()
+            memory = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+            memory.set_(tensor.untyped_storage()).fill_(POISON_BYTE)
+            if tensor.is_cuda:  # the solution may write it from a stream of its own
+                torch.cuda.current_stream().synchronize()
+            self._poison_spans += (start, self._now())
+
+    def _key_that_calls_other_operators(self, operator: OpOverload) -> DispatchKey | None:
+        """Custom operators, and composite ones in inference mode, would hide what they call."""
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        name = operator.name()
+        if kind_of(operator) == "custom":
+            keys = (self._backend, DispatchKey.CompositeExplicitAutograd)
+            return next((key for key in (*keys, _COMPOSITE) if has_kernel(name, key)), None)
+        if (computes(operator) or operator.is_view) and has_kernel(name, _COMPOSITE):
+            return None if has_kernel(name, self._backend) else _COMPOSITE
+        return None
+
+    def _device_launches(self) -> Iterator[Launch]:
+        assert self._cupti is not None
+        activities, call_starts = self._cupti.drain()
+        launched = [
+            (activity, call_starts[activity.correlation])
+            for activity in activities
+            if call_starts.get(activity.correlation, self._finished_ns) < self._finished_ns
+        ]
+        for activity, at in launched:
+            if _within(self._operator_spans, at):
+                self._library_kernels.add(activity.name)
+        for activity, at in launched:
+            if not _within(self._poison_spans, at):
+                yield Launch.of(activity, own=self._is_own(activity, at))
+
+    def _is_own(self, activity: Activity, launched_at: int) -> bool:
+        if _within(self._operator_spans, launched_at) or activity.is_pytorch_kernel:
+            return False
+        # A graph's kernels are launched outside any operator, so there only the name can tell.
+        return not (self._replayed and activity.name in self._library_kernels)
+
+
+def _within(spans: list[int], moment: int) -> bool:
+    return bisect.bisect_right(spans, moment) % 2 == 1
