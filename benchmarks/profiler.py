@@ -23,8 +23,8 @@ from support.planted import BUGS, FLAWS, planted_job, triton_job, tuned_job
 from kettle.common.cache_dir import default_cache_dir
 from kettle.records.job import Inspection
 from kettle.sandbox.sandbox import Sandbox
-from kettle.tools.code_text import describe_disassembly, describe_sanitization
-from kettle.tools.profile_text import describe_profile
+from kettle.tools.text.code import describe_disassembly, describe_sanitization
+from kettle.tools.text.profile import describe_profile
 
 DESCRIBE = {
     "profile": describe_profile,

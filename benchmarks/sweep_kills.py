@@ -20,7 +20,7 @@ from support.dask_cluster import running, wait_for
 from support.episodes import FIXED, WRONG
 from support.model_wire import call
 
-from kettle.records.run_folder import event_logs
+from kettle.runs.layout import event_logs
 
 TURNS = 6
 EARLY_SHARE = 0.25  # of the kills, which fall while the sweep reads its folder and starts up

@@ -19,7 +19,7 @@ from support.dask_cluster import running, wait_for
 from support.episodes import FIXED
 from support.model_wire import call
 
-from kettle.records.run_folder import EPISODES_FOLDER, EVENTS_FILE, event_logs, read_events
+from kettle.runs.layout import EPISODES_FOLDER, EVENTS_FILE, event_logs, read_events
 from kettle.sweep.plan import Sweep, read_config
 
 PROBLEMS, MODELS, TURNS = 250, 4, 10

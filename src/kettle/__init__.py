@@ -9,11 +9,19 @@ from typing import TYPE_CHECKING
 from kettle.common.errors import KettleError, MachineError
 
 if TYPE_CHECKING:
-    from kettle.api import Episode, evaluate, evaluate_async, export, new, optimize, optimize_async
+    from kettle.api.functions import (
+        Episode,
+        evaluate,
+        evaluate_async,
+        export,
+        new,
+        optimize,
+        optimize_async,
+    )
     from kettle.records.result import Result
-    from kettle.serve.environment import KernelEnv
-    from kettle.serve.reward import Reward
-    from kettle.serve.reward_function import RewardFunction
+    from kettle.rl.environment import KernelEnv
+    from kettle.rl.reward import Reward
+    from kettle.rl.reward_function import RewardFunction
 
 __all__ = [
     "Episode",
@@ -31,9 +39,9 @@ __all__ = [
 ]
 _HOMES = {
     "Result": "records.result",
-    "Reward": "serve.reward",
-    "RewardFunction": "serve.reward_function",
-    "KernelEnv": "serve.environment",
+    "Reward": "rl.reward",
+    "RewardFunction": "rl.reward_function",
+    "KernelEnv": "rl.environment",
 }
 
 
@@ -48,7 +56,9 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
         if name not in __all__:
             raise AttributeError(f"module 'kettle' has no attribute {name!r}")
         try:
-            return getattr(importlib.import_module(f"kettle.{_HOMES.get(name, 'api')}"), name)
+            return getattr(
+                importlib.import_module(f"kettle.{_HOMES.get(name, 'api.functions')}"), name
+            )
         except MachineError as error:
             return _unavailable(name, str(error))
 

@@ -12,7 +12,7 @@ from kettle.agent.folder import check_unused, join_run
 from kettle.agent.journal import Journal
 from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeEnded, EpisodeResumed
-from kettle.records.run_folder import Run, append_event, event_logs, read_ends, read_events
+from kettle.runs.layout import Run, append_event, event_logs, read_ends, read_events
 
 RUN = Path(__file__).parents[1] / "fixtures" / "run_v1"
 (LOG,) = event_logs(RUN)

@@ -95,7 +95,7 @@ def test_a_redirect_is_not_followed(wire):
 
 
 def test_from_python_a_refusal_says_how_to_give_a_key(executor, tmp_path, monkeypatch):
-    monkeypatch.setattr("kettle.api.shared_executor", lambda *_: executor)
+    monkeypatch.setattr("kettle.api.functions.shared_executor", lambda *_: executor)
     with (
         ModelServer(Chat, [Status(401)]) as server,
         pytest.raises(UsageError, match="key_variable"),

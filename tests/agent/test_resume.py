@@ -22,7 +22,7 @@ from kettle.records.events import (
     ToolFinished,
 )
 from kettle.records.job_record import Spent
-from kettle.records.run_folder import read_events
+from kettle.runs.layout import read_events
 
 SUBMIT = call("submit_kernel", UNFINISHED)
 LOOK = call("get_gpu_specs")

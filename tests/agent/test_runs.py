@@ -18,7 +18,7 @@ from kettle.common.errors import MachineError, UsageError
 from kettle.problems.catalog import find_problems
 from kettle.records.events import Budget, ModelReplied, ToolFinished
 from kettle.records.job import Settings
-from kettle.records.run_folder import Run, event_logs
+from kettle.runs.layout import Run, event_logs
 
 SUBMIT = call("submit_kernel", UNFINISHED)
 

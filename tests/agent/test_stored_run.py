@@ -8,8 +8,8 @@ import pytest
 
 from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeResumed, Event
-from kettle.records.run_folder import Run, event_logs, read_events
 from kettle.report.site import write_report
+from kettle.runs.layout import Run, event_logs, read_events
 
 RUN = Path(__file__).parents[1] / "fixtures" / "run_v1"
 

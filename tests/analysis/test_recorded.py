@@ -17,7 +17,7 @@ from kettle.judge.tasks.profile.ncu_output import parse_readings
 from kettle.judge.tasks.sanitize.sanitizer import read_run
 from kettle.records.analysis import Profile
 from kettle.records.device import Machine
-from kettle.tools.profile_text import describe_profile
+from kettle.tools.text.profile import describe_profile
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "profiler"
 

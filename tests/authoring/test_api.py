@@ -18,7 +18,7 @@ from support.model_wire import Chat, Say
 
 import kettle
 from kettle.common import extras
-from kettle.records.run_folder import event_logs, read_events
+from kettle.runs.layout import event_logs, read_events
 
 GRADING = (
     "precision size baseline timing classic strict energy seed world_size timeout limits "
@@ -44,7 +44,7 @@ def test_the_public_surface():
     assert sorted(kettle.__all__) == sorted([*SURFACE, *OTHER_NAMES.split()])
     for name, parameters in SURFACE.items():
         assert list(inspect.signature(getattr(kettle, name)).parameters) == parameters.split()
-    assert list(kettle.calling.Grading.__annotations__) == GRADING.split()
+    assert list(kettle.executor.shared.Grading.__annotations__) == GRADING.split()
 
 
 def test_every_name_imports_without_torch_and_a_missing_extra_names_its_command():

@@ -21,7 +21,7 @@ from kettle.authoring.export.folder import warnings_for
 from kettle.authoring.export.record import Verified
 from kettle.records.events import EpisodeEnded
 from kettle.records.job import Problem, Settings
-from kettle.records.run_folder import append_event, event_logs, read_events
+from kettle.runs.layout import append_event, event_logs, read_events
 
 ROOT = Path(__file__).parents[2]
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")

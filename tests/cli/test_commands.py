@@ -111,7 +111,7 @@ def test_problems_lists_selects_and_checks(files):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys, kettle.cli.app, kettle.api; sys.exit('torch' in sys.modules)"
+    code = "import sys, kettle.cli.app, kettle.api.functions; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=60, check=False).returncode == 0
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kettle.agent.code_block import find_solution
 from kettle.problems.replies import split_thoughts
 from kettle.problems.source import clean_solution
-from kettle.serve.environment_actions import read_action
+from kettle.rl.actions import read_action
 
 seeded = settings(derandomize=True, max_examples=250, deadline=None, database=None)
 

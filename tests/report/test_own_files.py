@@ -16,8 +16,8 @@ from kettle.authoring.new import check_free, write_captured
 from kettle.common.errors import UsageError
 from kettle.records.job import Settings
 from kettle.report.site import write_report
-from kettle.serve.mcp_session import Session
-from kettle.serve.trajectories import export_trajectories
+from kettle.rl.trajectories.export import export_trajectories
+from kettle.serve.mcp.session import Session
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MINE = '<!doctype html>\n<html lang="en">\n<head>\n<title>My notes · kettle</title>'

@@ -12,9 +12,9 @@ from kettle.records.analysis import Counters, Hint, KernelTime, Occupancy, Profi
 from kettle.records.device import Device
 from kettle.records.events import StartingPoint, ToolCall, ToolSpec
 from kettle.records.job import Problem, Settings
-from kettle.report.episode import read_episode
 from kettle.report.server import ReportServer
 from kettle.report.site import Site, write_report
+from kettle.runs.episode_log import read_episode
 
 QUIET_START = [
     "--disable-gpu",

@@ -13,10 +13,10 @@ from kettle.common.text import spreadsheet_text, visible
 from kettle.records.events import EpisodeResumed
 from kettle.records.job_record import Build, Spent
 from kettle.report import code, episode_charts
-from kettle.report.episode import read_episode
 from kettle.report.highlight import highlighted_lines
 from kettle.report.plots import log_axis
 from kettle.report.timeline import timeline
+from kettle.runs.episode_log import read_episode
 
 seeded = settings(derandomize=True, deadline=None)
 fragments = ['"""', "'''", "#include <a>", "/*", "\n", "\\", "<b>", "&lt;", " ", "f'{", "x", "\x1b"]

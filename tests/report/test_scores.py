@@ -20,10 +20,10 @@ from kettle.common.errors import UsageError
 from kettle.records.device import Device
 from kettle.records.job import Problem, Settings
 from kettle.records.result import BaselineTiming, Classic
-from kettle.report import estimators
-from kettle.report.figures import fast_curve
-from kettle.report.reading import read_summaries
-from kettle.report.scores import boards
+from kettle.scores import estimators
+from kettle.scores.boards import boards
+from kettle.scores.figures import fast_curve
+from kettle.scores.reading import read_summaries
 
 CPU = Device(kind="cpu", name="Example CPU", memory_bytes=1)
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -12,14 +12,14 @@ from support.episodes import FIXED, PROBLEM, UNFINISHED, FlakyExecutor, only_log
 from kettle.common.errors import UsageError
 from kettle.records.events import Reply
 from kettle.records.result import Result
-from kettle.serve.environment_actions import read_action
+from kettle.rl.actions import read_action
 
 gymnasium = pytest.importorskip("gymnasium")
 
 from gymnasium.utils.env_checker import check_env  # noqa: E402
 
-from kettle.serve import environment  # noqa: E402
-from kettle.serve.environment import KernelEnv  # noqa: E402
+from kettle.rl import environment  # noqa: E402
+from kettle.rl.environment import KernelEnv  # noqa: E402
 
 CHEAT = PROBLEM.source.replace("class Model(", "class ModelNew(")  # it has no kernel of its own
 

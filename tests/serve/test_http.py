@@ -24,8 +24,8 @@ from kettle.cli.serve import serve_command
 from kettle.common.errors import MachineError, UsageError
 from kettle.executor.local_pool import LocalPool
 from kettle.records.job import Settings
-from kettle.serve import http_server
-from kettle.serve.http_api import BODY_BYTES
+from kettle.serve.http import server as http_server
+from kettle.serve.http.api import BODY_BYTES
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "http_client.py"
 

@@ -13,8 +13,8 @@ from support.episodes import FIXED, PROBLEM, SLOW, UNFINISHED, only_log
 from kettle.common.errors import UsageError
 from kettle.records.events import ModelReplied
 from kettle.records.job import Settings
-from kettle.records.run_folder import event_logs, read_events
-from kettle.serve.mcp_session import Session
+from kettle.runs.layout import event_logs, read_events
+from kettle.serve.mcp.session import Session
 from kettle.tools.table import TOOLS
 
 mcp = pytest.importorskip("mcp")

@@ -11,9 +11,9 @@ from kettle.common.errors import MachineError, UsageError
 from kettle.executor.pool import Pool
 from kettle.records.job_record import Failure
 from kettle.records.result import Result, Times, Timing, failed_outcome
-from kettle.serve import reward_function
-from kettle.serve.reward import reward_of
-from kettle.serve.reward_function import RewardFunction
+from kettle.rl import reward_function
+from kettle.rl.reward import reward_of
+from kettle.rl.reward_function import RewardFunction
 
 LEAKY, BROKEN = problems.leaky.source, "raise ValueError\n"
 

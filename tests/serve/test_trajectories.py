@@ -12,7 +12,7 @@ from support.model_server import KEY, Status
 from support.model_wire import Chat, Say, call, together
 
 from kettle.common.errors import UsageError
-from kettle.serve.trajectories import export_trajectories
+from kettle.rl.trajectories.export import export_trajectories
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LOOK = call("get_gpu_specs", reasoning="What is there?")

@@ -11,7 +11,7 @@ from kettle.agent.run import run_problems
 from kettle.records.events import Budget
 from kettle.records.job import Problem
 from kettle.records.result import Result
-from kettle.records.run_folder import event_logs, read_events
+from kettle.runs.layout import event_logs, read_events
 
 PROBLEM = Problem(
     name="masked_sum",

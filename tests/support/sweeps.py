@@ -16,7 +16,7 @@ from support.model_server import KEY, ModelServer, Status, Stream
 from support.model_wire import Chat, Say, call
 
 from kettle.records.events import RESUMABLE, EpisodeEnded, EpisodeStarted, ModelReplied
-from kettle.records.run_folder import event_logs, read_events
+from kettle.runs.layout import event_logs, read_events
 
 KEY_VARIABLE = "SWEEP_TEST_KEY"
 LINT = call("static_check", UNFINISHED)

@@ -9,7 +9,7 @@ from support.sweeps import REFUSE, SweepServer, endings, in_turn, write_problems
 
 from kettle.common.errors import UsageError
 from kettle.records.job import Problem
-from kettle.records.run_folder import event_logs, read_events
+from kettle.runs.layout import event_logs, read_events
 from kettle.sweep.solution_files import match_solutions
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -23,7 +23,7 @@ from support.sweeps import (
     write_sweep,
 )
 
-from kettle.records.run_folder import event_logs, read_events
+from kettle.runs.layout import event_logs, read_events
 
 HANGS = "import time\ntime.sleep(600)\nclass ModelNew: pass\n"
 

@@ -23,8 +23,8 @@ from support.sweeps import (
     write_sweep,
 )
 
-from kettle.records.run_folder import SweepRun, event_logs, read_ends, read_events
-from kettle.sweep.limiter import RateLimiter
+from kettle.runs.layout import SweepRun, event_logs, read_ends, read_events
+from kettle.search.limiter import RateLimiter
 
 ROOT = Path(__file__).parents[2]
 PRICES = {"input": 1000, "output": 0}  # a dollar for each scripted reply

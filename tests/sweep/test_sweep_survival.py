@@ -25,7 +25,7 @@ from support.sweeps import (
     write_sweep,
 )
 
-from kettle.records.run_folder import event_logs, read_events
+from kettle.runs.layout import event_logs, read_events
 
 
 def test_a_sweep_that_is_killed_loses_nothing(kettle, tmp_path):

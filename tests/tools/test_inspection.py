@@ -19,11 +19,11 @@ from kettle.records.analysis import (
 )
 from kettle.records.device import Device, Machine
 from kettle.records.job import Settings
-from kettle.tools.code_text import describe_sanitization
-from kettle.tools.device_text import describe_machine
-from kettle.tools.profile_change import with_change
-from kettle.tools.profile_text import describe_profile
 from kettle.tools.table import Workbench, call_tool
+from kettle.tools.text.code import describe_sanitization
+from kettle.tools.text.device import describe_machine
+from kettle.tools.text.profile import describe_profile
+from kettle.tools.text.profile_change import with_change
 
 COUNTERS = Counters(
     dram_read_gb_s=1200,

@@ -3,8 +3,8 @@ import pytest
 from kettle.records.analysis import Counters, KernelTime, Profile
 from kettle.records.result import Accuracy, BaselineTiming, Classic, Energy, Result, Times, Timing
 from kettle.records.roofline import Ceilings, Floor
-from kettle.tools.phrases import format_time
-from kettle.tools.text import describe_result
+from kettle.tools.text.phrases import format_time
+from kettle.tools.text.results import describe_result
 
 
 def times_of(median_us):

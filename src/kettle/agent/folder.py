@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from kettle.common.errors import MachineError, UsageError
-from kettle.records.run_folder import EPISODES_FOLDER, REPORT_FOLDER, RUN_FILE, Run
+from kettle.runs.layout import EPISODES_FOLDER, REPORT_FOLDER, RUN_FILE, Run
 
 MAX_ID_CHARS = 100
 

@@ -9,7 +9,7 @@ from kettle.agent.folder import new_name, writing
 from kettle.agent.state import State
 from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeEnded, EpisodeStarted, Event, ToolFinished
-from kettle.records.run_folder import EVENTS_FILE, SOLUTION_FILE, append_event, read_events
+from kettle.runs.layout import EVENTS_FILE, SOLUTION_FILE, append_event, read_events
 
 # Called with the episode's id and each new event, once the event is on disk.
 Observer = Callable[[str, Event], None]

@@ -15,7 +15,7 @@ from kettle.problems.source import size_names
 from kettle.records.device import Machine
 from kettle.records.events import Budget, EpisodeStarted, StartingPoint
 from kettle.records.job import Backend, Problem, Settings
-from kettle.records.run_folder import Run
+from kettle.runs.layout import Run
 from kettle.tools.table import ONE_SHOT, TOOLS, select_tools
 
 # For work that its own agent steers, and that may submit again and again.

@@ -10,7 +10,7 @@ from kettle.common.errors import UsageError
 from kettle.records.device import Machine
 from kettle.records.events import Budget, StartingPoint, ToolFinished
 from kettle.records.job import Backend, Problem, Settings
-from kettle.tools.device_text import describe_machine
+from kettle.tools.text.device import describe_machine
 
 TEMPLATES = Path(__file__).with_name("templates")
 

@@ -33,7 +33,7 @@ def doctor_command(device: Device = "auto", as_json: Json = False) -> None:
 
 def _print(findings: "Findings") -> None:
     from kettle.common.text import visible
-    from kettle.tools.device_text import describe_machine
+    from kettle.tools.text.device import describe_machine
 
     width = max(len(check.name) for check in findings.checks)
     for check in findings.checks:

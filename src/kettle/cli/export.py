@@ -31,10 +31,10 @@ def export_command(
 
     from kettle.authoring.export import export_best, plan_folders
     from kettle.authoring.export.candidates import find_candidates
-    from kettle.calling import shared_executor
     from kettle.cli.progress import status_line
     from kettle.common.text import visible
     from kettle.executor.base import Executor
+    from kettle.executor.shared import shared_executor
 
     def executor_for(kind: str) -> Executor:
         return shared_executor(device or kind, readable or ())

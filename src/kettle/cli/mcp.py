@@ -31,8 +31,8 @@ def mcp_command(
         import asyncio
 
         from kettle.agent.folder import default_run_folder
-        from kettle.serve.mcp_server import serve
-        from kettle.serve.mcp_session import Session
+        from kettle.serve.mcp.server import serve
+        from kettle.serve.mcp.session import Session
 
         folder = (out or default_run_folder()).absolute()
         asyncio.run(serve(Session(executor, settings, backend, tools, folder)))

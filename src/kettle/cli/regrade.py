@@ -37,7 +37,7 @@ def regrade_command(
     from kettle.agent.folder import default_run_folder
     from kettle.cli.sweep_view import SweepView
     from kettle.executor.opening import open_executor
-    from kettle.records.run_folder import RegradeRun
+    from kettle.runs.layout import RegradeRun
     from kettle.sweep.folder import locked
     from kettle.sweep.regrade import Regrade
 
@@ -62,7 +62,7 @@ def regrade_command(
 
 
 def _find(source: Path, problems: str | None, selection: Selection) -> "Submissions":
-    from kettle.records.run_folder import EPISODES_FOLDER
+    from kettle.runs.layout import EPISODES_FOLDER
     from kettle.sweep.submissions import of_files, of_run
 
     if not source.is_dir():

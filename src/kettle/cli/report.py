@@ -30,8 +30,8 @@ def report_command(
 ) -> None:
     """Write the leaderboard, problem and episode pages. Prints where they are."""
     from kettle.common.text import visible
-    from kettle.records.run_folder import REPORT_FOLDER
     from kettle.report.site import Site, write_report
+    from kettle.runs.layout import REPORT_FOLDER
 
     out = out or runs[0] / REPORT_FOLDER
     if not serve:

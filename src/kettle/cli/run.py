@@ -54,8 +54,8 @@ def _run_and_report(
     from kettle.agent.run import run_problems
     from kettle.cli.progress import status_line
     from kettle.cli.run_view import RunView
-    from kettle.records.run_folder import REPORT_FOLDER
     from kettle.report.site import write_report
+    from kettle.runs.layout import REPORT_FOLDER
 
     # What stopped the run waits until the episodes so far have their report.
     stop: Exception | None = None

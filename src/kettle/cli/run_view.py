@@ -20,9 +20,9 @@ from kettle.records.events import (
     ProviderFailed,
     ToolFinished,
 )
-from kettle.records.run_folder import EPISODES_FOLDER, SOLUTION_FILE
 from kettle.records.totals import Totals, totals
-from kettle.tools.phrases import format_speedup, format_time
+from kettle.runs.layout import EPISODES_FOLDER, SOLUTION_FILE
+from kettle.tools.text.phrases import format_speedup, format_time
 
 ENDING_FIELDS = {"ending", "message", "result", "fallback"}
 

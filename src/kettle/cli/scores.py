@@ -25,10 +25,10 @@ def scores_command(
     """Score each model: correct rate, fast_p, speedup, pass@k and cost, with intervals."""
     from rich.console import Console
 
-    from kettle.report import score_files
-    from kettle.report.reading import read_summaries
-    from kettle.report.score_tables import print_scores
-    from kettle.report.scores import Breakdown, boards
+    from kettle.scores import files as score_files
+    from kettle.scores.boards import Breakdown, boards
+    from kettle.scores.reading import read_summaries
+    from kettle.scores.tables import print_scores
 
     if as_csv and as_json:
         raise UsageError("Choose one of --csv and --json.")

@@ -37,7 +37,7 @@ def serve_command(
     require_extra("serve", "kettle serve")
     from kettle.common.text import visible
     from kettle.executor.opening import open_executor
-    from kettle.serve import http_server
+    from kettle.serve.http import server as http_server
 
     settings, token = grading.settings(), http_server.read_token()
     with (

@@ -57,7 +57,7 @@ def sweep_command(
 def _run(sweep: "Sweep", readable: list[Path], as_json: bool) -> None:
     from kettle.cli.sweep_view import SweepView
     from kettle.executor.opening import open_executor
-    from kettle.records.run_folder import SweepRun
+    from kettle.runs.layout import SweepRun
     from kettle.sweep.agenda import Agenda
     from kettle.sweep.folder import locked
     from kettle.sweep.run import reached_cap, run_sweep

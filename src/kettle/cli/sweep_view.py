@@ -20,10 +20,10 @@ from kettle.common.errors import MachineError, UsageError
 from kettle.common.text import visible
 from kettle.common.units import seconds
 from kettle.records.events import EpisodeEnded, Event, ProviderFailed
-from kettle.records.run_folder import REPORT_FOLDER, event_logs
 from kettle.report.site import write_report
+from kettle.runs.layout import REPORT_FOLDER, event_logs
 from kettle.sweep.tally import Tally
-from kettle.tools.phrases import format_speedup
+from kettle.tools.text.phrases import format_speedup
 
 
 class SweepView:

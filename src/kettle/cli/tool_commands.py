@@ -101,7 +101,7 @@ def lint_command(
     from kettle.problems.source import read_source
     from kettle.records.job import Limits
     from kettle.tools.static_check import check
-    from kettle.tools.text import describe_findings
+    from kettle.tools.text.results import describe_findings
 
     findings = check(read_source(solution, Limits().source_bytes), find_problem(problem).source)
     if as_json:

@@ -15,7 +15,7 @@ def trajectories_command(
 ) -> None:
     """Export episodes as chat-format JSONL and as ATIF."""
     from kettle.common.text import visible
-    from kettle.serve.trajectories import export_trajectories
+    from kettle.rl.trajectories.export import export_trajectories
 
     count = export_trajectories(runs, out, only_correct)
     typer.echo(visible(f"Wrote {count} episode{'' if count == 1 else 's'} to {out}."))

@@ -16,7 +16,7 @@ from kettle.common.extras import Extra, has_extra, install_command
 from kettle.doctor.check import Check, lacking, ok
 from kettle.executor.pool import require_confinement
 from kettle.records.device import Machine
-from kettle.tools.phrases import format_bytes
+from kettle.tools.text.phrases import format_bytes
 
 _LEAST_FREE_BYTES = 2 * 2**30  # each set of precompiled headers takes about a quarter of this
 _LAYER_REMEDIES = {

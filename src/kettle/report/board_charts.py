@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from kettle.common import units
-from kettle.report.figures import fast_curve
-from kettle.report.headline import SIGNS, Standing, comparison
 from kettle.report.plots import Axis, Line, Mark, Plot, log_axis
-from kettle.report.scores import Board, grouped
-from kettle.report.summary import Entrant, Subject, Summary, Timed
+from kettle.scores.boards import Board, grouped
+from kettle.scores.figures import fast_curve
+from kettle.scores.headline import SIGNS, Standing, comparison
+from kettle.scores.summary import Entrant, Subject, Summary, Timed
 
 _STANDINGS = list(SIGNS)
 _SLOWEST_SHOWN = 0.3

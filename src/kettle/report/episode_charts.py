@@ -7,8 +7,8 @@ from kettle.records.analysis import Profile
 from kettle.records.job_record import TimingMethod
 from kettle.records.result import Result, Times, Timing
 from kettle.records.roofline import Floor
-from kettle.report.episode import Attempt, Episode
 from kettle.report.plots import Line, Mark, Plot, log_axis, percent
+from kettle.runs.episode_log import Attempt, Episode
 
 BINS = 36
 

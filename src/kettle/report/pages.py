@@ -14,13 +14,15 @@ from markupsafe import Markup, escape
 from kettle.common import units
 from kettle.common.errors import UsageError
 from kettle.common.text import visible
-from kettle.report import board_charts, code, columns, episode_charts, headline, scores
+from kettle.report import board_charts, code, episode_charts
 from kettle.report.board_charts import natural
-from kettle.report.episode import Episode, read_episode
 from kettle.report.plots import percent
-from kettle.report.runs import Log
-from kettle.report.summary import Entrant, Summary
 from kettle.report.timeline import timeline
+from kettle.runs.episode_log import Episode, read_episode
+from kettle.runs.finding import Log
+from kettle.scores import boards as scores
+from kettle.scores import columns, headline
+from kettle.scores.summary import Entrant, Summary
 
 Notes = dict[Entrant, str]
 _STYLES = ("theme.css", "page.css", "tables.css", "charts.css", "episode.css")

@@ -16,12 +16,12 @@ from pydantic import TypeAdapter, ValidationError
 from kettle.common.errors import MachineError, UsageError
 from kettle.common.text import ANY_STEM
 from kettle.report import pages
-from kettle.report.episode import Episode
 from kettle.report.parallel import spread
-from kettle.report.reading import Unreadable, made_from_log
-from kettle.report.runs import Log, find_logs, name_runs
-from kettle.report.scores import grouped, notes
-from kettle.report.summary import Summary, summarise
+from kettle.runs.episode_log import Episode
+from kettle.runs.finding import Log, find_logs, name_runs
+from kettle.scores.boards import grouped, notes
+from kettle.scores.reading import Unreadable, made_from_log
+from kettle.scores.summary import Summary, summarise
 
 INDEX, EPISODE_LIST = "index.html", "episodes.html"
 _LEDGER_FILE = ".ledger.json"
@@ -151,7 +151,7 @@ def _read_ledger(path: Path) -> _Ledger:
 def _code_digest() -> str:
     """Of the code and templates, so that no page outlives a change to them."""
     here = Path(__file__).parent
-    files = sorted([*here.glob("*.py"), *here.glob("templates/*")])
+    files = sorted([*here.glob("*.py"), *here.glob("../scores/*.py"), *here.glob("templates/*")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

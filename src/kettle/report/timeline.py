@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from kettle.records.events import EpisodeEnded, Event, ModelReplied, ProviderFailed, ToolFinished
 from kettle.records.job_record import JobRecord
-from kettle.report.episode import Episode
 from kettle.report.plots import percent
+from kettle.runs.episode_log import Episode
 
 LANES = ("model", "queue", "build", "device", "other")
 _TICK_STEPS_S = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)

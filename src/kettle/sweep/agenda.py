@@ -1,7 +1,7 @@
 """What a sweep has left to do, from its config and its folder alone."""
 
 from kettle.records.job import Backend
-from kettle.records.run_folder import SweepRun
+from kettle.runs.layout import SweepRun
 from kettle.sweep.changes import outdated, terms_of
 from kettle.sweep.folder import read_record, read_stored
 from kettle.sweep.plan import Cell, Sweep

@@ -7,7 +7,7 @@ from typing import Any
 from kettle.common.errors import UsageError
 from kettle.problems.source import read_source
 from kettle.records.job import MIB
-from kettle.records.run_folder import SweepTerms, SweptModel, SweptProblem
+from kettle.runs.layout import SweepTerms, SweptModel, SweptProblem
 from kettle.sweep.folder import Stored
 from kettle.sweep.plan import Sweep, Task, digest
 from kettle.sweep.toml_file import Place

@@ -15,7 +15,9 @@ from kettle.agent.folder import check_unused, writing
 from kettle.agent.journal import remove_solution
 from kettle.common.errors import UsageError
 from kettle.records.events import RESUMABLE, EpisodeEnded, EpisodeStarted, Event, ModelReplied
-from kettle.records.run_folder import (
+from kettle.records.totals import totals
+from kettle.report.site import check_site
+from kettle.runs.layout import (
     EPISODES_FOLDER,
     EVENTS_FILE,
     REPORT_FOLDER,
@@ -26,8 +28,6 @@ from kettle.records.run_folder import (
     read_ends,
     read_events,
 )
-from kettle.records.totals import totals
-from kettle.report.site import check_site
 
 LOCK_FILE = ".kettle-lock"
 

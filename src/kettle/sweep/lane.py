@@ -16,8 +16,8 @@ from kettle.executor.base import Executor
 from kettle.records.device import Machine
 from kettle.records.events import Event, ModelReplied
 from kettle.records.job import Backend
-from kettle.records.run_folder import EPISODES_FOLDER
-from kettle.sweep.limiter import RateLimiter
+from kettle.runs.layout import EPISODES_FOLDER
+from kettle.search.limiter import RateLimiter
 from kettle.sweep.plan import Cell, Sweep
 
 # A guess at a first request, which its reply corrects.

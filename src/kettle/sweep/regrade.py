@@ -14,7 +14,7 @@ from kettle.executor.pool import Pool
 from kettle.records.device import Machine
 from kettle.records.events import EpisodeEnded, Event
 from kettle.records.job import Settings
-from kettle.records.run_folder import EPISODES_FOLDER, EVENTS_FILE, RegradeRun
+from kettle.runs.layout import EPISODES_FOLDER, EVENTS_FILE, RegradeRun
 from kettle.sweep.changes import differences
 from kettle.sweep.crew import together
 from kettle.sweep.folder import (

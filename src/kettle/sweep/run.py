@@ -7,7 +7,7 @@ from kettle.common.errors import MachineError, UsageError
 from kettle.executor.base import Executor
 from kettle.executor.pool import Pool, PoolLost
 from kettle.records.events import Event
-from kettle.records.run_folder import SweepRun
+from kettle.runs.layout import SweepRun
 from kettle.sweep.agenda import Agenda
 from kettle.sweep.config import SweepConfig
 from kettle.sweep.crew import together

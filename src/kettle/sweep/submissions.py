@@ -11,7 +11,7 @@ from kettle.problems.source import clean_solution, detect_backend, read_source
 from kettle.records.device import Machine
 from kettle.records.events import RESUMABLE, Budget, EpisodeEnded, EpisodeStarted
 from kettle.records.job import MIB, Backend, Problem, Settings
-from kettle.records.run_folder import event_logs
+from kettle.runs.layout import event_logs
 from kettle.sweep.folder import read_start_and_last
 from kettle.sweep.plan import episode_id
 from kettle.sweep.solution_files import kernelbench_sample, match_solutions

@@ -8,9 +8,11 @@ from kettle.records.analysis import Disassembly, Profile, Sanitization
 from kettle.records.job import Inspection, SanitizerCheck
 from kettle.records.result import Result
 from kettle.records.roofline import Ceilings, Roofline
-from kettle.tools import code_text, device_text, profile_text
 from kettle.tools.arguments import KernelArguments, NoArguments
-from kettle.tools.profile_change import with_change
+from kettle.tools.text import code as code_text
+from kettle.tools.text import device as device_text
+from kettle.tools.text import profile as profile_text
+from kettle.tools.text.profile_change import with_change
 from kettle.tools.tool import Tool
 from kettle.tools.workbench import ToolResult, Workbench
 

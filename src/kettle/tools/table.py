@@ -6,13 +6,14 @@ from typing import Any
 
 from kettle.common.errors import UsageError
 from kettle.records.result import Compilation, Result
-from kettle.tools import inspection, static_check, text
+from kettle.tools import inspection, static_check
 from kettle.tools.arguments import (
     BadArguments,
     KernelArguments,
     parse_arguments,
     validate_arguments,
 )
+from kettle.tools.text import results as text
 from kettle.tools.tool import Tool
 from kettle.tools.workbench import ToolResult as ToolResult
 from kettle.tools.workbench import Workbench as Workbench

@@ -5,7 +5,7 @@ from pathlib import Path
 from kettle.agent.model import Conversation, OutOfReplies
 from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeStarted, ModelReplied, Reply
-from kettle.records.run_folder import read_events
+from kettle.runs.layout import read_events
 
 
 class Replay:

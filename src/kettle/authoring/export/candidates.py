@@ -8,7 +8,7 @@ from kettle.common.errors import UsageError
 from kettle.problems.source import clean_solution
 from kettle.records.events import EpisodeEnded, EpisodeStarted, ToolFinished
 from kettle.records.result import Result
-from kettle.records.run_folder import event_logs, read_events
+from kettle.runs.layout import event_logs, read_events
 
 _MOST_LISTED = 10
 

@@ -1,0 +1,196 @@
+"""kettle's commands as Python functions."""
+
+import asyncio
+import functools
+import warnings
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, Unpack, get_args
+
+from kettle.agent.folder import default_run_folder
+from kettle.agent.model import ModelConfig
+from kettle.agent.plan import Plan
+from kettle.agent.run import run_problems
+from kettle.authoring import new as new_problem
+from kettle.authoring.export import export_best, plan_folders
+from kettle.authoring.export.candidates import find_candidates
+from kettle.common.errors import MachineError, UsageError
+from kettle.executor.base import Executor
+from kettle.executor.shared import (
+    Grading,
+    PathLike,
+    Source,
+    paths_from,
+    problem_from,
+    settings_from,
+    shared_executor,
+    solution_from,
+    wait_for,
+)
+from kettle.records.base import parse_user_input
+from kettle.records.events import Budget, Ending, StartingPoint
+from kettle.records.job import Backend, Job
+from kettle.records.job_record import Verdict
+from kettle.records.result import Result
+from kettle.report.site import write_report
+from kettle.runs.layout import REPORT_FOLDER
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Readable = PathLike | Sequence[PathLike]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """How `optimize` ended. Where no kernel was graded, there is no result and no solution."""
+
+    ending: Ending
+    message: str
+    folder: Path  # the run folder, which `export` takes
+    report: Path
+    result: Result | None = field(repr=False)
+    solution: str | None = field(repr=False)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.result.verdict if self.result else None
+
+
+def _blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
+        return wait_for(function(*args, **kwargs))
+
+    blocking.__name__ = blocking.__qualname__ = function.__name__.removesuffix("_async")
+    return blocking
+
+
+def _merged(values: Mapping[str, object] | None, **named: object) -> dict[str, object]:
+    return {**(values or {}), **{name: each for name, each in named.items() if each is not None}}
+
+
+async def evaluate_async(
+    problem: Source,
+    solution: Source,
+    *,
+    device: str = "auto",
+    readable: Readable = (),
+    progress: Callable[[str], None] | None = None,
+    **grading: Unpack[Grading],
+) -> Result:
+    """Grade a solution. Each of the two is a path, or source text if it has a line break.
+
+    `grading` takes the options of `kettle eval`: precision, size, baseline, timing, classic,
+    strict, energy, seed, world_size, timeout, limits and require_sandbox.
+    """
+    settings = settings_from(grading)
+    source = solution_from(solution, settings.limits)
+    job = Job(task="evaluate", problem=problem_from(problem), solution=source, settings=settings)
+    result = await shared_executor(device, readable).submit(job, progress)
+    assert isinstance(result, Result)
+    return result
+
+
+async def optimize_async(
+    problem: Source,
+    *,
+    model: str,
+    base_url: str | None = None,
+    model_options: Mapping[str, object] | None = None,
+    backend: Backend | None = None,
+    tools: str | Sequence[str] | None = None,
+    start_from: Source | None = None,
+    max_turns: int | None = None,
+    budget: Mapping[str, float] | None = None,
+    out: PathLike | None = None,
+    device: str = "auto",
+    readable: Readable = (),
+    progress: Callable[[str], None] | None = None,
+    **grading: Unpack[Grading],
+) -> Episode:
+    """Have a model write a kernel. The kernel, the log and the report go to the run folder `out`.
+
+    `model_options` takes such as reasoning_effort, temperature and prices; `budget` such as
+    max_tool_calls, max_cost_usd and episode_timeout_s; `grading` as for `evaluate`.
+    """
+    settings = settings_from(grading)
+    if backend not in (None, *get_args(Backend)):
+        raise UsageError(f"Unknown backend {backend!r}. Use {', '.join(get_args(Backend))}.")
+    options = _merged(model_options, spec=model, base_url=base_url)
+    limits = _merged(budget, max_turns=max_turns)
+    start = None if start_from is None else solution_from(start_from, settings.limits)
+    plan = Plan(
+        model=parse_user_input(ModelConfig, **options),
+        backend=backend,
+        tools=tools if tools is None or isinstance(tools, str) else ",".join(tools),
+        settings=settings,
+        budget=parse_user_input(Budget, **limits),
+        start=None if start is None else StartingPoint(source=start),
+    )
+    problems = [problem_from(problem)]
+    (folder,) = paths_from(default_run_folder() if out is None else out)
+    executor = shared_executor(device, readable)
+    (ended,) = (await run_problems(executor, problems, plan, folder, progress=progress)).values()
+    report = await asyncio.to_thread(write_report, [folder], folder / REPORT_FOLDER)
+    if ended.result is None and ended.ending in ("provider_error", "machine_error"):
+        raise MachineError(f"{ended.message} The log is in {folder}.")
+    return Episode(ended.ending, ended.message, folder, report, ended.result, ended.solution)
+
+
+evaluate = _blocking(evaluate_async)
+optimize = _blocking(optimize_async)
+
+
+def new(
+    path: PathLike,
+    module: object,
+    args: object = (),
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    fixed: str | Collection[str] = (),
+    overwrite: bool = False,
+    device: str = "auto",
+    readable: Readable = (),
+) -> Path:
+    """Write and check a problem for `module(*args, **kwargs)`. Its weights go beside it.
+
+    Inputs are drawn like the examples, but those named in `fixed` keep the examples' values.
+    """
+    (file,) = paths_from(path)
+    new_problem.check_free(file, overwrite=overwrite)
+    executor = shared_executor(device, readable)
+    names = [fixed] if isinstance(fixed, str) else fixed
+    new_problem.write_captured(file, module, args, kwargs or {}, names, paths_from(readable))
+    for warning in wait_for(new_problem.check(file, executor)):
+        warnings.warn(warning, stacklevel=2)
+    return file
+
+
+def export(
+    run: PathLike,
+    problem: str | None = None,
+    *,
+    out: PathLike,
+    overwrite: bool = False,
+    device: str | None = None,
+    readable: Readable = (),
+    progress: Callable[[str], None] | None = None,
+) -> list[Path]:
+    """Check a run's best kernels again, write them as modules, and return the modules' paths."""
+
+    def executor_for(kind: str) -> Executor:
+        return shared_executor(device or kind, readable)
+
+    run_folder, out_folder = paths_from([run, out])
+    folders = plan_folders(find_candidates(run_folder, problem), out_folder, overwrite=overwrite)
+    exports = [
+        wait_for(export_best(candidates, folder, executor_for, progress))
+        for folder, candidates in folders.items()
+    ]
+    notes = [warning for each in exports for warning in each.warnings]
+    if not (modules := [each.module for each in exports if each.module]):
+        raise UsageError("\n".join(["No kernel is fit to export.", *notes]))
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return modules

@@ -1,0 +1,157 @@
+"""An episode with Gymnasium's `reset` and `step`, for a policy that the caller runs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from kettle.agent.calls import Calls
+from kettle.agent.folder import create_episode, join_run
+from kettle.agent.journal import Journal
+from kettle.agent.loop import Episode
+from kettle.agent.model import ModelConfig
+from kettle.agent.plan import Plan, settle
+from kettle.agent.prompts import Prompts
+from kettle.common.errors import UsageError
+from kettle.common.extras import require_extra
+from kettle.executor.shared import (
+    Grading,
+    PathLike,
+    Source,
+    problem_from,
+    settings_from,
+    shared_executor,
+    wait_for,
+)
+from kettle.problems.catalog import find_problems
+from kettle.records.base import parse_user_input
+from kettle.records.events import Budget, EpisodeEnded, ModelReplied
+from kettle.records.job import Backend, Problem
+from kettle.rl.actions import Action, read_action
+from kettle.rl.reward_memory import MemorySceptic
+from kettle.rl.trajectories.chat import Json, chat_message, chat_messages, chat_tools
+from kettle.rl.trajectories.export import episode_reward
+
+require_extra("rl", "kettle.KernelEnv")
+
+import gymnasium  # noqa: E402
+
+MODEL = "environment"
+TERMINAL = ("submitted", "gave_up")  # the policy's own doing; any other ending truncates
+
+
+class _Chat(gymnasium.Space[Any]):
+    """Gymnasium's own `Text` has a fixed alphabet and length, which code does not keep to."""
+
+    def __init__(self, kinds: tuple[type, ...]) -> None:
+        super().__init__()
+        self.kinds = kinds
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        return self.kinds[0]()
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, self.kinds)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Chat) and other.kinds == self.kinds
+
+
+class KernelEnv(gymnasium.Env[list[Json], Action]):
+    """An observation is the chat messages that are new, and an action is the policy's reply.
+
+    The reward is 0 until the last step, whose `info["reward"]` has its parts. After a fault of the
+    machine or the problem it is None.
+    """
+
+    def __init__(
+        self,
+        problems: Source | Sequence[Source],
+        *,
+        backend: Backend | None = None,
+        tools: str = "default",
+        max_turns: int = Budget().max_turns,
+        max_tool_calls: int = Budget().max_tool_calls,
+        hide_speedup: bool = False,
+        prompts: PathLike | None = None,
+        out: PathLike | None = None,
+        device: str = "auto",
+        scheduler: str | None = None,
+        readable: PathLike | Sequence[PathLike] = (),
+        **grading: Unpack[Grading],
+    ) -> None:
+        self.observation_space, self.action_space = _Chat((list,)), _Chat((str, Mapping))
+        self._problems = _find(problems)
+        plan = Plan(
+            ModelConfig(spec=MODEL),
+            backend,
+            tools,
+            settings_from(grading),
+            parse_user_input(Budget, max_turns=max_turns, max_tool_calls=max_tool_calls),
+            fallback=False,  # it would make a cheating submission free of risk
+            hide_speedup=hide_speedup,
+            prompts=None if prompts is None else Path(prompts),
+        )
+        self._executor = MemorySceptic(shared_executor(device, readable, scheduler=scheduler))
+        self._machine = wait_for(self._executor.machine())
+        self._plan = settle(plan, None, self._machine, self._problems)
+        self._out = None if out is None else Path(out).absolute()
+        self._journal: Journal | None = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[list[Json], Json]:
+        """Begin on the problem named in `options["problem"]`, or on one drawn with the seed."""
+        super().reset(seed=seed)
+        problem, folder = self._choose((options or {}).get("problem")), None
+        self.close()
+        if self._out:
+            join_run(self._out, self._plan.run_record(self._machine))
+            folder = create_episode(self._out, problem.name)
+        started = self._plan.first_event(problem, self._machine, folder.name if folder else MODEL)
+        self._journal = Journal.begin(folder, started)
+        return chat_messages(started, ()), {"problem": problem.name, "tools": chat_tools(started)}
+
+    def step(  # type: ignore[override]  # no number could stand for "no reward"
+        self, action: Action
+    ) -> tuple[list[Json], float | None, bool, bool, Json]:
+        journal = self._journal
+        if journal is None or journal.state.ended:
+            raise UsageError("No episode is under way. Call reset() first.")
+        state, turn = journal.state, journal.state.turn + 1
+        # The time between steps is the trainer's, and does not use up the episode's.
+        journal.record(ModelReplied(turn=turn, seconds=0, reply=read_action(action, turn)))
+        seen = len(state.steps)
+        episode = Episode(Calls(self._executor, journal, Prompts(self._plan.prompts)))
+        ended = wait_for(episode.advance())
+        messages = [chat_message(step) for step in state.steps[seen:]]
+        if ended is None:
+            return messages, 0.0, False, False, {}
+        reward, is_terminal = episode_reward(ended), ended.ending in TERMINAL
+        info = {"reward": reward, "ending": ended.ending, "solution": ended.solution}
+        return messages, reward.total, is_terminal, not is_terminal, info
+
+    def close(self) -> None:
+        """The judges stay warm for other environments, until Python exits."""
+        if self._journal and not self._journal.state.ended:
+            message = "The environment was reset or closed."
+            self._journal.record(EpisodeEnded(ending="interrupted", message=message))
+
+    def _choose(self, name: str | None) -> Problem:
+        if name is None:
+            return self._problems[self.np_random.integers(len(self._problems))]
+        for problem in self._problems:
+            if problem.name == name:
+                return problem
+        raise UsageError(f"{name!r} is not one of its problems, such as {self._problems[0].name}.")
+
+
+def _find(problems: Source | Sequence[Source]) -> list[Problem]:
+    """Unlike one problem's name, these may name a folder or a suite."""
+    found: list[Problem] = []
+    for each in [problems] if isinstance(problems, str | os.PathLike) else problems:
+        is_name = isinstance(each, str | os.PathLike) and "\n" not in str(each)
+        found += find_problems(os.fspath(each)) if is_name else [problem_from(each)]
+    if not found:
+        raise UsageError("An environment needs at least one problem.")
+    return found

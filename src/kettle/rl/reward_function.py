@@ -1,0 +1,134 @@
+"""Rewards for a trainer's raw completions."""
+
+import asyncio
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any, Unpack
+
+from kettle.agent.code_block import find_solution
+from kettle.agent.state import is_machine_fault
+from kettle.common.errors import MachineError, UsageError
+from kettle.executor.base import Executor
+from kettle.executor.shared import (
+    Grading,
+    Source,
+    problem_from,
+    settings_from,
+    shared_executor,
+    wait_for,
+)
+from kettle.records.job import Job, Problem
+from kettle.records.result import Result
+from kettle.rl.reward import WRONG_LANGUAGE, Reward, reward_of
+from kettle.rl.reward_memory import MemorySceptic
+
+Completion = str | Sequence[Mapping[str, Any]]  # text, or chat messages
+
+
+class RewardFunction:
+    """Grades a batch side by side, on one kind of device. Judges start at the first call."""
+
+    def __init__(
+        self, *, device: str = "auto", scheduler: str | None = None, **grading: Unpack[Grading]
+    ) -> None:
+        self.__name__ = "kettle"  # trainers label their metrics with it
+        self._device, self._scheduler = device, scheduler
+        self._settings = settings_from(grading)
+        self._had_device = False
+
+    def grade(self, problems: Sequence[Source], completions: Sequence[Completion]) -> list[Reward]:
+        """Each completion's reward for the problem in the same place, with its parts."""
+        if isinstance(problems, str) or isinstance(completions, str):
+            raise UsageError("Give a list of problems, and a list of completions.")
+        if len(problems) != len(completions):
+            raise UsageError(f"{len(problems)} problems do not fit {len(completions)} completions.")
+        solutions = [find_solution(_text(completion)) for completion in completions]
+        pairs = list(zip(problems, solutions, strict=True))
+        found = {problem: problem_from(problem) for problem in dict.fromkeys(problems)}
+        # Equal solutions are graded once, so that timing noise cannot rank one above another.
+        jobs = {pair: self._job(found[pair[0]], pair[1]) for pair in pairs if pair[1] is not None}
+        results = {}
+        if jobs:
+            pool = shared_executor(self._device, scheduler=self._scheduler)
+            if not self._had_device:
+                wait_for(pool.machine())  # raises, or a wrong set-up would train on no rewards
+                self._had_device = True
+            graded = wait_for(_grade_all(MemorySceptic(pool), [*jobs.values()]))
+            results = dict(zip(jobs, graded, strict=True))
+            for message in {each.message for each in graded if each.reason in WRONG_LANGUAGE}:
+                warnings.warn(f"{message} Such completions earn 0.", stacklevel=1)
+        return [reward_of(results.get(pair)) for pair in pairs]
+
+    def __call__(
+        self,
+        completions: Sequence[Completion],
+        problem: Sequence[Source] | None = None,
+        log_extra: Callable[[str, list[Any]], None] | None = None,
+        **_: object,
+    ) -> list[float | None]:
+        """TRL's convention, in which each column of the data set is a keyword."""
+        if problem is None:
+            raise UsageError("The data set needs a column `problem`: a name, a path or the text.")
+        rewards = self.grade(problem, completions)
+        if log_extra is not None:
+            log_extra("verdict", [_verdict(reward) for reward in rewards])
+            log_extra("speed", [reward.speed for reward in rewards])
+        return [reward.total for reward in rewards]
+
+    def verl(self, **given: Any) -> dict[str, float] | list[dict[str, float]]:
+        """verl's `compute_score`, for a batch or one sample. The ground truth is the problem."""
+        if "solution_strs" in given:
+            return self._scores(list(given["solution_strs"]), list(given["ground_truths"]))
+        return self._scores([given["solution_str"]], [given["ground_truth"]])[0]
+
+    def _scores(self, replies: list[str], problems: list[Source]) -> list[dict[str, float]]:
+        """verl cannot leave a sample out, but the mean of its group is no advantage either way."""
+        rewards = self.grade(problems, replies)
+        earned: dict[Source, list[float]] = {problem: [] for problem in problems}
+        for problem, reward in zip(problems, rewards, strict=True):
+            if reward.total is not None:
+                earned[problem].append(reward.total)
+        if rewards and not any(earned.values()):
+            assert rewards[0].result is not None
+            raise MachineError(f"No completion could be graded. {rewards[0].result.message}")
+        return [
+            {
+                "score": fmean(earned[problem] or [0]) if reward.total is None else reward.total,
+                "correct": reward.correct or 0.0,
+                "speed": reward.speed or 0.0,
+                "graded": float(reward.total is not None),
+            }
+            for problem, reward in zip(problems, rewards, strict=True)
+        ]
+
+    def _job(self, problem: Problem, solution: str) -> Job:
+        return Job(task="evaluate", problem=problem, solution=solution, settings=self._settings)
+
+
+async def _grade_all(executor: Executor, jobs: Sequence[Job]) -> list[Result]:
+    return await asyncio.gather(*(_grade(executor, job) for job in jobs))
+
+
+async def _grade(executor: Executor, job: Job) -> Result:
+    result = Result.model_validate(await executor.submit(job))
+    if is_machine_fault(result):  # most such faults pass
+        result = Result.model_validate(await executor.submit(job))
+    return result
+
+
+def _text(completion: Completion) -> str:
+    """Of chat messages, the model's last one. Lone surrogates, which JSON refuses, become `?`."""
+    text: object = completion
+    if isinstance(completion, list | tuple) and all(isinstance(m, Mapping) for m in completion):
+        said = [m.get("content") for m in completion if m.get("role") == "assistant"]
+        text = (said[-1] if said else "") or ""
+        if isinstance(text, list):
+            text = "".join(part.get("text") or "" for part in text)
+    if not isinstance(text, str):
+        raise UsageError(f"A completion is text or a list of chat messages, not {text!r:.80}.")
+    return text.encode(errors="replace").decode()
+
+
+def _verdict(reward: Reward) -> str:
+    return reward.result.verdict if reward.result else "no_solution"

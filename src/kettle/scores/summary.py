@@ -1,0 +1,159 @@
+"""What scores and listings keep of an episode."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field, TypeAdapter
+
+from kettle.common.text import file_stem
+from kettle.records.job import Problem
+from kettle.records.job_record import TimingMethod
+from kettle.records.result import Timing
+from kettle.runs.episode_log import Episode
+from kettle.runs.finding import Log
+from kettle.scores.headline import Standing, headline, without_model
+
+# Bounded, so that no logarithm or interval over them can overflow.
+Ratio = Annotated[float, Field(ge=1e-12, le=1e12)]
+Amount = Annotated[float, Field(ge=0, le=1e15)]
+# A summary is also read back from a report's folder, which may have come from a stranger.
+Page = Annotated[str, Field(pattern=r"^(episodes|problems)/[a-z0-9_-]+\.html$")]
+Apart = Literal["problem", "provider", "machine", "unfinished"]
+
+
+class Conditions(NamedTuple):
+    """Episodes are compared only where all of this is the same."""
+
+    device: str
+    precision: str
+    size: str
+    world_size: int
+
+
+class Entrant(NamedTuple):
+    """Who is scored."""
+
+    model: str
+    tool_set: str
+    backend: str
+    run: str
+    stand_in: str  # what took the place of a language model
+
+
+class Subject(NamedTuple):
+    """A problem. Two files of one name and different text are two problems."""
+
+    name: str
+    page: Page
+    suite: str | None
+    level: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Timed:
+    method: TimingMethod
+    runtime_us: Amount
+    reference_us: Amount
+    speedup: Ratio
+    interval: tuple[Amount, Amount]
+    over_compile: Ratio | None
+    over_start: Ratio | None
+    sol: Amount | None
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    page: Page
+    conditions: Conditions
+    entrant: Entrant
+    problem: Subject
+    sample: int
+    standing: Standing
+    label: str
+    reason: str | None
+    apart: Apart | None  # why it does not count for or against the model
+    flags: tuple[str, ...]
+    timed: Timed | None
+    classic_asked: bool
+    classic_pass: bool | None
+    classic_speedup: Ratio | None
+    turns: int
+    tokens: Amount | None
+    cost_usd: Amount | None
+    seconds: Amount
+
+
+_CHECKED = TypeAdapter(Summary)
+
+
+def summarise(log: Log, episode: Episode) -> Summary:
+    """Raises `ValidationError` for a number that no measurement could give."""
+    start, outcome = episode.start, headline(episode.end)
+    apart = _apart(episode, outcome.standing)
+    result = None if apart else episode.result
+    settings, classic = start.settings, result.classic if result else None
+    return _CHECKED.validate_python(
+        {
+            "page": log.page,
+            "conditions": Conditions(
+                episode.machine.device.name,
+                settings.precision,
+                ", ".join(settings.sizes),
+                settings.world_size,
+            ),
+            "entrant": Entrant(
+                start.label or start.model,
+                start.tool_set or "",
+                start.backend,
+                log.run,
+                without_model(start.model) or "",
+            ),
+            "problem": subject(start.problem),
+            "sample": start.sample,
+            "standing": outcome.standing,
+            "label": outcome.label,
+            "reason": outcome.reason,
+            "apart": apart,
+            "flags": result.flags if result else (),
+            "timed": _timed(result.timing) if result and result.timing else None,
+            "classic_asked": settings.classic,
+            "classic_pass": classic.passed if classic else result.classic_pass if result else None,
+            "classic_speedup": classic.speedup if classic and classic.passed else None,
+            "turns": len(episode.turns),
+            "tokens": episode.totals.tokens,
+            "cost_usd": episode.totals.cost_usd,
+            "seconds": episode.seconds,
+        }
+    )
+
+
+def subject(problem: Problem) -> Subject:
+    """A problem's suite is its variant, or else the folder that its name begins with."""
+    folder, slash, _ = problem.name.partition("/")
+    suite = problem.variant or (folder if slash and problem.level is None else None)
+    stem = file_stem(problem.name, f"{problem.name}\0{problem.source}")
+    return Subject(problem.name, f"problems/{stem}.html", suite, problem.level)
+
+
+def _timed(timing: Timing) -> dict[str, object]:
+    return {
+        "method": timing.method,
+        "runtime_us": timing.solution.median_us,
+        "reference_us": timing.reference.median_us,
+        "speedup": timing.speedup,
+        "interval": timing.speedup_ci,
+        "over_compile": timing.compiled.speedup if timing.compiled else None,
+        "over_start": timing.start.speedup if timing.start else None,
+        "sol": timing.sol,
+    }
+
+
+def _apart(episode: Episode, standing: Standing) -> Apart | None:
+    if episode.end is None or standing == "unfinished":
+        return "unfinished"
+    if standing != "blameless":
+        return None
+    if episode.end.ending == "provider_error":
+        return "provider"
+    verdict = episode.result.verdict if episode.result else None
+    return "problem" if "problem_error" in (verdict, episode.end.ending) else "machine"

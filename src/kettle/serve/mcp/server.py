@@ -1,0 +1,101 @@
+"""The Model Context Protocol over stdio, in front of a `Session`."""
+
+import asyncio
+import itertools
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from typing import Any
+
+from mcp import types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+
+from kettle.common.errors import KettleError
+from kettle.executor.base import Progress
+from kettle.serve.mcp.session import Session
+from kettle.tools.workbench import ToolResult
+
+HEARTBEAT_S = 5  # clients give up on a call that stays silent
+INSTRUCTIONS = (
+    "kettle checks and times kernels that replace a PyTorch module. Call open_problem first: it "
+    "gives the task, the rules and an example. Write the solution to a file, try it with the other "
+    "tools, and call submit_kernel for its speedup as often as you like."
+)
+
+Context = ServerRequestContext[Any]
+
+
+async def serve(session: Session) -> None:
+    """Until the client hangs up."""
+
+    async def list_tools(_: Context, __: object) -> types.ListToolsResult:
+        tools = [
+            types.Tool(name=spec.name, description=spec.description, input_schema=spec.parameters)
+            for spec in session.specs()
+        ]
+        return types.ListToolsResult(tools=tools)
+
+    async def call_tool(
+        context: Context, call: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        if client := context.session.client_params:
+            session.client = client.client_info.name
+        try:
+            with _progress(context, call.name) as progress:
+                result = await session.call(call.name, call.arguments or {}, progress)
+        except KettleError as error:
+            result = ToolResult(False, str(error))
+        content = types.TextContent(type="text", text=result.text)
+        return types.CallToolResult(content=[content], is_error=not result.ok)
+
+    server = Server(
+        "kettle",
+        version=metadata.version("kettle"),
+        instructions=INSTRUCTIONS,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+    if sys.platform != "win32":
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, _stop, session, number)
+    try:
+        async with stdio_server() as (reader, writer):
+            await server.run(reader, writer, server.create_initialization_options())
+    finally:
+        session.close()
+
+
+def _stop(session: Session, number: int) -> None:
+    """Cancelling would wait for the thread that reads stdin. The judges exit with this process."""
+    try:
+        session.close()
+    finally:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+@contextmanager
+def _progress(context: Context, line: str) -> Iterator[Progress]:
+    """Sends each line that a job reports, from any thread, and repeats it while nothing is new."""
+    loop = asyncio.get_running_loop()
+    lines: asyncio.Queue[str] = asyncio.Queue()
+
+    async def send(line: str) -> None:
+        for count in itertools.count(1):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    line = await lines.get()
+            await context.session.report_progress(count, message=line)
+
+    def report(line: str) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(lines.put_nowait, line)
+
+    sender = asyncio.create_task(send(line))
+    try:
+        yield report
+    finally:
+        sender.cancel()

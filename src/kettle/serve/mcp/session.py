@@ -1,0 +1,214 @@
+"""What one MCP client can do: find and open problems, and use the tools on them."""
+
+import asyncio
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from kettle.agent.folder import create_episode, join_run
+from kettle.agent.journal import Journal
+from kettle.agent.model import ModelConfig
+from kettle.agent.plan import UNLIMITED, Plan, settle
+from kettle.common.errors import KettleError, UsageError
+from kettle.executor.base import Executor, Progress
+from kettle.problems.catalog import builtin_problems, find_problem, find_problems
+from kettle.problems.source import read_source
+from kettle.records.base import Record
+from kettle.records.events import StartingPoint, ToolSpec
+from kettle.records.job import Backend, Problem, Settings
+from kettle.report.site import check_site, write_report
+from kettle.runs.layout import REPORT_FOLDER
+from kettle.serve.mcp.episode import OpenEpisode
+from kettle.tools.arguments import BadArguments, KernelArguments, json_schema, validate_arguments
+from kettle.tools.inspection import SPECS
+from kettle.tools.table import SUBMIT, TOOLS, select_tools
+from kettle.tools.text.device import describe_machine
+from kettle.tools.workbench import ToolResult
+
+MAX_PROBLEMS_LISTED = 300
+SUBMITTING = "Check and time a solution, and get its speedup. The fastest correct one counts."
+
+
+class Listing(Record):
+    path: str = Field("", description="A folder or a suite. By default, the built-in problems.")
+
+
+class Opening(Record):
+    problem: str = Field(description="The path of a problem file, or a name from list_problems.")
+    backend: Backend | None = Field(None, description="The language that the task asks for.")
+    start_path: str = Field("", description="A solution to improve on; a second baseline.")
+
+
+class Whereabouts(Record):
+    """What the table's tools take here beside their own arguments."""
+
+    kernel_path: str = Field("", description="Instead of kernel_code: the path of that file.")
+    problem: str = Field("", description="By default, the one that was opened last.")
+
+
+class Session:
+    def __init__(
+        self,
+        executor: Executor,
+        settings: Settings,
+        backend: Backend | None,
+        tools: str,
+        folder: Path,
+    ) -> None:
+        self.client = "client"
+        self._executor = executor
+        self._plan = Plan(
+            ModelConfig(spec="mcp"), backend, tools, settings, UNLIMITED, fallback=False
+        )
+        self._tools = select_tools(tools)
+        if not self._tools:
+            raise UsageError(f"--tools {tools} leaves nothing to serve.")
+        check_site(folder / REPORT_FOLDER)
+        self._folder = folder
+        self._episodes: list[OpenEpisode] = []  # the one opened last is last
+        self._listed: dict[str, str] = {}  # the folder of each problem that was listed, by name
+        self._reporting = asyncio.Lock()
+
+    def specs(self) -> list[ToolSpec]:
+        opening = "Get a problem's source and the rules. The other tools then work on it."
+        own = (
+            ("list_problems", "List problems: PyTorch modules to write a kernel for.", Listing),
+            ("open_problem", opening, Opening),
+        )
+        return [
+            *(ToolSpec(name=n, description=text, parameters=json_schema(a)) for n, text, a in own),
+            *map(_spec, self._tools),
+        ]
+
+    async def call(self, name: str, arguments: dict[str, Any], progress: Progress) -> ToolResult:
+        """Raises `KettleError` for a file that cannot be read or written."""
+        try:
+            if name == "list_problems":
+                return await asyncio.to_thread(self._list, validate_arguments(Listing, arguments))
+            if name == "open_problem":
+                return await self._open(validate_arguments(Opening, arguments))
+            if name in self._tools:
+                return await self._use(name, dict(arguments), progress)
+        except BadArguments as error:
+            return ToolResult(False, f"{name} did not run: {error}.")
+        known = ", ".join(spec.name for spec in self.specs())
+        return ToolResult(False, f"There is no tool {name[:80]!r}. Tools: {known}.")
+
+    def close(self) -> None:
+        for episode in self._episodes:
+            episode.end()
+        if self._episodes:
+            self._write_report()
+
+    async def _open(self, given: Opening) -> ToolResult:
+        start = StartingPoint(source=self._read(given.start_path)) if given.start_path else None
+        episode = await self._episode(self._find(given.problem), given.backend, start)
+        self._episodes.sort(key=lambda each: each is episode)
+        started = episode.started
+        paths = "In place of `kernel_code`, the tools also take a file's path as `kernel_path`."
+        return ToolResult(True, f"{started.system_prompt}\n{paths}\n\n{started.user_prompt}")
+
+    async def _use(self, name: str, arguments: dict[str, Any], progress: Progress) -> ToolResult:
+        taken = {key: arguments.pop(key, None) for key in Whereabouts.model_fields}
+        given = validate_arguments(Whereabouts, taken)
+        if given.kernel_path:
+            if arguments.get("kernel_code") or arguments.get("kernel_id"):
+                raise BadArguments("give one of `kernel_path`, `kernel_code` and `kernel_id`")
+            arguments["kernel_code"] = self._read(given.kernel_path)  # so the log holds it
+        if given.problem:
+            episode = await self._episode(self._find(given.problem))
+        elif self._episodes:
+            episode = self._episodes[-1]
+        elif name == SPECS.name:
+            return ToolResult(True, describe_machine(await self._executor.machine()))
+        else:
+            raise BadArguments("no problem is open; call open_problem, or pass `problem`")
+        if all(name != tool.name for tool in episode.started.tools):
+            return ToolResult(
+                False, f"{name} needs an NVIDIA GPU, and kettle runs on the CPU here."
+            )
+        answer = await episode.call(name, arguments, progress)
+        if name != SUBMIT or answer.outcome is None:
+            return ToolResult(answer.ok, answer.text)
+        try:
+            async with self._reporting:
+                report: Path | KettleError = await asyncio.to_thread(self._write_report)
+        except KettleError as error:  # the verdict is logged, and matters more
+            report = error
+        return ToolResult(answer.ok, f"{answer.text}\n{episode.standing()}\nReport: {report}")
+
+    async def _episode(
+        self, problem: Problem, backend: Backend | None = None, start: StartingPoint | None = None
+    ) -> OpenEpisode:
+        """The latest that fits, with its kernels and their ids; else a new one."""
+        machine = await self._executor.machine()
+        for episode in reversed(self._episodes):
+            was = episode.started
+            if (was.problem, was.backend, was.start) == (
+                problem,
+                backend or was.backend,
+                start or was.start,
+            ):
+                return episode
+        plan = replace(self._plan, backend=backend or self._plan.backend, start=start)
+        plan = settle(plan, None, machine, [problem])
+        join_run(self._folder, plan.run_record(machine))
+        folder = create_episode(self._folder, problem.name)
+        plan = replace(plan, model=ModelConfig(spec=f"mcp/{self.client[:80]}"))
+        journal = Journal.begin(folder, plan.first_event(problem, machine, folder.name))
+        self._episodes.append(OpenEpisode(self._executor, journal))
+        return self._episodes[-1]
+
+    def _list(self, given: Listing) -> ToolResult:
+        path = given.path
+        problems = find_problems(_unless_another_file(path)) if path else builtin_problems()
+        names = [problem.name for problem in problems]
+        self._listed |= dict.fromkeys(names, path)
+        if (more := len(names) - MAX_PROBLEMS_LISTED) > 0:
+            names[MAX_PROBLEMS_LISTED:] = [f"... and {more} more. List a folder further down."]
+        return ToolResult(True, "\n".join(names))
+
+    def _find(self, name: str) -> Problem:
+        """Read again each time, as the agent may be mending the problem too."""
+        listed = find_problems(self._listed[name]) if self._listed.get(name) else []
+        if found := [each for each in listed if each.name == name]:
+            return found[0]
+        return find_problem(_unless_another_file(name))
+
+    def _read(self, name: str) -> str:
+        return read_source(_python_file(name), self._plan.settings.limits.source_bytes)
+
+    def _write_report(self) -> Path:
+        return write_report([self._folder], self._folder / REPORT_FOLDER)
+
+
+def _spec(name: str) -> ToolSpec:
+    tool = TOOLS[name]
+    own: Any = json_schema(tool.arguments)
+    more: Any = json_schema(Whereabouts)["properties"]
+    if not issubclass(tool.arguments, KernelArguments):
+        del more["kernel_path"]
+    return ToolSpec(
+        name=name,
+        description=SUBMITTING if name == SUBMIT else tool.description,
+        parameters={**own, "properties": own["properties"] | more},
+    )
+
+
+def _python_file(name: str) -> Path:
+    """Answers quote the file's lines, so no other kind is read. A pipe would never end."""
+    path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 (never raise)
+    if not os.path.isfile(path) or path.resolve().suffix != ".py":  # noqa: PTH113
+        raise UsageError(f"{str(path)[:300]!r} is not an existing .py file.")
+    return path
+
+
+def _unless_another_file(name: str) -> str:
+    """A folder, a built-in name or a Python file. The catalog would read any file."""
+    location = os.path.expanduser(name)  # noqa: PTH111 (these never raise)
+    if os.path.exists(location) and not os.path.isdir(location):  # noqa: PTH110, PTH112
+        _python_file(name)
+    return name
