@@ -8,10 +8,11 @@ from support.episodes import PROBLEM, UNFINISHED, play
 from support.model_wire import Chat, call
 
 from kettle.agent.prompts import Prompts
+from kettle.backends.table import BACKENDS
 from kettle.common.errors import UsageError
 from kettle.records.device import Device, Machine
 from kettle.records.events import Budget, StartingPoint
-from kettle.records.job import Backend, Job, Precision, Problem, Settings
+from kettle.records.job import Job, Precision, Problem, Settings
 from kettle.tools.table import TOOL_SETS, TOOLS, select_tools
 
 GAP = Problem(
@@ -51,7 +52,7 @@ def grade_example(executor, backend, kind):
 
 
 def test_every_prompt_states_the_contract_and_names_only_offered_tools():
-    choices = get_args(Backend), ("cpu", "cuda"), [*TOOL_SETS, "one_shot"], get_args(Precision)
+    choices = BACKENDS, ("cpu", "cuda"), [*TOOL_SETS, "one_shot"], get_args(Precision)
     for backend, kind, tools, precision in itertools.product(*choices):
         text = prompt(backend, kind, tools, precision=precision)
         assert f"The contract is {precision}." in text

@@ -148,9 +148,9 @@ def test_a_file_that_is_no_cubin_is_refused_with_the_tools_words(disassembler, t
     files = sorted(tmp_path.iterdir())
 
     with pytest.raises(Unavailable, match="File 'binary' does not contain device code"):
-        disassembler().of_triton(files, "k", None, SolutionLines(""))
+        disassembler().of_jit(files, "k", None, SolutionLines(""))
     with pytest.raises(Unavailable, match="not a plain file"):
-        disassembler().of_triton(files, "link", None, SolutionLines(""))
+        disassembler().of_jit(files, "link", None, SolutionLines(""))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -161,7 +161,7 @@ def test_of_an_autotuners_variants_the_launched_one_is_read(disassembler, tmp_pa
     subprocess.run([sys.executable, "-c", COMPILE_TRITON], cwd=tmp_path, check=True)
     files, lines = sorted(tmp_path.rglob("*.cubin")), SolutionLines(solution)
 
-    variants = disassembler().of_triton(files, "affine", None, lines)
+    variants = disassembler().of_jit(files, "affine", None, lines)
     (narrow,) = [code for code in variants if code.describe("").load_widths == {4: 2}]
     launch = Launch(
         grid=(1, 1, 1),
@@ -170,7 +170,7 @@ def test_of_an_autotuners_variants_the_launched_one_is_read(disassembler, tmp_pa
         shared_bytes=0,
         local_bytes=0,
     )
-    (chosen,) = disassembler().of_triton(files, "affine", launch, lines)
+    (chosen,) = disassembler().of_jit(files, "affine", launch, lines)
 
     assert len(variants) == 2 and chosen.sass == narrow.sass
     for listing in ("sass", "ptx"):

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from jupyter_client.manager import start_new_kernel
+from packaging.requirements import Requirement
 from support import episodes
 from support import small_problems as problems
 from support.cases import kernels, solution
@@ -65,9 +67,13 @@ def test_the_extras_are_those_of_the_package(monkeypatch):
         for name, needs in project["optional-dependencies"].items()
         if name not in ("all", "dev")
     }
-    assert {name: sorted(needs.values()) for name, needs in extras.EXTRAS.items()} == declared
-    monkeypatch.setitem(extras.EXTRAS, "rl", {"pydantic": "pydantic>=999"})
-    assert not extras.has_extra("rl")
+    for name, needs in declared.items():
+        asked = shlex.split(extras.install_command(name))[4:]
+        assert set(map(Requirement, asked)) == set(map(Requirement, needs))
+    for oldest, found in (("2", True), ("999", False)):
+        needs = [f"pydantic>={oldest}; extra == 'rl'"]
+        monkeypatch.setattr(extras.metadata, "requires", lambda _, needs=needs: needs)
+        assert extras.has_extra("rl") == found
 
 
 def test_evaluate_takes_paths_or_text_and_works_in_an_event_loop(tmp_path):

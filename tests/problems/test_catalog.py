@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kettle.backends.table import detect_backend
 from kettle.cli.options import Grading, Selection
 from kettle.cli.problems import problems_command
 from kettle.common.errors import UsageError
@@ -15,7 +16,6 @@ from kettle.problems.catalog import (
     find_problems,
     shipped_solution,
 )
-from kettle.problems.source import detect_backend
 
 PROBLEM = "raise SystemExit('never run')\nclass Model: ...\ndef get_inputs(): ...\n"
 
@@ -164,5 +164,5 @@ def test_any_unknown_name_is_a_usage_error(text):
 @pytest.mark.parametrize("name", ["collectives/logsumexp", "collectives/masked_sum"])
 def test_shipped_solutions_belong_to_the_problems_text(name, backend):
     problem = find_problem(name)
-    assert detect_backend(shipped_solution(problem, backend)) == backend
+    assert detect_backend(shipped_solution(problem, backend)).name == backend
     assert shipped_solution(problem.model_copy(update={"source": PROBLEM}), backend) is None

@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kettle.backends.table import BACKENDS, detect_backend
 from kettle.common.errors import UsageError
-from kettle.problems.source import clean_solution, detect_backend, read_source, size_names
+from kettle.problems.source import clean_solution, read_source
+from kettle.problems.workloads import named_workloads
 from kettle.records.job import Problem
 
 CODE = 'class ModelNew:\n\tname = "café"\n'
@@ -154,7 +156,7 @@ BUILD = "from torch.utils.cpp_extension import load_inline as build\n"
     ],
 )
 def test_the_backend_is_read_off_the_code(source, backend):
-    assert detect_backend(source) == backend
+    assert detect_backend(source) == BACKENDS.get(backend)
 
 
 @pytest.mark.parametrize(
@@ -168,4 +170,6 @@ def test_the_backend_is_read_off_the_code(source, backend):
     ],
 )
 def test_sizes_come_from_the_file_and_its_copies(source, names):
-    assert size_names(Problem(name="p", source=source, sized_sources={"xl": ""})) == names
+    assert (
+        list(named_workloads(Problem(name="p", source=source, sized_sources={"xl": ""}))) == names
+    )

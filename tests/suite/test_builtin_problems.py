@@ -9,7 +9,7 @@ import torch
 from support.shipped import problem_file
 
 from kettle.problems.catalog import builtin_problems, find_problem, find_problems
-from kettle.problems.source import size_names
+from kettle.problems.workloads import named_workloads
 from kettle.records.job import Job, Settings
 
 each = pytest.mark.parametrize("name", [problem.name for problem in builtin_problems()])
@@ -39,7 +39,7 @@ def test_the_suites_are_whole():
 def test_it_states_its_maths_and_has_three_sizes(name):
     problem, file = find_problem(name), problem_file(name)
     assert " = " in ast.get_docstring(ast.parse(problem.source))
-    assert size_names(problem) == ["small", "awkward", "large"]
+    assert list(named_workloads(problem)) == ["small", "awkward", "large"]
     assert file.SIZES["small"] == {key: getattr(file, key) for key in file.SIZES["large"]}
     assert file.SIZES["awkward"].keys() == file.SIZES["large"].keys()
     assert all(value % 2 for value in file.SIZES["awkward"].values())

@@ -1,4 +1,5 @@
 import importlib.util
+import textwrap
 
 import pytest
 from support import small_problems as problems
@@ -54,6 +55,26 @@ def test_the_gpu_is_free_while_it_compiles(gpu_executor):
     result = run_job(gpu_executor, problems.leaky, SOURCE + slowly)
     assert result.verdict == "correct", result.message
     assert result.spent.device_s < 10 <= result.build.seconds
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_it_is_followed_when_it_is_imported_late(device, executor_for_device):
+    kernel = textwrap.indent(SOURCE.partition("class ModelNew")[0], " " * 8)
+    source = f"""\
+import torch
+class ModelNew(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        global tl, leaky
+{kernel}
+    def forward(self, x):
+        out = torch.empty_like(x)
+        leaky[(-(-x.numel() // 4096),)](x, out, x.numel(), BLOCK=4096)
+        return out
+"""
+    result = run_job(executor_for_device, problems.leaky, source)
+    assert result.verdict == "correct", result.message
+    assert device == "cpu" or result.build.seconds > 0
 
 
 @pytest.mark.gpu

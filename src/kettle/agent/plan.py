@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import get_args
 
 from kettle.agent.model import Model, ModelConfig
 from kettle.agent.prompts import Prompts, check_templates
 from kettle.agent.providers.replay import Replay
 from kettle.agent.providers.shipped import Shipped, tuned_solution
+from kettle.backends.table import choose_backend
 from kettle.common.errors import MachineError, UsageError
-from kettle.common.extras import install_command
-from kettle.problems.source import size_names
+from kettle.problems.workloads import select_workloads
 from kettle.records.device import Machine
 from kettle.records.events import Budget, EpisodeStarted, StartingPoint
-from kettle.records.job import Backend, Problem, Settings
+from kettle.records.job import Problem, Settings
 from kettle.runs.layout import Run
 from kettle.tools.table import ONE_SHOT, TOOLS, select_tools
 
@@ -27,7 +26,7 @@ class Plan:
     """A replay's backend, tools, budget and starting kernel default to its recording's."""
 
     model: ModelConfig
-    backend: Backend | None = None  # None: cuda on a GPU, else cpp
+    backend: str | None = None  # None: cuda on a GPU, else cpp
     tools: str | None = None  # None: the set "default"
     settings: Settings = field(default_factory=Settings)
     budget: Budget = field(default_factory=Budget)
@@ -45,7 +44,7 @@ class Plan:
         return Run(
             model=self.model.spec,
             model_options=self.model.options(),
-            backend=_choose_backend(self.backend, machine),
+            backend=self.backend_on(machine),
             tools=self._tools(machine),
             settings=self.settings,
             budget=self.budget,
@@ -55,7 +54,7 @@ class Plan:
     def first_event(
         self, problem: Problem, machine: Machine, episode_id: str, sample: int = 1
     ) -> EpisodeStarted:
-        backend, tools = _choose_backend(self.backend, machine), self._tools(machine)
+        backend, tools = self.backend_on(machine), self._tools(machine)
         budget = None if self.budget == UNLIMITED else self.budget
         system_prompt, user_prompt = Prompts(self.prompts).opening(
             problem, backend, machine, self.settings, tools, budget, self.start
@@ -79,6 +78,9 @@ class Plan:
             hide_speedup=self.hide_speedup,
         )
 
+    def backend_on(self, machine: Machine) -> str:
+        return choose_backend(self.backend, machine.device.kind, machine.versions).name
+
     def _tools(self, machine: Machine) -> tuple[str, ...]:
         return select_tools(self.tool_set, on_gpu=machine.device.kind == "cuda")
 
@@ -89,7 +91,7 @@ def settle(plan: Plan, model: Model | None, machine: Machine, problems: Sequence
         plan = _as_recorded(plan, model.started)
     elif plan.budget.max_cost_usd and not plan.model.prices and not isinstance(model, Shipped):
         raise UsageError(f"A cap on cost needs the prices of {plan.model.spec}.")
-    backend = _choose_backend(plan.backend, machine)
+    backend = plan.backend_on(machine)
     if plan.settings.require_sandbox and machine.sandbox_missing:
         missing = ", ".join(machine.sandbox_missing)
         raise MachineError(f"This host lacks {missing}, and a whole sandbox is required.")
@@ -98,24 +100,12 @@ def settle(plan: Plan, model: Model | None, machine: Machine, problems: Sequence
     if plan.prompts:
         check_templates(plan.prompts)
     for problem in problems:
-        check_sizes(problem, plan.settings.sizes)
+        select_workloads(problem, plan.settings.sizes)
         if isinstance(model, Shipped):
             tuned_solution(problem, backend)
     for problem in problems[:1]:
         plan.first_event(problem, machine, "")
     return replace(plan, backend=backend, tools=plan.tool_set)
-
-
-def check_sizes(problem: Problem, sizes: tuple[str, ...]) -> None:
-    known = size_names(problem) if sizes else ()
-    if unknown := [size for size in sizes if size not in known]:
-        choices = f"Its sizes are {', '.join(known)}." if known else "It declares no SIZES."
-        raise UsageError(f"{problem.name} has no size {unknown[0]!r}. {choices}")
-
-
-def check_triton(machine: Machine) -> None:
-    if "triton" not in machine.versions:
-        raise UsageError(f"The triton backend needs Triton: {install_command('triton')}")
 
 
 def _as_recorded(plan: Plan, recorded: EpisodeStarted) -> Plan:
@@ -126,19 +116,3 @@ def _as_recorded(plan: Plan, recorded: EpisodeStarted) -> Plan:
         budget=recorded.budget.model_copy(update=plan.budget.model_dump(exclude_unset=True)),
         start=plan.start or recorded.start,
     )
-
-
-def _choose_backend(wanted: Backend | None, machine: Machine) -> Backend:
-    on_gpu = machine.device.kind == "cuda"
-    if wanted not in (None, *get_args(Backend)):
-        raise UsageError(f"There is no backend {wanted!r}. Choose from cuda, triton and cpp.")
-    if wanted == "cuda" and not on_gpu:
-        raise UsageError(
-            "The cuda backend needs an NVIDIA GPU, and this run is on the CPU. "
-            "Use --backend cpp, or --backend triton for Triton's interpreter."
-        )
-    if wanted == "cpp" and on_gpu:
-        raise UsageError("The cpp backend writes CPU code, but a GPU is in use. Add --device cpu.")
-    if wanted == "triton":
-        check_triton(machine)
-    return wanted or ("cuda" if on_gpu else "cpp")

@@ -3,13 +3,21 @@
 from functools import lru_cache
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined, TemplateSyntaxError
+from jinja2 import (
+    ChoiceLoader,
+    DictLoader,
+    Environment,
+    FileSystemLoader,
+    StrictUndefined,
+    TemplateSyntaxError,
+)
 
 from kettle.agent.code_block import fenced
+from kettle.backends.table import BACKENDS
 from kettle.common.errors import UsageError
 from kettle.records.device import Machine
 from kettle.records.events import Budget, StartingPoint, ToolFinished
-from kettle.records.job import Backend, Problem, Settings
+from kettle.records.job import Problem, Settings
 from kettle.tools.text.device import describe_machine
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -23,7 +31,7 @@ class Prompts:
     def opening(
         self,
         problem: Problem,
-        backend: Backend,
+        backend: str,
         machine: Machine,
         settings: Settings,
         tools: tuple[str, ...],
@@ -34,6 +42,9 @@ class Prompts:
         values: dict[str, object] = {
             "problem": problem,
             "backend": backend,
+            "language": BACKENDS[backend].language,
+            "instruction": BACKENDS[backend].instruction,
+            "interpreted": BACKENDS[backend].is_interpreted(machine.device.kind),
             "machine": machine,
             "on_gpu": machine.device.kind == "cuda",
             # The rest is for get_gpu_specs to tell, where that tool is offered.
@@ -75,22 +86,24 @@ class Prompts:
 
 def check_templates(folder: Path) -> None:
     """A misspelt name would be passed over in silence."""
-    known = sorted(path.name for path in TEMPLATES.iterdir())
+    known = _environment(None).list_templates()
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder of prompt templates.")
     found = sorted(path.name for path in folder.glob("*.jinja") if not path.name.startswith("."))
     unknown = [name for name in found if name not in known]
     if unknown or not found:
         fault = f"holds {unknown[0]}, which is not a" if unknown else "holds no"
-        raise UsageError(f"{folder} {fault} template. Copy from {TEMPLATES}: {', '.join(known)}.")
+        raise UsageError(f"{folder} {fault} template. These are: {', '.join(known)}.")
     Prompts(folder).check_feedback()
 
 
 @lru_cache(maxsize=8)
 def _environment(folder: Path | None) -> Environment:
+    files = FileSystemLoader([folder, TEMPLATES] if folder else TEMPLATES, "utf-8-sig")
+    examples = {f"example_{name}.py.jinja": each.example for name, each in BACKENDS.items()}
     # Prompts are plain text, so nothing is escaped.
     environment = Environment(
-        loader=FileSystemLoader([folder, TEMPLATES] if folder else TEMPLATES, "utf-8-sig"),
+        loader=ChoiceLoader([files, DictLoader(examples)]),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -3,6 +3,7 @@
 import math
 
 from kettle.agent.model import Conversation, Step
+from kettle.backends.table import MISSING_REASONS
 from kettle.records.events import (
     EpisodeEnded,
     EpisodeResumed,
@@ -20,7 +21,7 @@ from kettle.tools.table import SUBMIT
 from kettle.tools.workbench import failure_of
 
 # The call asked for more than this run's device and backend offer. The machine is sound.
-UNAVAILABLE = ("no_gpu", "no_triton", "tool_unavailable")
+UNAVAILABLE = {*MISSING_REASONS, "tool_unavailable"}
 
 
 class State:

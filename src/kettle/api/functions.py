@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, Unpack, get_args
+from typing import Any, ParamSpec, TypeVar, Unpack
 
 from kettle.agent.folder import default_run_folder
 from kettle.agent.model import ModelConfig
@@ -15,6 +15,7 @@ from kettle.agent.run import run_problems
 from kettle.authoring import new as new_problem
 from kettle.authoring.export import export_best, plan_folders
 from kettle.authoring.export.candidates import find_candidates
+from kettle.backends.table import BackendName
 from kettle.common.errors import MachineError, UsageError
 from kettle.executor.base import Executor
 from kettle.executor.shared import (
@@ -30,7 +31,7 @@ from kettle.executor.shared import (
 )
 from kettle.records.base import parse_user_input
 from kettle.records.events import Budget, Ending, StartingPoint
-from kettle.records.job import Backend, Job
+from kettle.records.job import Job
 from kettle.records.job_record import Verdict
 from kettle.records.result import Result
 from kettle.report.site import write_report
@@ -98,7 +99,7 @@ async def optimize_async(
     model: str,
     base_url: str | None = None,
     model_options: Mapping[str, object] | None = None,
-    backend: Backend | None = None,
+    backend: BackendName | None = None,
     tools: str | Sequence[str] | None = None,
     start_from: Source | None = None,
     max_turns: int | None = None,
@@ -115,8 +116,6 @@ async def optimize_async(
     max_tool_calls, max_cost_usd and episode_timeout_s; `grading` as for `evaluate`.
     """
     settings = settings_from(grading)
-    if backend not in (None, *get_args(Backend)):
-        raise UsageError(f"Unknown backend {backend!r}. Use {', '.join(get_args(Backend))}.")
     options = _merged(model_options, spec=model, base_url=base_url)
     limits = _merged(budget, max_turns=max_turns)
     start = None if start_from is None else solution_from(start_from, settings.limits)

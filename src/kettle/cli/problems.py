@@ -32,7 +32,7 @@ def problems_command(
 
     from kettle.common.text import visible
     from kettle.problems.catalog import builtin_problems
-    from kettle.problems.source import size_names
+    from kettle.problems.workloads import named_workloads
 
     if path is None and selection != Selection():
         raise UsageError("--level, --variant and --id select from a folder or a suite. Name one.")
@@ -41,7 +41,7 @@ def problems_command(
     if as_json:
         rows = [
             problem.model_dump(include={"name", "level", "number", "variant"})
-            | {"sizes": size_names(problem)}
+            | {"sizes": list(named_workloads(problem))}
             | (checks[index].model_dump(mode="json", exclude={"kind"}) if check else {})
             for index, problem in enumerate(problems)
         ]
@@ -53,7 +53,7 @@ def problems_command(
         width = max(len(problem.name) for problem in problems)
         for problem in problems:
             typer.echo(
-                visible(f"{problem.name:{width}}  {', '.join(size_names(problem))}".rstrip())
+                visible(f"{problem.name:{width}}  {', '.join(named_workloads(problem))}".rstrip())
             )
     raise typer.Exit(max((exit_status(checked.failure) for checked in checks), default=0))
 

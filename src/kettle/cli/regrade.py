@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kettle.backends.table import BACKENDS
 from kettle.cli.options import Grading, Json, Selection, with_grading, with_selection
 from kettle.cli.sweep_options import Jobs, Scheduler, adjuster
 from kettle.common.errors import UsageError
@@ -46,8 +47,8 @@ def regrade_command(
     folder = out or default_run_folder()
     if folder.resolve() == source.resolve():
         raise UsageError("A regrade leaves the originals as they are. Give --out another folder.")
-    is_all_cpp = set(submissions.backends.values()) - {None} == {"cpp"}
-    device = "cpu" if grading.device == "auto" and is_all_cpp else grading.device
+    devices = {BACKENDS[name].device for name in submissions.backends.values() if name}
+    device = "cpu" if grading.device == "auto" and devices == {"cpu"} else grading.device
     view = SweepView(folder, f"Run it again with --out {folder} to go on")
     with locked(folder, RegradeRun):
         regrade = Regrade(

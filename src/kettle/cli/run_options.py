@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kettle.backends.table import BACKENDS, BackendName
 from kettle.cli.options import split_names, spread
 from kettle.common.errors import UsageError
 
@@ -21,8 +22,8 @@ def _option(metavar: str, help_text: str, default: str | bool = False) -> Any:
 
 
 BackendOption = Annotated[
-    Literal["cuda", "triton", "cpp"] | None,
-    _option("cuda|triton|cpp", "What to write.", "cuda on a GPU, else cpp"),
+    BackendName | None,
+    _option("|".join(BACKENDS), "What to write.", "cuda on a GPU, else cpp"),
 ]
 
 

@@ -12,7 +12,7 @@ from kettle.agent.providers.table import APIS
 from kettle.common.cache import Cache
 from kettle.common.cache_dir import default_cache_dir
 from kettle.common.errors import MachineError, UsageError
-from kettle.common.extras import Extra, has_extra, install_command
+from kettle.common.extras import has_extra, install_command
 from kettle.doctor.check import Check, lacking, ok
 from kettle.executor.pool import require_confinement
 from kettle.records.device import Machine
@@ -29,7 +29,7 @@ _LAYER_REMEDIES = {
     "seccomp": "Use a kernel with CONFIG_SECCOMP_FILTER.",
     "rlimits": "Run kettle where a process may lower its own limits.",
 }
-_EXTRA_USES: dict[Extra, str] = {
+_EXTRA_USES = {
     "cluster": "Dask clusters",
     "mcp": "kettle mcp",
     "rl": "kettle.KernelEnv",

@@ -4,7 +4,10 @@ import importlib
 import json
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+from kettle.backends.table import JITS
 
 
 def fault_of(attempt: Callable[[], object]) -> str | None:
@@ -25,7 +28,9 @@ def probe() -> dict[str, Any]:
             facts["capability"] = "{}{}".format(*torch.cuda.get_device_capability())
             cupti = importlib.import_module("kettle.worker.clocks.cupti")
             facts["cupti_fault"] = fault_of(lambda: _KEPT.append(cupti.Cupti()))
-    facts["triton_fault"] = fault_of(lambda: importlib.import_module("triton.language"))
+    facts["jit_faults"] = {
+        jit.package: fault_of(partial(importlib.import_module, jit.package)) for jit in JITS
+    }
     return facts
 
 

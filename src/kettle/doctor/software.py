@@ -9,8 +9,12 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+from packaging.version import Version
+
+from kettle.backends.backend import Backend
+from kettle.backends.table import BACKENDS
 from kettle.common.errors import MachineError
-from kettle.common.extras import install_command, pip_command, release
+from kettle.common.extras import install_command, pip_command
 from kettle.compiler.toolchain import Toolchain, find_toolchain
 from kettle.doctor.check import Check, ProgramFailed, Status, lacking, ok, output_of
 from kettle.executor.gpus import visible_gpus
@@ -37,7 +41,7 @@ class TorchFacts(Record):
     gpu_fault: str | None = None
     bindings_fault: str | None = None
     cupti_fault: str | None = None
-    triton_fault: str | None = None
+    jit_faults: dict[str, str | None]  # by package
 
 
 def software_checks(device: str) -> Iterator[Check]:
@@ -59,7 +63,7 @@ def software_checks(device: str) -> Iterator[Check]:
     else:
         yield check_compiler(toolchain)
     yield check_ninja(env)
-    yield check_triton(torch)
+    yield from (check_jit(each, each.jit.package, torch) for each in BACKENDS.values() if each.jit)
     if device != "cpu":
         yield check_gpu(torch, _driver_gpus(env), wanted=device != "auto")
         if torch.cuda and toolchain:
@@ -72,7 +76,7 @@ def software_checks(device: str) -> Iterator[Check]:
 def check_torch(torch: TorchFacts) -> Check:
     build = f"for CUDA {torch.cuda}" if torch.cuda else "for the CPU"
     found = f"{torch.version}, {build}, on Python {sys.version.split()[0]}"
-    if release(torch.version) < release(OLDEST_TORCH):
+    if Version(torch.version).release < Version(OLDEST_TORCH).release:
         return lacking(
             "torch", "failed", f"{found}: too old.", pip_command(f"torch>={OLDEST_TORCH}")
         )
@@ -110,15 +114,16 @@ def check_ninja(env: dict[str, str]) -> Check:
     return lacking("ninja", "failed", found, pip_command("--force-reinstall", "ninja"))
 
 
-def check_triton(torch: TorchFacts) -> Check:
-    if torch.triton_fault is None:
-        version = next((each.version for each in metadata.distributions(name="triton")), "present")
-        return ok("triton", version + ("" if torch.capability else ", in its untimed interpreter"))
-    if "No module named 'triton'" in torch.triton_fault:
-        found = "Not installed, so Triton kernels cannot be graded."
-        return lacking("triton", "absent", found, install_command("triton"))
-    remedy = f"{install_command('triton')} --force-reinstall"
-    return lacking("triton", "warning", f"It cannot be imported: {torch.triton_fault}", remedy)
+def check_jit(backend: Backend, name: str, torch: TorchFacts) -> Check:
+    if (fault := torch.jit_faults[name]) is None:
+        version = next((each.version for each in metadata.distributions(name=name)), "present")
+        interpreted = backend.is_interpreted("cuda" if torch.capability else "cpu")
+        return ok(name, version + (", in its untimed interpreter" if interpreted else ""))
+    if f"No module named '{name}'" in fault:
+        found = f"Not installed, so {backend.language} kernels cannot be graded."
+        return lacking(name, "absent", found, install_command(name))
+    remedy = f"{install_command(name)} --force-reinstall"
+    return lacking(name, "warning", f"It cannot be imported: {fault}", remedy)
 
 
 def check_gpu(torch: TorchFacts, gpus: list[str], *, wanted: bool) -> Check:
@@ -153,7 +158,7 @@ def check_toolkit(torch: TorchFacts, toolchain: Toolchain) -> Check:
     status: Status = "failed" if torch.capability else "warning"
     major, minor = toolchain.cuda_version // 1000, toolchain.cuda_version % 1000 // 10
     found = f"{major}.{minor} in {toolchain.cuda_home}; torch was built with {torch.cuda}"
-    if major != release(str(torch.cuda))[0]:
+    if major != Version(str(torch.cuda)).major:
         return lacking(name, status, f"{found}. The major versions must agree.", install)
     try:
         with tempfile.TemporaryDirectory() as folder:

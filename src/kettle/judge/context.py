@@ -9,12 +9,15 @@ from pathlib import Path
 import torch
 
 from kettle.common.cache import Cache
+from kettle.common.errors import UsageError
 from kettle.compiler.builder import Builder
 from kettle.judge.device_lock import DeviceLock
+from kettle.judge.failure import Stop
 from kettle.judge.seeds import Seeds
 from kettle.judge.workers.handle import Remote, Setup
+from kettle.problems.workloads import select_workloads
 from kettle.records.device import Machine
-from kettle.records.job import Job, Settings
+from kettle.records.job import Job, Settings, Workload
 from kettle.sandbox.command import Runner, Wrapper
 
 
@@ -40,6 +43,13 @@ class Context:
     @property
     def settings(self) -> Settings:
         return self.job.settings
+
+    @property
+    def workloads(self) -> list[Workload]:
+        try:
+            return select_workloads(self.job.problem, self.settings.sizes)
+        except UsageError as error:
+            raise Stop("problem_error", "unknown_size", str(error)) from error
 
     @property
     def on_gpu(self) -> bool:

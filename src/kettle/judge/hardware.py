@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from kettle.backends.table import JITS
 from kettle.common.errors import MachineError
 from kettle.judge.failure import Stop
 from kettle.records.device import CpuSpecs, Device, GpuSpecs
@@ -46,7 +47,7 @@ def versions(device: torch.device) -> dict[str, str]:
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
     if device.type == "cuda":
         found["cuda"] = str(torch.version.cuda)
-    for package in ("kettle", "triton"):
+    for package in ("kettle", *(jit.package for jit in JITS)):
         for distribution in importlib.metadata.distributions(name=package):
             found.setdefault(package, distribution.version)
     return found

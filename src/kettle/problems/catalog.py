@@ -12,7 +12,7 @@ from pathlib import Path
 from kettle.common.errors import UsageError
 from kettle.problems.files import link_files
 from kettle.problems.source import declared_value, read_source
-from kettle.records.job import MIB, Backend, Problem
+from kettle.records.job import MIB, Problem
 
 SUITE = Path(__file__).resolve().parents[1] / "suite"
 
@@ -79,7 +79,7 @@ def builtin_problems() -> list[Problem]:
     return [_load(entry) for entry in _builtin_entries()]
 
 
-def shipped_solution(problem: Problem, backend: Backend) -> str | None:
+def shipped_solution(problem: Problem, backend: str) -> str | None:
     """The tuned solution of a built-in problem. It is known by its text, as names can clash."""
     for entry in _builtin_entries():
         path = entry.path.parent / "solutions" / f"{entry.path.stem}.{backend}.py"

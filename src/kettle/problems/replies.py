@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kettle.problems.syntax import try_parse
+from kettle.common.syntax import try_parse
 
 _LABEL = r"\w[\w+]*+[ \t\r]*+$"
 # Alone on its line, or at the end of one. Compilers underline with ^~~~.

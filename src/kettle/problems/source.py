@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from kettle.common.errors import UsageError
+from kettle.common.syntax import try_parse
 from kettle.problems.replies import DEFINES_MODEL_NEW, find_answer
-from kettle.problems.syntax import last_name, try_parse
-from kettle.records.job import Backend, Problem
+from kettle.records.job import Problem
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = (
@@ -59,24 +59,6 @@ def clean_solution(text: str) -> str:
     return _normalise("\n" * text.count("\n", 0, start) + code)
 
 
-def detect_backend(source: str) -> Backend | None:
-    """The backend that a solution's text points to. CUDA wins over Triton, and Triton over C++."""
-    tree = try_parse(source)
-    nodes = list(ast.walk(tree)) if tree else []
-    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-    names = {last_name(node) for node in nodes if isinstance(node, ast.Attribute)}
-    names |= {alias.name for node in imports for alias in node.names}
-    modules = {node.module or "" for node in imports if isinstance(node, ast.ImportFrom)}
-    packages = {part for name in names | modules for part in name.split(".")}
-
-    builds = bool(packages & {"load_inline", "cpp_extension"})
-    if builds and any(_asks_for_nvcc(node) for node in nodes):
-        return "cuda"
-    if "triton" in packages:
-        return "triton"
-    return "cpp" if builds else None
-
-
 def communicates(problem: Problem) -> bool:
     """Whether it imports `torch.distributed`."""
     tree = try_parse(problem.source)
@@ -86,12 +68,6 @@ def communicates(problem: Problem) -> bool:
         if isinstance(node, ast.Import | ast.ImportFrom)
         for alias in node.names
     )
-
-
-def size_names(problem: Problem) -> list[str]:
-    """The sizes that a problem declares, in its own order."""
-    declared = _string_keys(_assigned(problem.source, "SIZES"))
-    return list(dict.fromkeys([*declared, *problem.sized_sources]))
 
 
 def declared_value(source: str, name: str) -> object:
@@ -138,19 +114,9 @@ def _normalise(text: str) -> str:
     return _CODING_LINE.sub(r"\1utf-8", _unix_lines(text.lstrip("\ufeff")))
 
 
-def _asks_for_nvcc(node: ast.AST) -> bool:
-    match node:
-        case ast.keyword("cuda_sources", ast.Constant(None | "") | ast.List([])):
-            return False
-        case ast.keyword("cuda_sources") | ast.keyword("with_cuda", ast.Constant(True)):
-            return True
-        case ast.Constant(str(text)):
-            return "__global__" in text
-    return False
-
-
-def _string_keys(node: ast.expr | None) -> list[str]:
-    match node:
+def declared_keys(source: str, name: str) -> list[str]:
+    """Of the dict that a global is set to at the top level, whatever its values."""
+    match _assigned(source, name):
         case ast.Dict(keys):
             constants = [key.value for key in keys if isinstance(key, ast.Constant)]
             return [key for key in constants if isinstance(key, str)]

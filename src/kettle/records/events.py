@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, Positiv
 
 from kettle.records.base import Record
 from kettle.records.device import Machine
-from kettle.records.job import Backend, Problem, Settings
+from kettle.records.job import Problem, Settings
 from kettle.records.result import Outcome, Result
 
 Ending = Literal[
@@ -116,7 +116,7 @@ class EpisodeStarted(Timestamped):
     episode_id: str
     model: str  # the spec, such as "openai/NAME", "shipped" or "replay/PATH"
     problem: Problem
-    backend: Backend
+    backend: str
     settings: Settings
     budget: Budget
     machine: Machine

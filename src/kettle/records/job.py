@@ -6,7 +6,6 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from kettle.records.base import Record
 
-Backend = Literal["cuda", "triton", "cpp"]
 Baseline = Literal["eager", "compile"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 SanitizerCheck = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
@@ -27,6 +26,14 @@ class Problem(Record):
     variant: str | None = None
     # Sizes kept as whole rescaled files, as PopcornBench does; `SIZES` in the source needs none.
     sized_sources: dict[str, str] = Field(default_factory=dict)
+
+
+class Workload(Record):
+    """A problem at one size."""
+
+    name: str | None  # None: the problem as it is written
+    source: str
+    sizes_key: str | None = None  # the entry of `SIZES` whose values replace the source's globals
 
 
 class Limits(Record):
@@ -57,11 +64,6 @@ class Settings(Record):
     stock_build: bool = False  # build as PyTorch alone would
     require_sandbox: bool = False
     limits: Limits = Limits()
-
-    @property
-    def last_size(self) -> str | None:
-        """The one that is timed."""
-        return self.sizes[-1] if self.sizes else None
 
 
 class Inspection(Record):

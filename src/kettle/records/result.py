@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from kettle.records.analysis import Disassembly, Profile, Sanitization
 from kettle.records.base import Record
 from kettle.records.device import Environment
-from kettle.records.job import Backend, Task
+from kettle.records.job import Task
 from kettle.records.job_record import Failure, JobRecord, TimingMethod, Verdict
 from kettle.records.roofline import Floor, Roofline
 
@@ -93,7 +93,7 @@ class Result(JobRecord):
     reason: str | None
     message: str
     flags: tuple[str, ...] = ()
-    backend: Backend | None = None
+    backend: str | None = None
     classic_pass: bool | None = None
     classic: Classic | None = None
     accuracy: Accuracy | None = None

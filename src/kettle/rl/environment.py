@@ -12,6 +12,7 @@ from kettle.agent.loop import Episode
 from kettle.agent.model import ModelConfig
 from kettle.agent.plan import Plan, settle
 from kettle.agent.prompts import Prompts
+from kettle.backends.table import BackendName
 from kettle.common.errors import UsageError
 from kettle.common.extras import require_extra
 from kettle.executor.shared import (
@@ -26,7 +27,7 @@ from kettle.executor.shared import (
 from kettle.problems.catalog import find_problems
 from kettle.records.base import parse_user_input
 from kettle.records.events import Budget, EpisodeEnded, ModelReplied
-from kettle.records.job import Backend, Problem
+from kettle.records.job import Problem
 from kettle.rl.actions import Action, read_action
 from kettle.rl.reward_memory import MemorySceptic
 from kettle.rl.trajectories.chat import Json, chat_message, chat_messages, chat_tools
@@ -68,7 +69,7 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
         self,
         problems: Source | Sequence[Source],
         *,
-        backend: Backend | None = None,
+        backend: BackendName | None = None,
         tools: str = "default",
         max_turns: int = Budget().max_turns,
         max_tool_calls: int = Budget().max_tool_calls,

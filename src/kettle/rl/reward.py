@@ -2,6 +2,7 @@
 
 import math
 
+from kettle.backends.table import MISSING_REASONS
 from kettle.records.base import Record
 from kettle.records.job_record import BLAMELESS
 from kettle.records.result import Result
@@ -9,7 +10,7 @@ from kettle.records.result import Result
 # The judge can resolve little of a tampered clock on the smallest kernels, so the gain is bounded.
 _MOST_SPEEDUP = 100
 # The judge blames the machine for these, but a policy could choose them in place of failing.
-WRONG_LANGUAGE = ("no_gpu", "no_triton")
+WRONG_LANGUAGE = MISSING_REASONS
 
 
 class Reward(Record):

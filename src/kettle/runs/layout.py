@@ -13,7 +13,7 @@ from kettle.common.errors import UsageError
 from kettle.records.base import Record
 from kettle.records.device import Machine
 from kettle.records.events import Budget, Event, ModelOptions, Timestamped
-from kettle.records.job import Backend, Settings
+from kettle.records.job import Settings
 
 RUN_FILE = "run.json"
 EPISODES_FOLDER = "episodes"
@@ -29,7 +29,7 @@ class Run(Timestamped):
     format_version: Literal[1] = 1
     model: str
     model_options: ModelOptions = ModelOptions()
-    backend: Backend
+    backend: str
     tools: tuple[str, ...]
     settings: Settings
     budget: Budget

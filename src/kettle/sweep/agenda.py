@@ -1,6 +1,6 @@
 """What a sweep has left to do, from its config and its folder alone."""
 
-from kettle.records.job import Backend
+from kettle.backends.table import default_backend
 from kettle.runs.layout import SweepRun
 from kettle.sweep.changes import outdated, terms_of
 from kettle.sweep.folder import read_record, read_stored
@@ -24,8 +24,8 @@ class Agenda:
 
     def lay_out(self, device_kind: str | None) -> None:
         """The device decides the backend of a config that names none."""
-        defaults: dict[str | None, Backend] = {"cuda": "cuda", "cpu": "cpp"}
-        self.cells = {cell.id: cell for cell in self.sweep.cells(defaults.get(device_kind))}
+        backend = default_backend(device_kind).name if device_kind else None
+        self.cells = {cell.id: cell for cell in self.sweep.cells(backend)}
         self.tally = Tally(self.cells, self.stored)
 
     def pending(self) -> list[Cell]:

@@ -5,9 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, PositiveFloat, PositiveInt
 
+from kettle.backends.table import BackendName
 from kettle.records.base import Record
 from kettle.records.events import Budget, ModelOptions, Prices
-from kettle.records.job import Backend, Settings
+from kettle.records.job import Settings
 
 MAX_EPISODES = 200_000
 
@@ -69,7 +70,7 @@ class ModelEntry(ModelOptions):
 class SweepConfig(Record):
     format_version: Literal[1] = 1
     out: Text | None = None
-    backends: tuple[Backend, ...] = ()
+    backends: tuple[BackendName, ...] = ()
     tools: Annotated[tuple[Text, ...], Field(min_length=1)] = ("default",)
     samples: Annotated[int, Field(ge=1, le=MAX_EPISODES)] = 1
     fallback: bool = True

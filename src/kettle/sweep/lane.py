@@ -15,7 +15,6 @@ from kettle.common.errors import UsageError
 from kettle.executor.base import Executor
 from kettle.records.device import Machine
 from kettle.records.events import Event, ModelReplied
-from kettle.records.job import Backend
 from kettle.runs.layout import EPISODES_FOLDER
 from kettle.search.limiter import RateLimiter
 from kettle.sweep.plan import Cell, Sweep
@@ -41,7 +40,7 @@ class Lane:
         entry = sweep.models[label]
         self._concurrency = entry.concurrency or sweep.config.concurrency
         self._limiter = RateLimiter(entry.requests_per_minute, entry.tokens_per_minute)
-        self._plans: dict[tuple[Backend | None, str], Plan] = {}
+        self._plans: dict[tuple[str | None, str], Plan] = {}
         with self.blaming():
             self.model = open_model(sweep.model_config(label))
 

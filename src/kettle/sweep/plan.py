@@ -11,15 +11,16 @@ from functools import cache
 from pathlib import Path
 
 from kettle.agent.model import ModelConfig
-from kettle.agent.plan import Plan, check_sizes
+from kettle.agent.plan import Plan
 from kettle.agent.prompts import check_templates
 from kettle.agent.providers.table import APIS
 from kettle.common.errors import UsageError
 from kettle.executor.host import select_device
 from kettle.problems.catalog import find_problems
 from kettle.problems.source import clean_solution, read_source
+from kettle.problems.workloads import select_workloads
 from kettle.records.events import StartingPoint
-from kettle.records.job import Backend, Problem, Settings
+from kettle.records.job import Problem, Settings
 from kettle.sweep.config import MAX_EPISODES, ModelEntry, ProblemsEntry, SweepConfig
 from kettle.sweep.solution_files import match_solutions
 from kettle.sweep.toml_file import TomlFile, suggest
@@ -38,7 +39,7 @@ class Cell:
 
     label: str
     problem: str
-    backend: Backend | None  # None: not known before the device is
+    backend: str | None  # None: not known before the device is
     tools: str
     sample: int
 
@@ -84,7 +85,7 @@ class Sweep:
         """From the config's folder, so that a sweep resumes from any working folder."""
         return self.file.path.parent / os.path.expanduser(text)  # noqa: PTH111 (it never raises)
 
-    def cells(self, default_backend: Backend | None) -> Iterator[Cell]:
+    def cells(self, default_backend: str | None) -> Iterator[Cell]:
         """Sample by sample, so that a sweep which stops early covers the most problems."""
         config = self.config
         for sample, problem, backend, tools, label in itertools.product(
@@ -158,7 +159,7 @@ class Sweep:
                 if self.tasks.setdefault(problem.name, task) != task:
                     raise UsageError(f"Another entry has a different problem {problem.name}.")
             with self.file.at("settings", "sizes"):
-                check_sizes(problem, self.config.settings.sizes)
+                select_workloads(problem, self.config.settings.sizes)
 
     def _select(self, entry: ProblemsEntry) -> list[Problem]:
         path, skipped = self.path_of(entry.path), _flat(entry.skip_ids)

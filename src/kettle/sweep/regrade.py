@@ -7,10 +7,11 @@ from pathlib import Path
 from kettle.agent.calls import Calls
 from kettle.agent.journal import Journal
 from kettle.agent.loop import Episode, ending_of
-from kettle.agent.plan import check_sizes, check_triton
 from kettle.agent.prompts import Prompts
+from kettle.backends.table import BACKENDS, choose_backend
 from kettle.common.errors import UsageError
 from kettle.executor.pool import Pool
+from kettle.problems.workloads import select_workloads
 from kettle.records.device import Machine
 from kettle.records.events import EpisodeEnded, Event
 from kettle.records.job import Settings
@@ -26,9 +27,6 @@ from kettle.sweep.folder import (
 from kettle.sweep.submissions import Submission, Submissions
 from kettle.sweep.tally import Tally, Watcher
 from kettle.sweep.toml_file import key_name
-
-# What a device cannot run. Triton runs on both.
-_FOREIGN = {"cpu": "cuda", "cuda": "cpp"}
 
 
 class Regrade:
@@ -72,19 +70,21 @@ class Regrade:
         await together(serve(queue) for _ in range(jobs))
 
     def _runnable(self, machine: Machine) -> list[str]:
-        backends, foreign = self._submissions.backends, _FOREIGN[machine.device.kind]
-        why = f"{foreign} solutions do not run on {machine.device.name}"
-        self._submissions.leave_out(why, [id_ for id_ in backends if backends[id_] == foreign])
-        if "triton" in backends.values():
-            check_triton(machine)
-        if ids := [id_ for id_ in backends if backends[id_] != foreign]:
+        backends, device = self._submissions.backends, machine.device
+        names = set(filter(None, backends.values()))
+        foreign = {name for name in names if not BACKENDS[name].runs_on(device.kind)}
+        why = f"{' and '.join(sorted(foreign))} solutions do not run on {device.name}"
+        self._submissions.leave_out(why, [id_ for id_ in backends if backends[id_] in foreign])
+        for name in names - foreign:
+            choose_backend(name, device.kind, machine.versions)
+        if ids := [id_ for id_ in backends if backends[id_] not in foreign]:
             return ids
         raise UsageError(f"There is nothing to grade: {why}. Choose another --device.")
 
     def _read(self, id_: str, machine: Machine) -> Submission:
         submission = self._submissions.readers[id_](machine)
         settings = self._adjust(submission.started.settings)
-        check_sizes(submission.started.problem, settings.sizes)
+        select_workloads(submission.started.problem, settings.sizes)
         started = submission.started.model_copy(update={"settings": settings})
         return replace(submission, started=started)
 

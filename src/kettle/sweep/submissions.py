@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from kettle.backends.table import default_backend, detect_backend
 from kettle.common.errors import UsageError
-from kettle.problems.source import clean_solution, detect_backend, read_source
+from kettle.problems.source import clean_solution, read_source
 from kettle.records.device import Machine
 from kettle.records.events import RESUMABLE, Budget, EpisodeEnded, EpisodeStarted
-from kettle.records.job import MIB, Backend, Problem, Settings
+from kettle.records.job import MIB, Problem, Settings
 from kettle.runs.layout import event_logs
 from kettle.sweep.folder import read_start_and_last
 from kettle.sweep.plan import episode_id
@@ -34,7 +35,7 @@ class Submissions:
 
     origin: str
     readers: dict[str, Callable[[Machine], Submission]] = field(default_factory=dict)  # by id
-    backends: dict[str, Backend | None] = field(default_factory=dict)
+    backends: dict[str, str | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def leave_out(self, what: str, names: Sequence[object]) -> None:
@@ -67,12 +68,12 @@ def of_files(folder: Path, problems: Sequence[Problem]) -> Submissions:
     found, matches = Submissions(folder.resolve().name), match_solutions(folder, problems)
     shown = {path: detect_backend(_read_solution(path)) for path in matches if matches[path]}
     # A file too broken to show its backend is a failure of the others' row, not a row of its own.
-    counts = Counter(filter(None, shown.values()))
+    counts = Counter(backend.name for backend in shown.values() if backend)
     usual = max(counts, key=counts.__getitem__, default=None)
-    samples: Counter[tuple[str, Backend | None]] = Counter()
+    samples: Counter[tuple[str, str | None]] = Counter()
     for path, problem in matches.items():
         if problem:
-            backend = shown[path] or usual
+            backend = used.name if (used := shown[path]) else usual
             samples[problem.name, backend] += 1
             sample = kernelbench_sample(path) or samples[problem.name, backend]
             id_ = episode_id(path.relative_to(folder).with_suffix("").as_posix())
@@ -103,7 +104,7 @@ def _from_log(log: Path, origin: str, machine: Machine) -> Submission:
 def _from_file(
     path: Path,
     problem: Problem,
-    backend: Backend | None,
+    backend: str | None,
     label: str,
     id_: str,
     sample: int,
@@ -115,7 +116,7 @@ def _from_file(
         model=FILES_MODEL,
         label=label,
         problem=problem,
-        backend=backend or ("cuda" if machine.device.kind == "cuda" else "cpp"),
+        backend=backend or default_backend(machine.device.kind).name,
         settings=Settings(),
         budget=Budget(),
         machine=machine,

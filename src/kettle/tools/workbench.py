@@ -3,17 +3,16 @@
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from kettle.backends.table import BACKENDS, MISSING_REASONS
 from kettle.executor.base import Executor, Progress
 from kettle.records.analysis import Profile
-from kettle.records.job import Backend, Inspection, Job, Problem, Settings, Task
+from kettle.records.job import Inspection, Job, Problem, Settings, Task
 from kettle.records.job_record import Failure
 from kettle.records.result import Outcome, Result, failed_outcome
 
 Answer = TypeVar("Answer", bound=Outcome)
 
 START_ID = "start"
-# The judge's reasons for not running a solution, each with the backend that the machine lacks.
-_LACKS: dict[str, Backend] = {"no_gpu": "cuda", "no_triton": "triton"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Workbench:
     problem: Problem
     settings: Settings
     progress: Progress | None = None
-    backend: Backend | None = None  # what the task asks for, if there is a task
+    backend: str | None = None  # what the task asks for, if there is a task
     start: str | None = None  # a kernel to time as a second baseline
     hide_speedup: bool = False  # the tools' text leaves out the reference's time and the speedup
     history: list[ToolResult] = field(default_factory=list)  # the earlier calls, oldest first
@@ -85,7 +84,10 @@ class Workbench:
     def _off_task(self, outcome: Outcome) -> Failure | None:
         """The machine is not to blame for lacking a backend that the task did not ask for."""
         failure = failure_of(outcome)
-        if not (self.backend and failure) or _LACKS.get(failure.reason) in (None, self.backend):
+        if not (self.backend and failure and failure.reason in MISSING_REASONS):
+            return None
+        asked = BACKENDS[self.backend]
+        if failure.reason == asked.missing_reason and asked.device != "cpu":
             return None
         message = f"The task asks for the {self.backend} backend. {failure.message}"
         return Failure(verdict="compile_error", reason=failure.reason, message=message)

@@ -132,12 +132,11 @@ class Session:
             self._model_class, self._is_problem = self._problem.module.Model, True
             return
         jit_files.unpack()
-        self._extensions.install()
+        self._extensions.install(self._device)
         self._watcher.follow_graphs()
         seed_everything(0, self._device)
         module = import_source("solution", request.source, Popcorn(), needs=("ModelNew",))
         self._model_class = module.ModelNew
-        self._extensions.follow_triton(self._device)
 
     def _construct(self, request: protocol.Construct) -> None:
         arguments = unflatten(self._link.take(request.arguments, self._device))

@@ -1,14 +1,14 @@
 """No language model: takes a built-in problem's tuned solution through the real tools."""
 
 import json
-from typing import get_args
 
 from kettle.agent.code_block import fenced
 from kettle.agent.model import Conversation
+from kettle.backends.table import BACKENDS
 from kettle.common.errors import UsageError
 from kettle.problems.catalog import shipped_solution
 from kettle.records.events import Reply, ToolCall
-from kettle.records.job import Backend, Problem
+from kettle.records.job import Problem
 from kettle.tools.arguments import KernelArguments
 from kettle.tools.table import SUBMIT, TOOLS
 
@@ -34,10 +34,10 @@ class Shipped:
         pass
 
 
-def tuned_solution(problem: Problem, backend: Backend) -> str:
+def tuned_solution(problem: Problem, backend: str) -> str:
     if solution := shipped_solution(problem, backend):
         return solution
-    if others := [other for other in get_args(Backend) if shipped_solution(problem, other)]:
+    if others := [other for other in BACKENDS if shipped_solution(problem, other)]:
         raise UsageError(
             f"kettle ships no {backend} solution for {problem.name}, only {' and '.join(others)}."
         )

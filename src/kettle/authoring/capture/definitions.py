@@ -14,7 +14,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from kettle.common.errors import UsageError
-from kettle.problems.syntax import try_parse
+from kettle.common.syntax import try_parse
 
 _Node = ast.ClassDef | ast.FunctionDef | ast.Lambda
 

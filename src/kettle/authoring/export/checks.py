@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from kettle.authoring.export.candidates import Candidate
 from kettle.authoring.rendering import render
 from kettle.common.errors import MachineError, UsageError
+from kettle.common.syntax import try_parse
 from kettle.executor.base import Executor, Progress
-from kettle.problems.syntax import try_parse
 from kettle.records.job import Job, Problem
 from kettle.records.result import Result
 

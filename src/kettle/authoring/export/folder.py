@@ -9,9 +9,11 @@ from kettle.authoring.export.candidates import Candidate
 from kettle.authoring.export.checks import Checked
 from kettle.authoring.export.record import Speed, Verified
 from kettle.authoring.rendering import render
+from kettle.backends.table import BACKENDS
 from kettle.common.cache_dir import default_cache_dir
 from kettle.common.units import microseconds
 from kettle.problems.files import copy_file, declared_files
+from kettle.problems.workloads import select_workloads
 from kettle.records.result import Result
 
 RECORD_FILE = "verified.json"
@@ -38,14 +40,12 @@ def module_name(folder: Path) -> str:
 def write_folder(folder: Path, candidate: Candidate, checked: Checked) -> Verified:
     name, settings = module_name(folder), candidate.started.settings
     record = _record(f"{name}.py", candidate, checked)
-    problem, size = candidate.started.problem, settings.last_size
-    source = problem.sized_sources.get(size or "", problem.source)
+    workload = select_workloads(candidate.started.problem, settings.sizes)[-1]
+    source = workload.source
     helpers = [helper for word, helper in _HELPERS.items() if word in source]
     texts = {
         record.module: checked.module,
-        f"test_{name}.py": _test(
-            name, record, helpers, None if size in problem.sized_sources else size
-        ),
+        f"test_{name}.py": _test(name, record, helpers, workload.sizes_key),
         "problem.py": source,
         **{f"{each}.py": (_WORKER / f"{each}.py").read_text(encoding="utf-8") for each in helpers},
         RECORD_FILE: record.model_dump_json(indent=2) + "\n",
@@ -111,6 +111,7 @@ def warnings_for(result: Result) -> tuple[str, ...]:
 
 
 def _test(module: str, record: Verified, helpers: list[str], size: str | None) -> str:
+    jit = BACKENDS[record.backend].jit if record.backend else None
     accuracy = record.accuracy
     assert accuracy is not None
     error = (accuracy.max_rel_error or 0) + (accuracy.reference_max_rel_error or 0)
@@ -123,7 +124,7 @@ def _test(module: str, record: Verified, helpers: list[str], size: str | None) -
         dtype=_DTYPES.get(record.precision, "float32"),
         tf32=record.precision == "tf32",
         eval_mode=record.mode == "eval",
-        interpreted="untimed_interpreter" in record.flags,
+        interpreter=jit.interpreter if jit and "untimed_interpreter" in record.flags else {},
         tolerance=f"{max(_LEAST_TOLERANCE, _TOLERANCE_OVER_ERROR * error):.1e}",
         sensitive_share=_SENSITIVE_SHARE if accuracy.forgiven_elements else 0,
     )

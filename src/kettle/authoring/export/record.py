@@ -5,7 +5,7 @@ from typing import Literal
 from kettle.records.base import Record
 from kettle.records.device import Device
 from kettle.records.events import Timestamped
-from kettle.records.job import Backend, Precision
+from kettle.records.job import Precision
 from kettle.records.job_record import TimingMethod
 from kettle.records.result import Accuracy
 
@@ -27,7 +27,7 @@ class Verified(Timestamped):
     model: str
     module: str  # its file's name
     module_sha256: str
-    backend: Backend | None
+    backend: str | None
     forward_only: Literal[True] = True
     mode: Literal["eval", "as_constructed"]
     loads_weights: Literal["at_any_time", "before_first_call"]

@@ -9,7 +9,7 @@ from kettle.judge.failure import Stop
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import CallStyle, Side
 from kettle.judge.workers.solution import Solution
-from kettle.records.job import Precision
+from kettle.records.job import Precision, Workload
 from kettle.records.job_record import BLAMELESS
 from kettle.records.result import Classic
 from kettle.wire.elements import chunks
@@ -43,14 +43,14 @@ def passes_allclose(
     return all_close(reference.worker.view(expected), solution.worker.view(expected), precision)
 
 
-def run_classic(context: Context, source: str, size: str | None) -> Classic | None:
+def run_classic(context: Context, source: str, workload: Workload) -> Classic | None:
     """In new workers: one seed and no copied weights, default TF32 flags, no rules.
 
     None where the problem or the machine could not go through with it.
     """
     context.progress("Running KernelBench's protocol")
     try:
-        reference = Reference(context, size, classic=True)
+        reference = Reference(context, workload, classic=True)
         solution = Solution(context, source)
         solution.load(classic=True)
         with context.lock.held(), context.finishing_on_device():

@@ -2,6 +2,7 @@
 
 import time
 
+from kettle.backends.backend import Backend
 from kettle.judge.context import Context
 from kettle.judge.correctness import rules
 from kettle.judge.correctness.checker import Tally
@@ -17,7 +18,7 @@ from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.solution import Solution
 from kettle.problems.source import communicates
 from kettle.records.device import Environment
-from kettle.records.job import Backend
+from kettle.records.job import Workload
 from kettle.records.job_record import BLAMELESS, Build, Failure
 from kettle.records.result import Energy, Launches, Memory, Result, Timing
 
@@ -25,7 +26,6 @@ from kettle.records.result import Energy, Launches, Memory, Result, Timing
 class Evaluation:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._sizes: list[str | None] = [*context.settings.sizes] or [None]
         self._tally = Tally()
         self._source: str | None = None
         self._eval_mode = False
@@ -45,13 +45,13 @@ class Evaluation:
             failure = stop.failure
         if context.settings.classic and self._source is not None and not _is_blameless(failure):
             context.close_workers()
-            classic = run_classic(context, self._source, self._sizes[-1])
+            classic = run_classic(context, self._source, context.workloads[-1])
         return Result(
             verdict=failure.verdict if failure else "correct",
             reason=failure.reason if failure else None,
             message=failure.message if failure else self._success(),
             flags=tuple(sorted(context.flags)),
-            backend=self._backend,
+            backend=self._backend.name if self._backend else None,
             classic_pass=classic.passed if classic else self._tally.classic_pass,
             classic=classic,
             accuracy=self._tally.accuracy(),
@@ -80,7 +80,8 @@ class Evaluation:
         timed = context.settings.timing and "untimed_interpreter" not in context.flags
         if timed:
             try_measuring_ceilings(context)
-        reference = Reference(context, self._sizes[0])
+        first, *others = context.workloads
+        reference = Reference(context, first)
         solution = self._solution = Solution(context, self._source)
 
         def prepare() -> Trials:
@@ -91,17 +92,17 @@ class Evaluation:
         trials = load_while(context, solution, prepare)
         self._eval_mode = reference.model.eval_mode
         with context.finishing_on_device():
-            self._check(trials, solution, self._sizes[0])
-            for size in self._sizes[1:]:
+            self._check(trials, solution, first)
+            for workload in others:
                 reference.worker.close()
-                reference = Reference(context, size)
+                reference = Reference(context, workload)
                 trials = Trials(context, reference, self._tally)
-                self._check(trials, solution, size)
+                self._check(trials, solution, workload)
             solution.save_jit_builds()
             if timed:
                 self._time(trials, reference, solution)
 
-    def _check(self, trials: Trials, solution: Solution, size: str | None) -> None:
+    def _check(self, trials: Trials, solution: Solution, workload: Workload) -> None:
         try:
             trials.set_up(solution)
             first, steady = trials.run_first(solution)
@@ -119,14 +120,16 @@ class Evaluation:
             self._launches = Launches(solution=count, reference=None, own_time_share=share)
             trials.run_rest(solution)
         except Stop as stop:
-            if len(self._sizes) == 1:
+            if len(self._context.settings.sizes) <= 1:
                 raise
             failure = stop.failure
-            raise Stop(failure.verdict, failure.reason, f"At size {size}: {stop}") from stop
+            raise Stop(
+                failure.verdict, failure.reason, f"At size {workload.name}: {stop}"
+            ) from stop
 
     def _time(self, trials: Trials, reference: Reference, solution: Solution) -> None:
         context = self._context
-        others = other_baselines(context, reference, self._sizes[-1])
+        others = other_baselines(context, reference, context.workloads[-1])
         with context.lock.held():
             race = Race(context, trials, reference, solution, others)
             timing = race.run()
@@ -144,8 +147,8 @@ class Evaluation:
 
     def _success(self) -> str:
         passed = f"All {self._tally.trials_run} trials passed"
-        if "untimed_interpreter" in self._context.flags:
-            return f"{passed} in Triton's interpreter, which is not timed."
+        if self._backend and "untimed_interpreter" in self._context.flags:
+            return f"{passed} in {self._backend.language}'s interpreter, which is not timed."
         if self._timing is None:
             return f"{passed}."
         return f"{passed}, and so did all {self._timing.solution.samples} timed calls."

@@ -25,7 +25,7 @@ def compile_solution(context: Context) -> Compilation:
 
 def find_roofline(context: Context) -> Roofline:
     ceilings = measure_ceilings(context)
-    reference = Reference(context, context.settings.last_size)
+    reference = Reference(context, context.workloads[-1])
     with context.finishing_on_device():
         reference.construct_first()
         draw = reference.draw(OWN_INPUTS, "first")
@@ -37,10 +37,10 @@ def check_problem(context: Context) -> ProblemCheck:
     """Put the reference, in a second worker, through the trials that a solution faces."""
     failure = None
     try:
-        for size in context.settings.sizes or (None,):
+        for workload in context.workloads:
             with context.finishing_on_device():
-                trials = Trials(context, Reference(context, size), Tally())
-                twin = Reference(context, size)
+                trials = Trials(context, Reference(context, workload), Tally())
+                twin = Reference(context, workload)
                 trials.set_up(twin)
                 trials.run_first(twin)
                 trials.run_rest(twin)

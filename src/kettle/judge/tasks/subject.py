@@ -49,16 +49,16 @@ class Subject:
     def opened(self, *, call: bool = True) -> Iterator[None]:
         """Loaded, and with a GPU held. The first call triggers lazy and Triton builds."""
         context = self._context
-        size = context.settings.last_size
+        workload = context.workloads[-1]
         if context.job.task == "profile":
             try_measuring_ceilings(context)
         if context.job.inspection.of_reference:
-            self._reference = Reference(context, size)
+            self._reference = Reference(context, workload)
             with context.using_device():
                 self._reference.construct_first()
         else:
             self.source = admit(context)[0]
-            self._reference = Reference(context, size)
+            self._reference = Reference(context, workload)
             self._solution = Solution(context, self.source)
             load_while(context, self._solution, self._reference.construct_first)
         with context.finishing_on_device():
@@ -146,7 +146,7 @@ class Subject:
 
     def _twin(self, worker: Remote) -> Side:
         if self._solution is None or self.source is None:
-            return Reference(self._context, self._context.settings.last_size, worker=worker)
+            return Reference(self._context, self._context.workloads[-1], worker=worker)
         twin = Solution(self._context, self.source, worker)
         twin.extensions = self._solution.extensions
         twin.load()

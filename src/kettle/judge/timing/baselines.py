@@ -9,6 +9,7 @@ from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import CallStyle, Side
 from kettle.judge.workers.solution import Solution
 from kettle.problems.source import clean_solution
+from kettle.records.job import Workload
 from kettle.wire import protocol
 
 OtherBaseline = Literal["compile", "start"]
@@ -20,12 +21,12 @@ def give_up_baseline(context: Context, name: OtherBaseline, why: str) -> None:
 
 
 def other_baselines(
-    context: Context, reference: Reference, size: str | None
+    context: Context, reference: Reference, workload: Workload
 ) -> dict[OtherBaseline, Side]:
     sides: dict[OtherBaseline, Side] = {}
     if "compile" in context.settings.baselines:
         try:
-            sides["compile"] = _compiled(context, reference, size)
+            sides["compile"] = _compiled(context, reference, workload)
         except Stop as stop:
             give_up_baseline(context, "compile", str(stop))
     if context.job.start is not None:
@@ -36,9 +37,9 @@ def other_baselines(
     return sides
 
 
-def _compiled(context: Context, reference: Reference, size: str | None) -> Side:
+def _compiled(context: Context, reference: Reference, workload: Workload) -> Side:
     context.progress("Compiling the torch.compile baseline")
-    compiled = Reference(context, size)
+    compiled = Reference(context, workload)
     compiled.construct(reference.model)
     compiled.load_state(reference.state())
     cache = JitCache(context, None)

@@ -13,6 +13,7 @@ from typing import TypeVar
 import torch
 from pydantic import ValidationError
 
+from kettle.backends.table import JITS
 from kettle.common.errors import MachineError
 from kettle.judge.workers.ranks import join_replies, split_request, split_tree
 from kettle.records.job import Limits
@@ -275,6 +276,8 @@ def _grow(rank: _Rank, nbytes: int, send: Callable[[protocol.MapArena, list[int]
 def _environment(device: torch.device, ranks: int) -> dict[str, str]:
     env = {"USER": "kettle", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     if device.type == "cpu":
-        return env | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+        for jit in JITS:
+            env |= jit.interpreter or {}
+        return env | {"CUDA_VISIBLE_DEVICES": ""}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
     return env | {"CUDA_VISIBLE_DEVICES": ",".join(visible[:ranks])}

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from kettle.backends.backend import Backend
+from kettle.backends.table import detect_backend
+from kettle.common.extras import install_command
 from kettle.judge.context import Context
 from kettle.judge.failure import Stop
 from kettle.judge.workers.solution import Solution
-from kettle.problems.source import clean_solution, detect_backend
-from kettle.records.job import Backend
+from kettle.problems.source import clean_solution
 
 T = TypeVar("T")
 
@@ -26,10 +28,11 @@ def admit(context: Context) -> tuple[str, Backend | None]:
         raise Stop("compile_error", "source_limit", message)
     source = clean_solution(context.job.solution)
     backend = detect_backend(source)
-    if backend == "triton" and importlib.util.find_spec("triton") is None:
-        message = "This solution needs Triton, which is not installed: pip install triton"
-        raise Stop("harness_error", "no_triton", message)
-    if backend == "triton" and not context.on_gpu:
+    if backend and backend.jit and importlib.util.find_spec(backend.jit.package) is None:
+        command = install_command(backend.jit.package)
+        message = f"This solution needs {backend.language}, which is not installed: {command}"
+        raise Stop("harness_error", backend.missing_reason, message)
+    if backend and backend.is_interpreted(context.machine.device.kind):
         context.flags.add("untimed_interpreter")
     return source, backend
 

@@ -13,28 +13,12 @@ from kettle.judge.workers.blame import blame_reference
 from kettle.judge.workers.handle import Fault, Remote, ReplyT
 from kettle.judge.workers.side import Model, Side
 from kettle.problems.files import copy_file, declared_files
-from kettle.problems.source import size_names
+from kettle.records.job import Workload
 from kettle.wire import protocol
 from kettle.wire.tree import Values
 
 # For each step of the reference. A short limit for solutions does not make a problem broken.
 _LEAST_STEP_S = 120
-
-
-def load_problem_request(context: Context, size: str | None, *, classic: bool) -> protocol.Load:
-    problem = context.job.problem
-    known = size_names(problem)
-    if size is not None and size not in known:
-        sizes = f"Its sizes are {', '.join(known)}." if known else "It declares no SIZES."
-        raise Stop("problem_error", "unknown_size", f"{problem.name} has no size {size!r}. {sizes}")
-    in_own_file = size in problem.sized_sources
-    return protocol.Load(
-        role="problem",
-        source=problem.sized_sources[size] if size and in_own_file else problem.source,
-        precision=context.settings.precision,
-        size=None if in_own_file else size,
-        default_tf32=classic,
-    )
 
 
 class Reference(Side):
@@ -43,14 +27,20 @@ class Reference(Side):
     def __init__(
         self,
         context: Context,
-        size: str | None,
+        workload: Workload,
         *,
         classic: bool = False,
         worker: Remote | None = None,
     ) -> None:
-        self._load = load_problem_request(context, size, classic=classic)
+        self._load = protocol.Load(
+            role="problem",
+            source=workload.source,
+            precision=context.settings.precision,
+            size=workload.sizes_key,
+            default_tf32=classic,
+        )
         super().__init__(context, worker)
-        self._size = size
+        self._size = workload.name
         self._change_seed: int | None = None
         self._usable = True
         self._start()

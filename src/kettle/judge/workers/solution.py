@@ -62,7 +62,7 @@ class Solution(Side):
             case protocol.JitStarted():
                 self._end_jit()  # a failed one, which autotuners skip, reports no end
                 self._compiled_just_in_time = True
-                self._context.progress("Compiling a Triton kernel")
+                self._context.progress("Compiling a kernel")
                 self._jit_started = time.monotonic(), self.worker.seconds_left
                 self.worker.seconds_left = self._build_seconds_left()
                 self._off_device.enter_context(self._context.leaving_device())

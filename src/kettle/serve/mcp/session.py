@@ -12,13 +12,14 @@ from kettle.agent.folder import create_episode, join_run
 from kettle.agent.journal import Journal
 from kettle.agent.model import ModelConfig
 from kettle.agent.plan import UNLIMITED, Plan, settle
+from kettle.backends.table import BackendName
 from kettle.common.errors import KettleError, UsageError
 from kettle.executor.base import Executor, Progress
 from kettle.problems.catalog import builtin_problems, find_problem, find_problems
 from kettle.problems.source import read_source
 from kettle.records.base import Record
 from kettle.records.events import StartingPoint, ToolSpec
-from kettle.records.job import Backend, Problem, Settings
+from kettle.records.job import Problem, Settings
 from kettle.report.site import check_site, write_report
 from kettle.runs.layout import REPORT_FOLDER
 from kettle.serve.mcp.episode import OpenEpisode
@@ -38,7 +39,7 @@ class Listing(Record):
 
 class Opening(Record):
     problem: str = Field(description="The path of a problem file, or a name from list_problems.")
-    backend: Backend | None = Field(None, description="The language that the task asks for.")
+    backend: BackendName | None = Field(None, description="The language that the task asks for.")
     start_path: str = Field("", description="A solution to improve on; a second baseline.")
 
 
@@ -54,7 +55,7 @@ class Session:
         self,
         executor: Executor,
         settings: Settings,
-        backend: Backend | None,
+        backend: BackendName | None,
         tools: str,
         folder: Path,
     ) -> None:
@@ -141,7 +142,10 @@ class Session:
         return ToolResult(answer.ok, f"{answer.text}\n{episode.standing()}\nReport: {report}")
 
     async def _episode(
-        self, problem: Problem, backend: Backend | None = None, start: StartingPoint | None = None
+        self,
+        problem: Problem,
+        backend: BackendName | None = None,
+        start: StartingPoint | None = None,
     ) -> OpenEpisode:
         """The latest that fits, with its kernels and their ids; else a new one."""
         machine = await self._executor.machine()

@@ -4,7 +4,7 @@ import ast
 import math
 from collections.abc import Iterator
 
-from kettle.problems.syntax import last_name
+from kettle.common.syntax import last_name
 from kettle.tools.static_check.finding import Finding
 from kettle.tools.static_check.program import Program
 

@@ -3,7 +3,8 @@
 import ast
 from collections.abc import Iterator
 
-from kettle.problems.syntax import last_name
+from kettle.backends.table import JITS
+from kettle.common.syntax import last_name
 from kettle.tools.static_check.finding import Finding
 from kettle.tools.static_check.program import Program
 
@@ -43,12 +44,11 @@ def tf32(solution: Program, problem: Program) -> Iterator[Finding]:
         match call.args:
             case [ast.Constant("high" | "medium")]:
                 yield _finding(call.lineno, "This turns TF32 on")
-    for call in solution.calls("dot"):
-        given = {keyword.arg for keyword in call.keywords} & {"input_precision", "allow_tf32"}
-        chosen = _constants(call)
-        asked = chosen.get("input_precision") == "tf32" or chosen.get("allow_tf32") is True
-        if solution.dotted(call.func).startswith("triton.") and (asked or not given):
-            yield _finding(call.lineno, 'tl.dot uses TF32 unless given input_precision="ieee"')
+    for jit in (jit for jit in JITS if jit.package in solution.packages):
+        for call in solution.nodes(ast.Call):
+            keywords = dict.fromkeys(keyword.arg for keyword in call.keywords) | _constants(call)
+            if cause := jit.uses_tf32(solution.dotted(call.func), keywords):
+                yield _finding(call.lineno, cause)
     for source in solution.native_sources:
         for token in source.find(_NATIVE_TF32):
             yield _finding(source.line_of(token), f"{token.text} multiplies with fewer digits")

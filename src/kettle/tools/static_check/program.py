@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TypeVar
 
-from kettle.problems.syntax import last_name
+from kettle.common.syntax import last_name
 from kettle.tools.static_check.native import NativeSource, native_source
 
 NodeT = TypeVar("NodeT", bound=ast.AST)

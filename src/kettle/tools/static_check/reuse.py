@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from kettle.common.syntax import last_name
 from kettle.compiler.cxx.lexer import Token
-from kettle.problems.syntax import last_name
 from kettle.tools.static_check.aliases import Aliases
 from kettle.tools.static_check.finding import Finding
 from kettle.tools.static_check.native import NativeSource

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from kettle.common.syntax import parse, try_parse
 from kettle.problems.source import clean_solution
-from kettle.problems.syntax import parse, try_parse
 from kettle.records.job import Precision
 from kettle.tools.static_check import clock, includes, interface, own_work, reuse
 from kettle.tools.static_check.finding import Finding

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,9 +11,11 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
+from kettle.backends.backend import Hooks
 from kettle.compiler.request import BuildRequest
 from kettle.wire import protocol
 from kettle.worker.link import Link
+from kettle.worker.programs.jit import install_hooks
 from kettle.worker.tracing.own_calls import OwnCalls
 
 Sources = str | Iterable[str] | None
@@ -30,7 +31,11 @@ class Extensions:
         self._loaded: dict[str, object] = {}
         self._own_calls = own_calls
 
-    def install(self) -> None:
+    def install(self, device: torch.device) -> None:
+        started = self._link.announcer(protocol.JitStarted())
+        finished = self._link.announcer(protocol.JitFinished())
+        count = self._own_calls.follow_launches if self._own_calls else lambda *_: None
+        install_hooks(Hooks(device.type, started, finished, count))
         vars(cpp_extension)["load_inline"] = self.load_inline
         stock_load = cpp_extension.load
 
@@ -38,19 +43,6 @@ class Extensions:
             return self._noting_what_is_new(lambda: stock_load(*arguments, **options))
 
         vars(cpp_extension)["load"] = load
-
-    def follow_triton(self, device: torch.device) -> None:
-        """Tell the judge when Triton compiles: it stops the clock, and lends out the device."""
-        if "triton" not in sys.modules:
-            return
-        if self._own_calls:
-            self._own_calls.follow_triton()
-        triton = sys.modules["triton"]
-        triton.knobs.runtime.jit_cache_hook = self._link.announcer(protocol.JitStarted())
-        triton.knobs.runtime.jit_post_compile_hook = self._link.announcer(protocol.JitFinished())
-        if device.type == "cuda":
-            # Its driver builds a helper on first use: better now, while no device is held.
-            triton.runtime.driver.active.get_current_device()
 
     def load_inline(
         self,

@@ -4,6 +4,7 @@ import os
 import tarfile
 from pathlib import Path
 
+from kettle.backends.table import JITS
 from kettle.wire.protocol import ARCHIVE
 
 _FOLDER = "jit"
@@ -12,7 +13,8 @@ _FOLDER = "jit"
 def unpack() -> None:
     """Start from what an earlier evaluation of the same code compiled, if the judge has that."""
     # Triton stores absolute paths, and this one is the same in every scratch folder.
-    os.environ["TRITON_CACHE_DIR"] = f"/proc/self/cwd/{_FOLDER}/triton"
+    for jit in JITS:
+        os.environ[jit.cache_variable] = f"/proc/self/cwd/{_FOLDER}/{jit.package}"
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path.home() / _FOLDER / "inductor")
     # Its bundles hold the paths of the scratch folder that made them, and would be tuned there.
     os.environ["TORCHINDUCTOR_BUNDLE_TRITON_INTO_FX_GRAPH_CACHE"] = "0"

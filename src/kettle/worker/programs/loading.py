@@ -13,6 +13,7 @@ from types import ModuleType
 
 import torch
 
+from kettle.backends.table import JITS
 from kettle.records.job import Precision
 from kettle.wire.driver import DriverError
 from kettle.wire.protocol import Raised
@@ -21,7 +22,6 @@ from kettle.worker.programs.popcorn import Popcorn
 
 _CAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _FILES = ("problem.py", "solution.py")
-_TRITON_BUILD_ERRORS = ("CompilationError", "OutOfResources", "PTXASError", "InterpreterError")
 _CUDA_ADVICE = re.compile(
     r"^(CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE|Search for `cuda"
     r"|Exception raised from|frame #).*\n?",
@@ -98,9 +98,12 @@ def describe(error: BaseException, *, device_usable: bool) -> Raised:
         cause, summary = "syntax", f"{type(error).__name__}: {error.msg}"
         if error.filename and error.lineno:
             places.append(_place(error.filename, error.lineno, error.text))
-    elif names.intersection(_TRITON_BUILD_ERRORS):
-        cause = "build"
-        places += _triton_place(error)
+    elif jit := next((jit for jit in JITS if names.intersection(jit.build_errors)), None):
+        cause, path = "build", Path.home() / "solution.py"
+        if (number := jit.error_line(error, path)) and (
+            line := linecache.getline(str(path), number)
+        ):
+            places.append(_place(path.name, number, line))
         if error.__cause__ is not None and str(error.__cause__) not in summary:
             summary += "\n" + "".join(traceback.format_exception_only(error.__cause__)).strip()
     elif isinstance(error, MemoryError) or re.search("out of memory|can't allocate mem", summary):
@@ -116,23 +119,3 @@ def describe(error: BaseException, *, device_usable: bool) -> Raised:
 
 def _place(file: str, number: int | None, line: str | None) -> str:
     return f"  at {Path(file).name[:200]}, line {number}: {(line or '').strip()[:200]}"
-
-
-def _triton_place(error: BaseException) -> list[str]:
-    """The line in the kernel: Triton counts from the function's start, or hides it in a cause."""
-    path = Path.home() / "solution.py"
-    lines = linecache.getlines(str(path))
-    number = None
-    cause: BaseException | None = error
-    while cause is not None:
-        for frame in traceback.extract_tb(cause.__traceback__) if cause is not error else ():
-            number = frame.lineno if frame.filename == str(path) else number
-        header = (getattr(cause, "src", None) or "").partition("\n")[0].strip()
-        offset = getattr(getattr(cause, "node", None), "lineno", None)
-        starts = [index for index, line in enumerate(lines) if line.strip() == header]
-        if header and offset and starts:
-            number = starts[0] + offset
-        cause = cause.__cause__
-    if number is None or number > len(lines):
-        return []
-    return [_place(path.name, number, lines[number - 1])]

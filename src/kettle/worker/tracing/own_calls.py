@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterable
 from time import perf_counter_ns
 from types import ModuleType
@@ -10,7 +9,6 @@ from typing import Any
 
 import torch
 
-_TRITON_KERNEL_TYPES = {"interpreter": "InterpretedFunction", "jit": "JITFunction"}
 _NO_WORK = ("__init__", "__repr__", "__new__")
 
 
@@ -36,11 +34,9 @@ class OwnCalls:
             for operator in (packet, *overloads):
                 operator._op = self._noting(operator._op, name)
 
-    def follow_triton(self) -> None:
-        for module_name, class_name in _TRITON_KERNEL_TYPES.items():
-            if module := sys.modules.get(f"triton.runtime.{module_name}"):
-                kernel_type = getattr(module, class_name)
-                kernel_type.run = self._noting(kernel_type.run, "Triton kernel")
+    def follow_launches(self, kernel_type: type, method: str) -> None:
+        name = f"{kernel_type.__module__.partition('.')[0].capitalize()} kernel"
+        setattr(kernel_type, method, self._noting(getattr(kernel_type, method), name))
 
     def _noting(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
         @functools.wraps(function)

@@ -46,7 +46,7 @@ class Disassembler:
         ptx = "\n".join(map(read_left_file, self._for_this_device(folder, "ptx")))
         return [code for cubin in cubins for code in self._of_cubin(cubin, ptx, lines)]
 
-    def of_triton(
+    def of_jit(
         self, files: Sequence[Path], symbol: str, launch: Launch | None, lines: SolutionLines
     ) -> list[MachineCode]:
         """An autotuner leaves many kernels of one name: these are those that fit the launch."""

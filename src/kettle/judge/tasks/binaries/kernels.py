@@ -33,7 +33,7 @@ def launch_of(work: Work) -> Launch | None:
 def code_of(
     context: Context, subject: Subject, gpu: GpuSpecs, launched: Sequence[Work]
 ) -> dict[str, list[MachineCode]]:
-    """By symbol: all kernels of its extensions, and those of `launched` that Triton compiled."""
+    """By symbol: all kernels of its extensions, and those of `launched` that a JIT compiled."""
     source = subject.source or ""
     tools = Disassembler(context.run, context.make_scratch, capability_of(gpu))
     found = [
@@ -44,7 +44,7 @@ def code_of(
     ]
     files, lines = subject.jit_binaries(), SolutionLines(source)
     for work in launched:
-        found += tools.of_triton(files, work.symbol, launch_of(work), lines)
+        found += tools.of_jit(files, work.symbol, launch_of(work), lines)
     by_symbol = defaultdict(list)
     for code in found:
         by_symbol[code.symbol].append(code)

@@ -1,3 +1,11 @@
+"""CUDA, through `load_inline`."""
+
+import ast
+
+from kettle.backends.backend import Backend
+from kettle.backends.cpp import CPP
+
+_EXAMPLE = '''\
 import torch
 from torch.utils.cpp_extension import load_inline
 
@@ -24,3 +32,25 @@ extension = load_inline("gap", DECLARATION, CUDA, functions=["gap"], extra_cuda_
 class ModelNew(torch.nn.Module):
     def forward(self, a, b):
         return extension.gap(a.contiguous(), b.contiguous())
+'''
+
+
+def _asks_for_nvcc(node: ast.AST) -> bool:
+    match node:
+        case ast.keyword("cuda_sources", ast.Constant(None | "") | ast.List([])):
+            return False
+        case ast.keyword("cuda_sources") | ast.keyword("with_cuda", ast.Constant(True)):
+            return True
+        case ast.Constant(str(text)):
+            return "__global__" in text
+    return False
+
+
+CUDA = Backend(
+    name="cuda",
+    language="CUDA",
+    device="cuda",
+    is_used=lambda names, nodes: CPP.is_used(names, nodes) and any(map(_asks_for_nvcc, nodes)),
+    instruction="Build the CUDA code with `torch.utils.cpp_extension.load_inline`.",
+    example=_EXAMPLE,
+)

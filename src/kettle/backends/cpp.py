@@ -1,3 +1,8 @@
+"""C++ for the CPU, through `load_inline`."""
+
+from kettle.backends.backend import Backend
+
+_EXAMPLE = '''\
 import torch
 from torch.utils.cpp_extension import load_inline
 
@@ -17,3 +22,13 @@ extension = load_inline("gap", CPP, functions=["gap"], extra_cflags=FLAGS)
 class ModelNew(torch.nn.Module):
     def forward(self, a, b):
         return extension.gap(a.contiguous(), b.contiguous())
+'''
+
+CPP = Backend(
+    name="cpp",
+    language="C++",
+    device="cpu",
+    is_used=lambda names, _: bool(names & {"load_inline", "cpp_extension"}),
+    instruction="Build the C++ code with `torch.utils.cpp_extension.load_inline`.",
+    example=_EXAMPLE,
+)

@@ -1,0 +1,86 @@
+"""Triton, compiled on a GPU and interpreted on the CPU."""
+
+import importlib
+import linecache
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+
+from kettle.backends.backend import Backend, Hooks, Jit
+
+_EXAMPLE = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def gap_kernel(a, b, out, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    difference = tl.load(a + i, mask=i < n) - tl.load(b + i, mask=i < n)
+    tl.store(out + i, difference * difference, mask=i < n)
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, a, b):
+        a, b = a.contiguous(), b.contiguous()
+        out = torch.empty_like(a)
+        gap_kernel[(triton.cdiv(a.numel(), 1024),)](a, b, out, a.numel(), BLOCK=1024)
+        return out
+"""
+
+
+def _install_hooks(triton: ModuleType, hooks: Hooks) -> None:
+    triton.knobs.runtime.jit_cache_hook = hooks.compile_started
+    triton.knobs.runtime.jit_post_compile_hook = hooks.compile_finished
+    hooks.count_launches(triton.JITFunction, "run")
+    if hooks.device == "cuda":
+        # Its driver builds a helper on first use: better now, while no device is held.
+        triton.runtime.driver.active.get_current_device()
+    else:
+        interpreter = importlib.import_module("triton.runtime.interpreter")
+        hooks.count_launches(interpreter.InterpretedFunction, "run")
+
+
+def _error_line(error: BaseException, path: Path) -> int | None:
+    """Triton counts lines from the kernel's start, or hides them in a cause."""
+    lines, number = linecache.getlines(str(path)), None
+    cause: BaseException | None = error
+    while cause is not None:
+        for frame in traceback.extract_tb(cause.__traceback__) if cause is not error else ():
+            number = frame.lineno if frame.filename == str(path) else number
+        header = (getattr(cause, "src", None) or "").partition("\n")[0].strip()
+        offset = getattr(getattr(cause, "node", None), "lineno", None)
+        starts = [index for index, line in enumerate(lines) if line.strip() == header]
+        if header and offset and starts:
+            number = starts[0] + offset
+        cause = cause.__cause__
+    return number
+
+
+def _uses_tf32(function: str, keywords: Mapping[str | None, object]) -> str | None:
+    asked = keywords.get("input_precision") == "tf32" or keywords.get("allow_tf32") is True
+    chosen = keywords.keys() & {"input_precision", "allow_tf32"}
+    if function.startswith("triton.") and function.endswith(".dot") and (asked or not chosen):
+        return 'tl.dot uses TF32 unless given input_precision="ieee"'
+    return None
+
+
+TRITON = Backend(
+    name="triton",
+    language="Triton",
+    device="cuda",
+    is_used=lambda names, _: "triton" in names,
+    instruction="Write the kernels with `triton.jit`.",
+    example=_EXAMPLE,
+    jit=Jit(
+        package="triton",
+        install_hooks=_install_hooks,
+        cache_variable="TRITON_CACHE_DIR",
+        build_errors=("CompilationError", "OutOfResources", "PTXASError", "InterpreterError"),
+        error_line=_error_line,
+        uses_tf32=_uses_tf32,
+        interpreter={"TRITON_INTERPRET": "1"},
+    ),
+)
