@@ -6,6 +6,7 @@ import pytest
 from support.cases import problem, solution
 from support.profiles import CEILINGS, H200, floor_of, kernel_of, profile_of
 
+from kettle.executor.grader import Grader
 from kettle.records.analysis import (
     Counters,
     Defect,
@@ -71,7 +72,7 @@ def sleeping():
 @pytest.fixture
 def use(executor):
     def start(**options):
-        bench = Workbench(executor, doubling, Settings(), **options)
+        bench = Workbench(Grader(executor), doubling, Settings(), **options)
         return lambda name, **arguments: asyncio.run(call_tool(bench, name, arguments))
 
     return start

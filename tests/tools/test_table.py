@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support.episodes import PROBLEM, WRONG
 
 from kettle.common.errors import UsageError
+from kettle.executor.grader import Grader
 from kettle.records.job import Settings
 from kettle.tools.arguments import (
     BadArguments,
@@ -19,7 +20,7 @@ from kettle.tools.table import TOOLS, Workbench, call_tool, select_tools
 
 @pytest.fixture
 def use(executor):
-    workbench = Workbench(executor, PROBLEM, Settings())
+    workbench = Workbench(Grader(executor), PROBLEM, Settings())
     return lambda name, arguments: asyncio.run(call_tool(workbench, name, arguments))
 
 
@@ -98,7 +99,7 @@ def test_any_text_is_read_as_written_or_refused_in_few_words(text):
 
 
 def test_specs_answer_while_the_judge_is_busy(executor):
-    workbench = Workbench(executor, PROBLEM, Settings())
+    workbench = Workbench(Grader(executor), PROBLEM, Settings())
 
     async def ask_meanwhile():
         await executor.machine()

@@ -10,7 +10,8 @@ from kettle.agent.journal import Journal
 from kettle.agent.prompts import Prompts
 from kettle.agent.state import is_machine_fault
 from kettle.common.errors import KettleError
-from kettle.executor.base import Executor, Progress
+from kettle.executor.base import Progress
+from kettle.executor.grader import Grader
 from kettle.records.events import ToolCall, ToolFinished
 from kettle.records.result import Result
 from kettle.tools.table import SUBMIT, call_tool
@@ -33,7 +34,7 @@ class Graded:
 
 @dataclass(frozen=True)
 class Calls:
-    executor: Executor
+    grader: Grader
     journal: Journal
     prompts: Prompts
     progress: Progress | None = None
@@ -58,10 +59,7 @@ class Calls:
 
     async def grade(self, solution: str) -> Graded:
         """As a submission is, outside any call."""
-        result = await self.workbench().run_job("evaluate", solution, Result)
-        if is_machine_fault(result):
-            result = await self.workbench().run_job("evaluate", solution, Result)
-        return Graded(solution, result)
+        return Graded(solution, await self.workbench().run_job("evaluate", solution, Result))
 
     async def grade_fallback(self, failed: str | None) -> Graded | None:
         """The fastest of the kernels that passed a check, or the machine's fault in grading one.
@@ -90,11 +88,10 @@ class Calls:
         """Made anew from the log for each call, so that resuming changes nothing."""
         started, answers = self.journal.state.started, self.journal.state.answers
         return Workbench(
-            self.executor,
+            replace(self.grader, backend=started.backend),
             started.problem,
             started.settings,
             self.progress,
-            backend=started.backend,
             start=started.start.source if started.start else None,
             hide_speedup=started.hide_speedup,
             history=[ToolResult(a.ok, a.text, a.outcome, a.solution, a.kernel_id) for a in answers],
@@ -123,13 +120,6 @@ class Calls:
         return ToolResult(False, self.prompts.feedback("stopped"))
 
     async def _run(self, call: ToolCall) -> ToolResult:
-        result = await self._run_once(call)
-        if is_machine_fault(result.outcome):
-            self.report(f"trying once more after: {result.text}")
-            return await self._run_once(call)
-        return result
-
-    async def _run_once(self, call: ToolCall) -> ToolResult:
         offered = tuple(tool.name for tool in self.journal.state.started.tools)
         try:
             return await call_tool(self.workbench(), call.name, call.arguments, offered)

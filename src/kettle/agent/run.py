@@ -15,6 +15,7 @@ from kettle.agent.providers.table import open_model
 from kettle.agent.retries import Asker
 from kettle.common.errors import UsageError
 from kettle.executor.base import Executor, Progress
+from kettle.executor.grader import Grader
 from kettle.records.events import RESUMABLE, EpisodeEnded, EpisodeResumed
 from kettle.records.job import Problem
 
@@ -50,7 +51,7 @@ async def play_episode(
     else:
         started = plan.first_event(problem, machine, folder.name, sample)
         journal = Journal.begin(folder, started, observer)
-    episode = Episode(Calls(executor, journal, Prompts(plan.prompts), progress))
+    episode = Episode(Calls(Grader(executor), journal, Prompts(plan.prompts), progress))
     return await episode.play(Asker(model, plan.budget, plan.model.prices, gate))
 
 

@@ -3,7 +3,6 @@
 import math
 
 from kettle.agent.model import Conversation, Step
-from kettle.backends.table import MISSING_REASONS
 from kettle.records.events import (
     EpisodeEnded,
     EpisodeResumed,
@@ -15,13 +14,10 @@ from kettle.records.events import (
     ToolCall,
     ToolFinished,
 )
-from kettle.records.job_record import BLAMELESS, Failure
+from kettle.records.job_record import Failure
+from kettle.records.reasons import party_of
 from kettle.records.result import Outcome
 from kettle.tools.table import SUBMIT
-from kettle.tools.workbench import failure_of
-
-# The call asked for more than this run's device and backend offer. The machine is sound.
-UNAVAILABLE = {*MISSING_REASONS, "tool_unavailable"}
 
 
 class State:
@@ -96,14 +92,12 @@ class State:
 
 def blameless_failure(outcome: Outcome | None) -> Failure | None:
     """A fault that no model could mend."""
-    failure = failure_of(outcome) if outcome else None
-    is_fault = failure and failure.verdict in BLAMELESS and failure.reason not in UNAVAILABLE
-    return failure if is_fault else None
+    failure = outcome.failure if outcome else None
+    return failure if party_of(failure) in ("machine", "problem") else None
 
 
 def is_machine_fault(outcome: Outcome | None) -> bool:
-    failure = blameless_failure(outcome)
-    return failure is not None and failure.verdict == "harness_error"
+    return outcome is not None and party_of(outcome.failure) == "machine"
 
 
 def _turns_within(cap: float | None, used: list[float]) -> float:

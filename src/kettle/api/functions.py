@@ -18,6 +18,7 @@ from kettle.authoring.export.candidates import find_candidates
 from kettle.backends.table import BackendName
 from kettle.common.errors import MachineError, UsageError
 from kettle.executor.base import Executor
+from kettle.executor.grader import Grader
 from kettle.executor.shared import (
     Grading,
     PathLike,
@@ -88,9 +89,7 @@ async def evaluate_async(
     settings = settings_from(grading)
     source = solution_from(solution, settings.limits)
     job = Job(task="evaluate", problem=problem_from(problem), solution=source, settings=settings)
-    result = await shared_executor(device, readable).submit(job, progress)
-    assert isinstance(result, Result)
-    return result
+    return await Grader(shared_executor(device, readable)).run(job, Result, progress)
 
 
 async def optimize_async(

@@ -8,15 +8,11 @@ from kettle.agent.folder import writing
 from kettle.authoring.rendering import render
 from kettle.common.errors import MachineError, UsageError
 from kettle.executor.base import Executor, Progress
+from kettle.executor.grader import Grader
 from kettle.problems.catalog import find_problem
+from kettle.records.flags import warnings_for
 from kettle.records.job import Job
 from kettle.records.result import ProblemCheck
-
-FLAG_WARNINGS = {
-    "eval_mode": "Dropout is live in this module, so it will be graded in eval mode.",
-    "degenerate_problem": "The output hardly depends on the inputs, so a wrong kernel could pass.",
-    "unstable_problem": "The module magnifies rounding errors, so a wrong kernel could pass.",
-}
 
 
 def check_free(path: Path, *, overwrite: bool) -> None:
@@ -50,8 +46,7 @@ def write_captured(
 async def check(path: Path, executor: Executor, progress: Progress | None = None) -> list[str]:
     """Put the new problem through the judge's trials, and return what to warn of."""
     job = Job(task="check_problem", problem=find_problem(str(path)))
-    checked = await executor.submit(job, progress)
-    assert isinstance(checked, ProblemCheck)
+    checked = await Grader(executor).run(job, ProblemCheck, progress)
     if failure := checked.failure:
         if failure.verdict != "problem_error":
             raise MachineError(f"{path} is written, but could not be checked. {failure.message}")
@@ -59,4 +54,4 @@ async def check(path: Path, executor: Executor, progress: Progress | None = None
             f"{path} is written, but does not pass. {failure.message}\n"
             "If the drawn inputs are at fault, edit its get_inputs(), or name them as fixed."
         )
-    return [text for flag, text in FLAG_WARNINGS.items() if flag in checked.flags]
+    return warnings_for(checked.flags)

@@ -14,7 +14,6 @@ from kettle.common.syntax import try_parse
 # A solution's backend is the first that it uses, and a device's default the first for it.
 BACKENDS = {backend.name: backend for backend in (CUDA, TRITON, CPP)}
 JITS = [backend.jit for backend in BACKENDS.values() if backend.jit]
-MISSING_REASONS = {backend.missing_reason for backend in BACKENDS.values()}
 
 if TYPE_CHECKING:
     BackendName = str

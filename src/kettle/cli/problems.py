@@ -62,6 +62,7 @@ def _check_all(problems: "list[Problem]", grading: Grading, *, show: bool) -> "l
     import asyncio
 
     from kettle.cli.progress import one_line
+    from kettle.executor.grader import Grader
     from kettle.records.job import Job
     from kettle.records.result import ProblemCheck
 
@@ -71,8 +72,7 @@ def _check_all(problems: "list[Problem]", grading: Grading, *, show: bool) -> "l
         asyncio.run(executor.machine())
         for problem in problems:
             job = Job(task="check_problem", problem=problem, settings=settings)
-            checked = asyncio.run(executor.submit(job))
-            assert isinstance(checked, ProblemCheck)
+            checked = asyncio.run(Grader(executor).run(job, ProblemCheck))
             checks.append(checked)
             typer.echo(one_line(f"{problem.name}: {_summary(checked)}"), err=not show)
     return checks

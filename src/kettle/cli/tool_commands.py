@@ -125,11 +125,12 @@ def run_tool(
 
         from kettle.cli.progress import status_line
         from kettle.common.text import visible
+        from kettle.executor.grader import Grader
         from kettle.problems.catalog import find_problem
         from kettle.problems.source import read_source
         from kettle.records.base import parse_user_input
         from kettle.tools.table import TOOLS
-        from kettle.tools.workbench import Workbench, failure_of
+        from kettle.tools.workbench import Workbench
 
         settings = grading.settings()
         found = find_problem(problem)
@@ -139,14 +140,14 @@ def run_tool(
         with status_line() as status:
             status("Starting the judge")
             result = asyncio.run(
-                TOOLS[tool].run(Workbench(executor, found, settings, status), given)
+                TOOLS[tool].run(Workbench(Grader(executor), found, settings, status), given)
             )
         assert result.outcome is not None
         if as_json:
             typer.echo(result.outcome.model_dump_json(indent=2, ensure_ascii=True))
         else:
             typer.echo(visible(result.text))
-    raise typer.Exit(exit_status(failure_of(result.outcome)) or int(not result.ok))
+    raise typer.Exit(exit_status(result.outcome.failure) or int(not result.ok))
 
 
 def exit_status(failure: "Failure | None") -> int:

@@ -9,6 +9,7 @@ from typing import Literal
 from kettle.common.errors import MachineError
 from kettle.doctor import host
 from kettle.doctor.check import Check, lacking, ok
+from kettle.executor.grader import Grader
 from kettle.executor.host import require_supported_system, select_device
 from kettle.records.base import Record
 from kettle.records.device import Machine
@@ -68,8 +69,7 @@ def _try_judge(
             return
         wait_for_others()  # they would disturb the measuring of the ceilings
         job = Job(task="roofline", problem=_SMALLEST_PROBLEM)
-        roofline = asyncio.run(executor.submit(job))
-    assert isinstance(roofline, Roofline)
+        roofline = asyncio.run(Grader(executor).run(job, Roofline))
     machines.append(machines[0].model_copy(update={"ceilings": roofline.ceilings}))
     if roofline.failure:
         yield lacking("judge", "failed", roofline.failure.message, remedy)

@@ -106,6 +106,13 @@ class Result(JobRecord):
     environment: Environment | None = None
     seconds: float | None = None  # from source to verdict
 
+    @property
+    def failure(self) -> Failure | None:
+        """In the shape that the records of other tasks have."""
+        if self.verdict == "correct" or self.reason is None:
+            return None
+        return Failure(verdict=self.verdict, reason=self.reason, message=self.message)
+
     @model_validator(mode="after")
     def _only_a_pass_is_timed(self) -> Self:
         if (self.verdict == "correct") != (self.reason is None):

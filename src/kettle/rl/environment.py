@@ -15,6 +15,7 @@ from kettle.agent.prompts import Prompts
 from kettle.backends.table import BackendName
 from kettle.common.errors import UsageError
 from kettle.common.extras import require_extra
+from kettle.executor.grader import Grader
 from kettle.executor.shared import (
     Grading,
     PathLike,
@@ -29,7 +30,6 @@ from kettle.records.base import parse_user_input
 from kettle.records.events import Budget, EpisodeEnded, ModelReplied
 from kettle.records.job import Problem
 from kettle.rl.actions import Action, read_action
-from kettle.rl.reward_memory import MemorySceptic
 from kettle.rl.trajectories.chat import Json, chat_message, chat_messages, chat_tools
 from kettle.rl.trajectories.export import episode_reward
 
@@ -93,7 +93,7 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
             hide_speedup=hide_speedup,
             prompts=None if prompts is None else Path(prompts),
         )
-        self._executor = MemorySceptic(shared_executor(device, readable, scheduler=scheduler))
+        self._executor = shared_executor(device, readable, scheduler=scheduler)
         self._machine = wait_for(self._executor.machine())
         self._plan = settle(plan, None, self._machine, self._problems)
         self._out = None if out is None else Path(out).absolute()
@@ -123,7 +123,9 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
         # The time between steps is the trainer's, and does not use up the episode's.
         journal.record(ModelReplied(turn=turn, seconds=0, reply=read_action(action, turn)))
         seen = len(state.steps)
-        episode = Episode(Calls(self._executor, journal, Prompts(self._plan.prompts)))
+        episode = Episode(
+            Calls(Grader(self._executor, recheck_oom=True), journal, Prompts(self._plan.prompts))
+        )
         ended = wait_for(episode.advance())
         messages = [chat_message(step) for step in state.steps[seen:]]
         if ended is None:

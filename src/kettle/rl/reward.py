@@ -2,15 +2,12 @@
 
 import math
 
-from kettle.backends.table import MISSING_REASONS
 from kettle.records.base import Record
-from kettle.records.job_record import BLAMELESS
+from kettle.records.reasons import party_of
 from kettle.records.result import Result
 
 # The judge can resolve little of a tampered clock on the smallest kernels, so the gain is bounded.
 _MOST_SPEEDUP = 100
-# The judge blames the machine for these, but a policy could choose them in place of failing.
-WRONG_LANGUAGE = MISSING_REASONS
 
 
 class Reward(Record):
@@ -24,7 +21,8 @@ class Reward(Record):
 
 def reward_of(result: Result | None) -> Reward:
     """Every failure earns 0: credit for compiling or running would go to cheats first."""
-    if result is not None and result.verdict in BLAMELESS and result.reason not in WRONG_LANGUAGE:
+    # A backend that the machine lacks earns 0 too, or a policy could choose it in place of failing.
+    if result is not None and party_of(result.failure) in ("machine", "problem"):
         return Reward(total=None, correct=None, speed=None, result=result)
     if result is None or result.verdict != "correct":
         return Reward(total=0, correct=0, speed=0, result=result)

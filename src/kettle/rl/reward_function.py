@@ -7,9 +7,8 @@ from statistics import fmean
 from typing import Any, Unpack
 
 from kettle.agent.code_block import find_solution
-from kettle.agent.state import is_machine_fault
 from kettle.common.errors import MachineError, UsageError
-from kettle.executor.base import Executor
+from kettle.executor.grader import Grader
 from kettle.executor.shared import (
     Grading,
     Source,
@@ -19,9 +18,9 @@ from kettle.executor.shared import (
     wait_for,
 )
 from kettle.records.job import Job, Problem
+from kettle.records.reasons import party_of
 from kettle.records.result import Result
-from kettle.rl.reward import WRONG_LANGUAGE, Reward, reward_of
-from kettle.rl.reward_memory import MemorySceptic
+from kettle.rl.reward import Reward, reward_of
 
 Completion = str | Sequence[Mapping[str, Any]]  # text, or chat messages
 
@@ -54,9 +53,9 @@ class RewardFunction:
             if not self._had_device:
                 wait_for(pool.machine())  # raises, or a wrong set-up would train on no rewards
                 self._had_device = True
-            graded = wait_for(_grade_all(MemorySceptic(pool), [*jobs.values()]))
+            graded = wait_for(_grade_all(Grader(pool, recheck_oom=True), [*jobs.values()]))
             results = dict(zip(jobs, graded, strict=True))
-            for message in {each.message for each in graded if each.reason in WRONG_LANGUAGE}:
+            for message in {each.message for each in graded if party_of(each.failure) == "request"}:
                 warnings.warn(f"{message} Such completions earn 0.", stacklevel=1)
         return [reward_of(results.get(pair)) for pair in pairs]
 
@@ -106,15 +105,8 @@ class RewardFunction:
         return Job(task="evaluate", problem=problem, solution=solution, settings=self._settings)
 
 
-async def _grade_all(executor: Executor, jobs: Sequence[Job]) -> list[Result]:
-    return await asyncio.gather(*(_grade(executor, job) for job in jobs))
-
-
-async def _grade(executor: Executor, job: Job) -> Result:
-    result = Result.model_validate(await executor.submit(job))
-    if is_machine_fault(result):  # most such faults pass
-        result = Result.model_validate(await executor.submit(job))
-    return result
+async def _grade_all(grader: Grader, jobs: Sequence[Job]) -> list[Result]:
+    return await asyncio.gather(*(grader.run(job, Result) for job in jobs))
 
 
 def _text(completion: Completion) -> str:

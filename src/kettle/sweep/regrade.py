@@ -10,6 +10,7 @@ from kettle.agent.loop import Episode, ending_of
 from kettle.agent.prompts import Prompts
 from kettle.backends.table import BACKENDS, choose_backend
 from kettle.common.errors import UsageError
+from kettle.executor.grader import Grader
 from kettle.executor.pool import Pool
 from kettle.problems.workloads import select_workloads
 from kettle.records.device import Machine
@@ -62,7 +63,7 @@ class Regrade:
                 submission = self._read(id_, machine)
                 place = self._folder / EPISODES_FOLDER / id_
                 journal = Journal.begin(place, submission.started, observe)
-                calls = Calls(pool, journal, Prompts())
+                calls = Calls(Grader(pool), journal, Prompts())
                 with Episode(calls).logging_what_stops_it():
                     journal.record(await _grade(calls, submission.ended))
 

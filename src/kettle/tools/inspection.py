@@ -35,7 +35,7 @@ class SanitizeArguments(KernelArguments):
 
 async def _get_gpu_specs(bench: Workbench, _: NoArguments) -> ToolResult:
     """Never waits for the device, so it gives only ceilings that have been measured already."""
-    machine = await bench.executor.machine()
+    machine = await bench.grader.executor.machine()
     known = machine.model_copy(update={"ceilings": machine.ceilings or _ceilings_seen(bench)})
     return ToolResult(True, device_text.describe_machine(known))
 

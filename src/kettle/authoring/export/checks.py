@@ -10,6 +10,7 @@ from kettle.authoring.rendering import render
 from kettle.common.errors import MachineError, UsageError
 from kettle.common.syntax import try_parse
 from kettle.executor.base import Executor, Progress
+from kettle.executor.grader import Grader
 from kettle.records.job import Job, Problem
 from kettle.records.result import Result
 
@@ -38,8 +39,7 @@ async def verify(candidate: Candidate, executor: Executor, progress: Progress) -
     async def grade(problem: Problem, solution: str, *, timing: bool) -> Result:
         settings = candidate.started.settings.model_copy(update=changes | {"timing": timing})
         job = Job(task="evaluate", problem=problem, solution=solution, settings=settings)
-        result = await executor.submit(job, progress)
-        assert isinstance(result, Result)
+        result = await Grader(executor).run(job, Result, progress)
         if result.verdict == "harness_error":
             raise MachineError(result.message)
         if result.verdict == "problem_error":

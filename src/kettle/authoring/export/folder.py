@@ -14,6 +14,7 @@ from kettle.common.cache_dir import default_cache_dir
 from kettle.common.units import microseconds
 from kettle.problems.files import copy_file, declared_files
 from kettle.problems.workloads import select_workloads
+from kettle.records import flags
 from kettle.records.result import Result
 
 RECORD_FILE = "verified.json"
@@ -25,12 +26,6 @@ _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _LEAST_TOLERANCE = 1e-4
 _TOLERANCE_OVER_ERROR = 8  # other draws, and other builds of torch, have other errors
 _SENSITIVE_SHARE = 0.01
-_FLAG_WARNINGS = {
-    "untimed_interpreter": "It ran only in Triton's interpreter, so its speed is unknown.",
-    "degenerate_problem": "The problem's output is too plain to show that a kernel is right.",
-    "unstable_problem": "The problem magnifies rounding errors, so a wrong kernel could pass.",
-    "inputs_not_updated": "The original writes to an input, and this kernel does not.",
-}
 
 
 def module_name(folder: Path) -> str:
@@ -98,7 +93,7 @@ def _record(module: str, candidate: Candidate, checked: Checked) -> Verified:
 
 
 def warnings_for(result: Result) -> tuple[str, ...]:
-    warnings = [text for flag, text in _FLAG_WARNINGS.items() if flag in result.flags]
+    warnings = flags.warnings_for(set(result.flags) - {"eval_mode"})  # the record gives the mode
     if timing := result.timing:
         compiled = timing.compiled.times if timing.compiled else None
         for baseline, times in (("the original", timing.reference), ("torch.compile", compiled)):

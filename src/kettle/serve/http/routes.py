@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from kettle.common.errors import MachineError
+from kettle.executor.grader import Grader
 from kettle.executor.pool import Pool
 from kettle.executor.shared import problem_from
 from kettle.problems.catalog import builtin_problems
@@ -104,9 +105,8 @@ class Routes:
                 task.cancel()
 
     async def _run(self, jobs: Sequence[Job]) -> list[Result]:
-        executor = await self._pool.pinned()
-        outcomes = await asyncio.gather(*(executor.submit(job) for job in jobs))
-        return [Result.model_validate(outcome) for outcome in outcomes]
+        grader = Grader(await self._pool.pinned())
+        return await asyncio.gather(*(grader.run(job, Result) for job in jobs))
 
     def _job(self, asked: api.Evaluation) -> Job:
         limits = self._settings.limits

@@ -10,6 +10,7 @@ from kettle.agent.journal import Journal
 from kettle.agent.loop import ending_of
 from kettle.agent.prompts import Prompts
 from kettle.executor.base import Executor, Progress
+from kettle.executor.grader import Grader
 from kettle.records.events import (
     EpisodeEnded,
     EpisodeResumed,
@@ -42,7 +43,9 @@ class OpenEpisode:
             call = ToolCall(id=f"call_{turn}", name=name, arguments=json.dumps(arguments))
             journal.record(ModelReplied(turn=turn, seconds=seconds, reply=Reply(calls=(call,))))
             try:
-                answer = await Calls(self._executor, journal, Prompts(), progress).answer(call)
+                answer = await Calls(Grader(self._executor), journal, Prompts(), progress).answer(
+                    call
+                )
             finally:
                 self._idle_since = time.monotonic()
             if name == SUBMIT and isinstance(answer.outcome, Result):

@@ -16,7 +16,6 @@ from kettle.tools.text.phrases import (
     format_speedup,
     format_time,
 )
-from kettle.tools.workbench import failure_of
 
 MAX_FINDINGS = 20
 
@@ -53,7 +52,7 @@ def describe_result(
     result: Result, *, hide_speedup: bool = False, profile: Profile | None = None
 ) -> str:
     """`profile` is an earlier one of the same kernel."""
-    failure = failure_of(result)
+    failure = result.failure
     passed = f"correct: {clip(result.message, MAX_MESSAGE_CHARS)}"
     lines = [describe_failure(failure) if failure else passed]
     if result.accuracy and result.accuracy.trials_run:

@@ -1,0 +1,63 @@
+"""The one way to have a job graded: with a typed answer, a second try, and the final blame."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kettle.backends.table import BACKENDS
+from kettle.executor.base import Executor, Progress
+from kettle.records.job import Job
+from kettle.records.job_record import Failure
+from kettle.records.reasons import party_of, row_of
+from kettle.records.result import Outcome, failed_outcome
+
+OutcomeT = TypeVar("OutcomeT", bound=Outcome)
+
+_OWN_LACK_OF_MEMORY = Failure(
+    verdict="runtime_error",
+    reason="out_of_memory",
+    message="The solution ran out of memory twice, where the problem's reference did not.",
+)
+
+
+@dataclass(frozen=True)
+class Grader:
+    executor: Executor
+    backend: str | None = None  # what the task asks for, if there is a task
+    # For rewards, where a solution could escape its 0 by making the machine look full.
+    recheck_oom: bool = False
+
+    async def run(
+        self, job: Job, expected: type[OutcomeT], progress: Progress | None = None
+    ) -> OutcomeT:
+        outcome = await self.executor.submit(job, progress)
+        if (failure := outcome.failure) and row_of(failure).retry:
+            if progress:
+                progress(f"trying once more after: {failure.message}")
+            outcome = await self._retry(job, failure, progress)
+        if job.task in ("compile", "evaluate") and (failure := self._off_task(outcome.failure)):
+            outcome = failed_outcome(job.task, failure)
+        assert isinstance(outcome, expected), "an executor answers with its task's record"
+        return outcome
+
+    async def _retry(self, job: Job, first: Failure, progress: Progress | None) -> Outcome:
+        problem_fits = False
+        if self.recheck_oom and job.solution and _blames_memory(first):
+            alone = Job(task="check_problem", problem=job.problem, settings=job.settings)
+            problem_fits = not (await self.executor.submit(alone, progress)).failure
+        outcome = await self.executor.submit(job, progress)
+        is_its_own = problem_fits and _blames_memory(outcome.failure)
+        return failed_outcome(job.task, _OWN_LACK_OF_MEMORY) if is_its_own else outcome
+
+    def _off_task(self, failure: Failure | None) -> Failure | None:
+        """The machine is not to blame for lacking a backend that the task did not ask for."""
+        if not (self.backend and failure and party_of(failure) == "request"):
+            return None
+        asked = BACKENDS[self.backend]
+        if asked.device != "cpu" and failure.reason == asked.missing_reason:
+            return None
+        message = f"The task asks for the {self.backend} backend. {failure.message}"
+        return Failure(verdict="compile_error", reason=failure.reason, message=message)
+
+
+def _blames_memory(failure: Failure | None) -> bool:
+    return bool(failure and (failure.verdict, failure.reason) == ("harness_error", "out_of_memory"))
