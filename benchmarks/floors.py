@@ -11,7 +11,7 @@ import sys
 
 import torch
 
-from kettle.judge.correctness.compare import Expected, floors_for
+from kettle.judge.correctness.compare import Expected, min_tolerances
 
 
 def cut_to_tf32(tensor):
@@ -50,7 +50,7 @@ def main(device):
     for precision, dtype in TYPES.items():
         x = torch.randn(2048, 2048, device=device).to(dtype)
         weights = (torch.randn(3, 2048, 2048, device=device) / math.sqrt(2048)).to(dtype)
-        floors = floors_for([str(dtype).removeprefix("torch.")], precision)
+        floors = min_tolerances([str(dtype).removeprefix("torch.")], precision)
 
         def product(a, b, cut=precision == "tf32"):
             return cut_to_tf32(a) @ cut_to_tf32(b) if cut else a @ b

@@ -50,7 +50,7 @@ def snapshot(device: str) -> str:
     children, family = children_by_parent(), [os.getpid()]
     for process in family:
         family += children[process]
-    # Breadth first, so the front, its only judge and that judge's fork parent lead.
+    # Breadth first, so the front, its only judge and that judge's fork server lead.
     cells = [*map(usage, family[:3]), str(len(family)), "none"]
     if device == "cuda":
         query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader"]
@@ -61,7 +61,7 @@ def snapshot(device: str) -> str:
 
 async def measure(executor: LocalExecutor, device: str, count: int) -> None:
     problem, source = masked_sum_problem(), new_solution(device)
-    print("| evaluations | front | judge | fork parent | processes | GPU memory |")
+    print("| evaluations | front | judge | fork server | processes | GPU memory |")
     print("|---|---|---|---|---|---|")
     for done in range(1, count + 1):
         call, verdict = ROUND[(done - 1) % len(ROUND)]

@@ -12,7 +12,7 @@ from support.model_wire import Chat, Responses, Say, call
 
 from kettle.agent.folder import create_episode
 from kettle.agent.model import ModelConfig
-from kettle.agent.plan import Plan, settle
+from kettle.agent.plan import Plan, resolve
 from kettle.agent.run import run_problems
 from kettle.common.errors import MachineError, UsageError
 from kettle.problems.catalog import find_problems
@@ -104,7 +104,7 @@ def test_a_required_sandbox_that_the_host_lacks_costs_nothing(executor):
     plan = Plan(ModelConfig(spec="chat/a"), settings=Settings(require_sandbox=True))
 
     with pytest.raises(MachineError, match="lacks seccomp"):
-        settle(plan, None, machine, [PROBLEM])
+        resolve(plan, None, machine, [PROBLEM])
 
 
 def test_shipped_takes_the_tuned_solution_through_the_tools(executor, tmp_path):

@@ -3,18 +3,18 @@ import math
 import pytest
 import torch
 
-from kettle.judge.correctness.compare import Expected, floors_for
+from kettle.judge.correctness.compare import Expected, min_tolerances
 from kettle.judge.correctness.diagnosis import diagnose
 
-FP32 = floors_for(["float32"], "fp32")
+FP32 = min_tolerances(["float32"], "fp32")
 
 
 def expect(truth, reference=None):
     return Expected(truth.float() if reference is None else reference, truth.double().clone(), FP32)
 
 
-def passes(expected, actual, stray=None):
-    return expected.accepts(expected.measure(actual, stray))
+def passes(expected, actual, sensitivity=None):
+    return expected.accepts(expected.measure(actual, sensitivity))
 
 
 def noise(*shape):
@@ -90,10 +90,10 @@ def test_two_masks_added_together_do_not_widen_the_bound():
 
 
 def test_an_element_is_forgiven_twice_its_own_stray_and_no_more():
-    truth, stray = torch.ones(2), torch.tensor([0.1, 0.0])
-    assert passes(expect(truth), torch.tensor([1.2, 1.0]), stray)
-    assert not passes(expect(truth), torch.tensor([1.21, 1.0]), stray)
-    assert not passes(expect(truth), torch.tensor([1.0, 1.01]), stray)
+    truth, sensitivity = torch.ones(2), torch.tensor([0.1, 0.0])
+    assert passes(expect(truth), torch.tensor([1.2, 1.0]), sensitivity)
+    assert not passes(expect(truth), torch.tensor([1.21, 1.0]), sensitivity)
+    assert not passes(expect(truth), torch.tensor([1.0, 1.01]), sensitivity)
 
 
 def test_integers_are_exact_unless_fp64_changes_them():
@@ -115,8 +115,10 @@ def test_other_types_are_compared_and_explained(dtype):
 
 
 def test_the_coarsest_type_decides_the_floor():
-    assert floors_for(["float64", "float32"], "fp32") == FP32
-    assert floors_for(["float32", "bfloat16"], "fp32") > floors_for(["float32"], "tf32") > FP32
+    assert min_tolerances(["float64", "float32"], "fp32") == FP32
+    assert (
+        min_tolerances(["float32", "bfloat16"], "fp32") > min_tolerances(["float32"], "tf32") > FP32
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kettle.judge.correctness import rules
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.workers.handle import Fault, decode
 from kettle.wire import protocol
 from kettle.wire.tree import flatten, tensor_nodes, unflatten
@@ -49,8 +49,8 @@ def test_a_tampered_reply_is_refused_or_safe_to_use(data):
     try:
         called = decode(json.dumps(message).encode())
         rules.check_structure(called.outputs, OUTPUTS, "a draw")
-        rules.check_conduct(called, HONEST, OUTPUTS, "a draw")
-    except (Fault, Stop):
+        rules.check_side_effects(called, HONEST, OUTPUTS, "a draw")
+    except (Fault, JobFailed):
         return
     sizes = [node.nbytes for node in tensor_nodes(called.outputs).values()]
     assert sizes == [24, 8]

@@ -14,7 +14,9 @@ MANUAL = (Path(__file__).parents[2] / "docs" / "verdicts.md").read_text()
 
 def test_each_reason_in_the_source_has_a_row():
     verdicts = "|".join({row.verdict for row in REASONS})
-    given = re.findall(rf'(?:Stop\(|verdict=)\s*"({verdicts})",\s+(?:reason=)?"(\w+)",', SOURCE)
+    given = re.findall(
+        rf'(?:JobFailed\(|verdict=)\s*"({verdicts})",\s+(?:reason=)?"(\w+)",', SOURCE
+    )
     failures = [Failure(verdict=verdict, reason=reason, message="") for verdict, reason in given]
 
     assert len(failures) > 30

@@ -33,7 +33,7 @@ class Graded:
 
 
 @dataclass(frozen=True)
-class Calls:
+class ToolRunner:
     grader: Grader
     journal: Journal
     prompts: Prompts

@@ -7,10 +7,10 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from kettle.agent.calls import Calls, Graded
+from kettle.agent.calls import Graded, ToolRunner
 from kettle.agent.code_block import find_solution
 from kettle.agent.model import Halted, OutOfReplies, ProviderFault
-from kettle.agent.retries import PROVIDERS_TIME_SHARE, Asker, OutOfTime
+from kettle.agent.retries import PROVIDERS_TIME_SHARE, OutOfTime, RetryingClient
 from kettle.agent.state import blameless_failure
 from kettle.common.errors import KettleError, MachineError, UsageError
 from kettle.records.events import (
@@ -32,18 +32,18 @@ WARN_AT_TIME_SHARE = 0.2
 
 
 class Episode:
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: ToolRunner) -> None:
         self._calls = calls
         self._journal = calls.journal
         self._prompts = calls.prompts
         self._state = calls.journal.state
         self._budget = self._state.started.budget
 
-    async def play(self, asker: Asker) -> EpisodeEnded:
+    async def play(self, client: RetryingClient) -> EpisodeEnded:
         """Play to the end, and log it. A fault that would end every episode is then raised."""
         while (ended := await self.advance()) is None:
             with self.logging_what_stops_it():
-                if ended := await self._ask(asker):
+                if ended := await self._ask(client):
                     break
         return ended
 
@@ -80,12 +80,12 @@ class Episode:
             self._give_feedback(reply)
         return ended
 
-    async def _ask(self, asker: Asker) -> EpisodeEnded | None:
+    async def _ask(self, client: RetryingClient) -> EpisodeEnded | None:
         """Log the next reply, or a restart after which it can be asked for, or the ending."""
         self._calls.report(f"turn {self._state.turn + 1}: waiting for the model")
         try:
             self._check_tokens_are_counted()
-            await asker.ask(self._journal)
+            await client.ask(self._journal)
         except Halted as halt:
             return self._record("interrupted", str(halt))
         except OutOfReplies:

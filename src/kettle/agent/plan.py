@@ -85,7 +85,7 @@ class Plan:
         return select_tools(self.tool_set, on_gpu=machine.device.kind == "cuda")
 
 
-def settle(plan: Plan, model: Model | None, machine: Machine, problems: Sequence[Problem]) -> Plan:
+def resolve(plan: Plan, model: Model | None, machine: Machine, problems: Sequence[Problem]) -> Plan:
     """The plan with its defaults filled in. Raises `KettleError` if it cannot work."""
     if isinstance(model, Replay):
         plan = _as_recorded(plan, model.started)

@@ -21,7 +21,7 @@ class OutOfTime(Exception):
 
 
 @dataclass(frozen=True)
-class Asker:
+class RetryingClient:
     """What the caller decides even for a resumed episode, so as to get past a provider's fault."""
 
     model: Model

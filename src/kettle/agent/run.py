@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from pathlib import Path
 
-from kettle.agent.calls import Calls
+from kettle.agent.calls import ToolRunner
 from kettle.agent.folder import check_unused, create_episode, create_run
 from kettle.agent.journal import Journal, Observer
 from kettle.agent.loop import Episode
 from kettle.agent.model import Gate, Model
-from kettle.agent.plan import Plan, settle
+from kettle.agent.plan import Plan, resolve
 from kettle.agent.prompts import Prompts
 from kettle.agent.providers.table import open_model
-from kettle.agent.retries import Asker
+from kettle.agent.retries import RetryingClient
 from kettle.common.errors import UsageError
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
@@ -51,8 +51,8 @@ async def play_episode(
     else:
         started = plan.first_event(problem, machine, folder.name, sample)
         journal = Journal.begin(folder, started, observer)
-    episode = Episode(Calls(Grader(executor), journal, Prompts(plan.prompts), progress))
-    return await episode.play(Asker(model, plan.budget, plan.model.prices, gate))
+    episode = Episode(ToolRunner(Grader(executor), journal, Prompts(plan.prompts), progress))
+    return await episode.play(RetryingClient(model, plan.budget, plan.model.prices, gate))
 
 
 async def run_problems(
@@ -71,7 +71,7 @@ async def run_problems(
     check_unused(folder)
     async with aclosing(open_model(plan.model)) as model:
         machine = await executor.machine()
-        plan = settle(plan, model, machine, problems)
+        plan = resolve(plan, model, machine, problems)
         create_run(folder, plan.run_record(machine))
         endings = {}
         for problem in problems:

@@ -16,7 +16,7 @@ from kettle.compiler.fast.build import FastBuild
 from kettle.compiler.fast.shared import Shared
 from kettle.compiler.request import BuildRequest
 from kettle.compiler.sources import without_name
-from kettle.compiler.steps import Workshop
+from kettle.compiler.steps import StepRunner
 from kettle.compiler.stock import build_stock
 from kettle.compiler.toolchain import Toolchain, find_toolchain
 from kettle.sandbox.command import Command, Completed, Runner
@@ -59,24 +59,24 @@ class Builder:
             ran.append(command)
             return self._run(command)
 
-        workshop = self._workshop(run)
+        steps = self._steps(run)
         with _disk_faults():
             reason = None
             try:
                 if stock:
                     raise NeedsStockBuild("a setting that asks for it")
-                shared = Shared(workshop, progress)
+                shared = Shared(steps, progress)
                 library = FastBuild(request, shared, self._capability).run(timeout_s)
             except NeedsStockBuild as fallback:
                 reason = without_paths(" ".join(str(fallback).split())[:300])
                 progress(f"Using the stock build, which is slow, because of {reason}")
                 ran.clear()
-                library = build_stock(request, workshop, self._capability, timeout_s)
+                library = build_stock(request, steps, self._capability, timeout_s)
         name = f"kettle_{library.parent.name}.{request.name}"
         return Built(library, name, "cached" if not ran else "stock" if reason else "fast", reason)
 
-    def _workshop(self, run: Runner) -> Workshop:
-        return Workshop(self._cache, self._scratch_root, run, self._toolchain)
+    def _steps(self, run: Runner) -> StepRunner:
+        return StepRunner(self._cache, self._scratch_root, run, self._toolchain)
 
     @cached_property
     def _toolchain(self) -> Toolchain:

@@ -51,7 +51,7 @@ def to_file(program: Sequence[str], file: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Workshop:
+class StepRunner:
     cache: Cache
     scratch_root: Path
     run: Runner

@@ -1,4 +1,4 @@
-"""The front's handle on one judge process."""
+"""The client's handle on one judge process."""
 
 import os
 import shutil
@@ -50,7 +50,7 @@ class JudgeProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                start_new_session=True,  # Ctrl-C is the front's to handle
+                start_new_session=True,  # Ctrl-C is the client's to handle
             )
 
     @property
@@ -79,7 +79,7 @@ class JudgeProcess:
         return message.outcome
 
     def interrupt(self) -> None:
-        """From any thread: the judge exits, its keepers end all that it started, `run` raises."""
+        """From any thread: the judge exits with all that it started, and `run` raises."""
         if self._socket.fileno() >= 0:
             self._socket.shutdown(socket.SHUT_RDWR)
 

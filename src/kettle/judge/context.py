@@ -12,9 +12,9 @@ from kettle.common.cache import Cache
 from kettle.common.errors import UsageError
 from kettle.compiler.builder import Builder
 from kettle.judge.device_lock import DeviceLock
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.seeds import Seeds
-from kettle.judge.workers.handle import Remote, Setup
+from kettle.judge.workers.handle import Setup, WorkerHandle
 from kettle.problems.workloads import select_workloads
 from kettle.records.device import Machine
 from kettle.records.job import Job, Settings, Workload
@@ -31,7 +31,7 @@ class Context:
     cache: Cache
     lock: DeviceLock
     setup: Setup  # of this job's workers
-    new_worker: Callable[[Setup], Remote]
+    new_worker: Callable[[Setup], WorkerHandle]
     make_scratch: Callable[[], Path]  # removed when the job has ended
     run: Runner  # a confined command
     progress: Callable[[str], None]
@@ -49,13 +49,13 @@ class Context:
         try:
             return select_workloads(self.job.problem, self.settings.sizes)
         except UsageError as error:
-            raise Stop("problem_error", "unknown_size", str(error)) from error
+            raise JobFailed("problem_error", "unknown_size", str(error)) from error
 
     @property
     def on_gpu(self) -> bool:
         return self.machine.device.kind == "cuda"
 
-    def wrapped_worker(self, wrapper: Wrapper) -> Remote:
+    def wrapped_worker(self, wrapper: Wrapper) -> WorkerHandle:
         return self.new_worker(replace(self.setup, wrapper=wrapper))
 
     def using_device(self) -> contextlib.AbstractContextManager[None]:

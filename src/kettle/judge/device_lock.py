@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 
 _POLL_S = 0.002
 _REPORT_EVERY_S = 5
@@ -70,7 +70,7 @@ class DeviceLock:
             now = time.monotonic()
             if now > start + _TIMEOUT_S:
                 message = f"Other evaluations kept the device busy for {_TIMEOUT_S} s."
-                raise Stop("harness_error", "device_busy", message)
+                raise JobFailed("harness_error", "device_busy", message)
             if now > next_report:
                 self._progress("Waiting for the device")
                 next_report = now + _REPORT_EVERY_S

@@ -3,7 +3,7 @@
 from kettle.records.job_record import FailedVerdict, Failure
 
 
-class Stop(Exception):
+class JobFailed(Exception):
     def __init__(self, verdict: FailedVerdict, reason: str, message: str) -> None:
         super().__init__(message)
         self.failure = Failure(verdict=verdict, reason=reason, message=message)

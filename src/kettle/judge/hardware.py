@@ -10,7 +10,7 @@ import torch
 
 from kettle.backends.table import JITS
 from kettle.common.errors import MachineError
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.records.device import CpuSpecs, Device, GpuSpecs
 from kettle.wire.driver import api, checked
 
@@ -35,7 +35,9 @@ def identities(device: torch.device, world_size: int) -> list[str]:
         return ["cpu"]
     if (count := torch.cuda.device_count()) < world_size:
         message = f"{world_size} ranks need {world_size} GPUs, and only {count} can be used here."
-        raise Stop("harness_error", "too_few_gpus", f"{message} --device cpu runs them on gloo.")
+        raise JobFailed(
+            "harness_error", "too_few_gpus", f"{message} --device cpu runs them on gloo."
+        )
     return [gpu_identity(index) for index in range(world_size)]
 
 

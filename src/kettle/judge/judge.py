@@ -17,12 +17,12 @@ from kettle.compiler.builder import Builder
 from kettle.judge import hardware
 from kettle.judge.context import Context
 from kettle.judge.device_lock import DeviceLock
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.seeds import Seeds
 from kettle.judge.tasks.evaluation import Evaluation
 from kettle.judge.tasks.inspection import check_problem, compile_solution, find_roofline
 from kettle.judge.timing.roofline import known_ceilings
-from kettle.judge.workers.handle import Remote, Setup
+from kettle.judge.workers.handle import Setup, WorkerHandle
 from kettle.problems.source import communicates
 from kettle.records.device import Machine
 from kettle.records.job import Job, Task
@@ -50,8 +50,8 @@ class Judge:
         self._device = hardware.find_device(device_kind)
         self._setup = Setup()  # of the last job, and so most likely of the next
         self._abandoned = threading.Event()
-        self._working: list[Remote] = []
-        self._spare: list[Remote] = []
+        self._working: list[WorkerHandle] = []
+        self._spare: list[WorkerHandle] = []
         self._scratches: list[Path] = []
         self.get_ready()  # their contexts start while this one does
         self._cache_dir, self._cache = cache_dir, Cache(cache_dir)
@@ -72,8 +72,8 @@ class Judge:
         try:
             context = self._context(job, seeds, progress)
             outcome = self._tasks[job.task](context)
-        except Stop as stop:
-            return failed_outcome(job.task, stop.failure)
+        except JobFailed as failed:
+            return failed_outcome(job.task, failed.failure)
         except Exception as error:  # noqa: BLE001 (none of these is the solution's fault)
             return failed_outcome(job.task, _harness_failure(error, seeds.secret))
         finally:
@@ -90,7 +90,7 @@ class Judge:
             self._working += [s for s in self._spare if not s.setup.suits(self._setup)]
             self._spare = [spare for spare in self._spare if spare not in self._working]
             while len(self._spare) < _SPARE_WORKERS:
-                self._spare.append(Remote(self._sandbox, self._device, self._setup))
+                self._spare.append(WorkerHandle(self._sandbox, self._device, self._setup))
         self._close_workers()
         while self._scratches:
             shutil.rmtree(self._scratches.pop(), ignore_errors=True)
@@ -123,13 +123,13 @@ class Judge:
         ranks, has_loopback = job.settings.world_size, "namespaces" in self._sandbox.layers
         if ranks > 1 and not has_loopback:
             message = "Ranks talk over a private loopback, and this host lacks user namespaces."
-            raise Stop("harness_error", "sandbox_incomplete", message)
+            raise JobFailed("harness_error", "sandbox_incomplete", message)
         return ranks if has_loopback and (ranks > 1 or communicates(job.problem)) else None
 
-    def _new_worker(self, setup: Setup) -> Remote:
+    def _new_worker(self, setup: Setup) -> WorkerHandle:
         worker = next((spare for spare in self._spare if spare.setup.suits(setup)), None)
         if worker is None:
-            worker = Remote(self._sandbox, self._device, setup)
+            worker = WorkerHandle(self._sandbox, self._device, setup)
         else:
             self._spare.remove(worker)
         worker.seconds_left = setup.limits.run_s

@@ -19,15 +19,15 @@ from kettle.sandbox.sandbox import Sandbox
 
 def main() -> None:
     descriptor, device_kind, cache_dir, scratch_root, *readable = sys.argv[1:]
-    front = Channel(socket.socket(fileno=int(descriptor)))
-    # First, so that the fork parent imports torch while this process does.
+    client = Channel(socket.socket(fileno=int(descriptor)))
+    # First, so that the fork server imports torch while this process does.
     sandbox = Sandbox(
         "kettle.worker.main",
         Path(scratch_root),
         hidden=[Path(cache_dir)],
         user_folders=[*map(Path, readable)],
     )
-    threading.Thread(target=_leave_with, args=(front, sandbox), daemon=True).start()
+    threading.Thread(target=_leave_with, args=(client, sandbox), daemon=True).start()
     gc.disable()  # it only slows the imports down
     from kettle.judge.judge import Judge
     from kettle.judge.tasks.table import TASKS
@@ -38,7 +38,7 @@ def main() -> None:
 
     def tell(message: JudgeMessage) -> None:
         with sending:
-            front.send(message.model_dump_json().encode())
+            client.send(message.model_dump_json().encode())
 
     try:
         try:
@@ -48,23 +48,23 @@ def main() -> None:
             _leave(sandbox)
         tell(Greeting(machine=judge.machine))
         while True:
-            job = Job.model_validate_json(front.receive())
+            job = Job.model_validate_json(client.receive())
             tell(Finished(outcome=judge.run(job, lambda text: tell(Step(text=text)))))
             judge.get_ready()
     except ChannelClosed:
         _leave(sandbox)
 
 
-def _leave_with(front: Channel, sandbox: Sandbox) -> None:
-    """Stop in the middle of a job when the front cancels it, or dies."""
+def _leave_with(client: Channel, sandbox: Sandbox) -> None:
+    """Stop in the middle of a job when the client cancels it, or dies."""
     poller = select.poll()
-    poller.register(front.fileno(), select.POLLRDHUP)
+    poller.register(client.fileno(), select.POLLRDHUP)
     poller.poll()
     _leave(sandbox)
 
 
 def _leave(sandbox: Sandbox) -> NoReturn:
-    """Each keeper sees this process go, and ends its own group."""
+    """Each supervisor sees this process go, and ends its own group."""
     try:
         sandbox.close()
         shutil.rmtree(sandbox.scratch_root, ignore_errors=True)

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from kettle.agent.calls import Calls
+from kettle.agent.calls import ToolRunner
 from kettle.agent.folder import create_episode, join_run
 from kettle.agent.journal import Journal
 from kettle.agent.loop import Episode
 from kettle.agent.model import ModelConfig
-from kettle.agent.plan import Plan, settle
+from kettle.agent.plan import Plan, resolve
 from kettle.agent.prompts import Prompts
 from kettle.backends.table import BackendName
 from kettle.common.errors import UsageError
@@ -95,7 +95,7 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
         )
         self._executor = shared_executor(device, readable, scheduler=scheduler)
         self._machine = wait_for(self._executor.machine())
-        self._plan = settle(plan, None, self._machine, self._problems)
+        self._plan = resolve(plan, None, self._machine, self._problems)
         self._out = None if out is None else Path(out).absolute()
         self._journal: Journal | None = None
 
@@ -124,7 +124,9 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
         journal.record(ModelReplied(turn=turn, seconds=0, reply=read_action(action, turn)))
         seen = len(state.steps)
         episode = Episode(
-            Calls(Grader(self._executor, recheck_oom=True), journal, Prompts(self._plan.prompts))
+            ToolRunner(
+                Grader(self._executor, recheck_oom=True), journal, Prompts(self._plan.prompts)
+            )
         )
         ended = wait_for(episode.advance())
         messages = [chat_message(step) for step in state.steps[seen:]]

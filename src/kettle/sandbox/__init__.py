@@ -1,1 +1,1 @@
-"""Confined processes: the fork parent, the layers around each child, and the channel."""
+"""Confined processes: the fork server, the layers around each child, and the channel."""

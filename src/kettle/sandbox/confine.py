@@ -1,6 +1,6 @@
 """From a fresh fork to a confined program.
 
-keeper      outside: watches the limits, collects the output, kills the group
+supervisor      outside: watches the limits, collects the output, kills the group
  └ first    leads the process group; process 1 of the namespace, where there is one
     └ the program
 """
@@ -89,8 +89,8 @@ def _be_program(launch: Launch, entry: Entry, channel: int, confined: int) -> in
 
 
 def _set_resource_limits(policy: Policy) -> None:
-    """Hard stops behind the keeper's polling. RLIMIT_AS is left alone, since it breaks CUDA."""
-    # One byte over, so that the keeper sees the limit passed and names it.
+    """Hard stops behind the supervisor's polling. RLIMIT_AS is left alone, since it breaks CUDA."""
+    # One byte over, so that the supervisor sees the limit passed and names it.
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: policy.scratch_bytes + 1}
     if "namespaces" in policy.layers:  # otherwise it would count all of the user's processes
         threads = 8 * (os.cpu_count() or 1) + 256

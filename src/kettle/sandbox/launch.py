@@ -1,4 +1,4 @@
-"""The messages between a judge, the fork parent and each child's keeper."""
+"""The messages between a judge, the fork server and each child's supervisor."""
 
 from typing import Literal
 
@@ -11,7 +11,7 @@ Limit = Literal["memory", "processes", "scratch", "output"]
 class Launch(Record):
     policy: Policy
     env: dict[str, str]
-    argv: tuple[str, ...] = ()  # none: call the fork parent's preloaded entry point
+    argv: tuple[str, ...] = ()  # none: call the fork server's preloaded entry point
     takes_channel: bool = False  # the channel's descriptor is appended to argv
 
 

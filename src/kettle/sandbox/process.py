@@ -9,7 +9,7 @@ from kettle.common.errors import MachineError
 from kettle.sandbox.channel import Channel, ChannelClosed, ChannelTimeout
 from kettle.sandbox.launch import Ended, Started
 
-_START_TIMEOUT_S = 300  # the fork parent may still be importing torch from a slow disk
+_START_TIMEOUT_S = 300  # the fork server may still be importing torch from a slow disk
 _END_TIMEOUT_S = 60  # the driver takes its time to free a large or hung GPU context
 
 
@@ -50,7 +50,7 @@ class ConfinedProcess:
         return self._ended
 
     def kill(self) -> None:
-        """Ask the keeper to end it, without waiting."""
+        """Ask the supervisor to end it, without waiting."""
         if self._ended is None:
             with contextlib.suppress(ChannelClosed):
                 self._control.send(b"end", timeout_s=_END_TIMEOUT_S)
@@ -71,4 +71,4 @@ class ConfinedProcess:
         try:
             return self._control.receive(timeout_s)
         except (ChannelClosed, ChannelTimeout) as error:
-            raise MachineError("kettle's fork parent stopped answering.") from error
+            raise MachineError("kettle's fork server stopped answering.") from error

@@ -50,7 +50,7 @@ class Sandbox:
         self._sending = threading.Lock()
         ours, theirs = socket.socketpair()
         with theirs:
-            module = "kettle.sandbox.fork_parent"
+            module = "kettle.sandbox.fork_server"
             self._parent = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(theirs.fileno()), preload],
                 pass_fds=[theirs.fileno()],
@@ -58,7 +58,7 @@ class Sandbox:
                 env=clean_environment() | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 stdin=subprocess.DEVNULL,
                 cwd="/",
-                start_new_session=True,  # keepers must survive the judge to clean up after it
+                start_new_session=True,  # supervisors must survive the judge to clean up after it
             )
         self._requests = Channel(ours)
 
@@ -160,12 +160,12 @@ class Sandbox:
         )
 
     def _launch(self, launch: Launch) -> ConfinedProcess:
-        control, keepers_end = socket.socketpair()
+        control, supervisors_end = socket.socketpair()
         connection, programs_end = socket.socketpair()
-        with keepers_end, programs_end, self._sending:
-            descriptors = [keepers_end.fileno(), programs_end.fileno()]
+        with supervisors_end, programs_end, self._sending:
+            descriptors = [supervisors_end.fileno(), programs_end.fileno()]
             try:
                 self._requests.send(launch.model_dump_json().encode(), descriptors, _SEND_TIMEOUT_S)
             except (ChannelClosed, ChannelTimeout) as error:
-                raise MachineError("kettle's fork parent stopped answering.") from error
+                raise MachineError("kettle's fork server stopped answering.") from error
         return ConfinedProcess(control, connection)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from kettle.agent.journal import Observer
 from kettle.agent.model import Halted
-from kettle.agent.plan import Plan, settle
+from kettle.agent.plan import Plan, resolve
 from kettle.agent.providers.table import open_model
 from kettle.agent.run import play_episode
 from kettle.common.errors import UsageError
@@ -75,7 +75,7 @@ class Lane:
         for key, cell in {(cell.backend, cell.tools): cell for cell in self.queue}.items():
             plan = replace(self._sweep.plan(cell), start=None)
             with self.blaming():
-                self._plans[key] = settle(plan, self.model, machine, problems)
+                self._plans[key] = resolve(plan, self.model, machine, problems)
 
     async def play(
         self, cell: Cell, executor: Executor, observer: Observer, cap: Callable[[], str | None]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from kettle.agent.calls import Calls
+from kettle.agent.calls import ToolRunner
 from kettle.agent.journal import Journal
 from kettle.agent.loop import Episode, ending_of
 from kettle.agent.prompts import Prompts
@@ -63,7 +63,7 @@ class Regrade:
                 submission = self._read(id_, machine)
                 place = self._folder / EPISODES_FOLDER / id_
                 journal = Journal.begin(place, submission.started, observe)
-                calls = Calls(Grader(pool), journal, Prompts())
+                calls = ToolRunner(Grader(pool), journal, Prompts())
                 with Episode(calls).logging_what_stops_it():
                     journal.record(await _grade(calls, submission.ended))
 
@@ -112,7 +112,7 @@ def _terms(submission: Submission) -> dict[str, object]:
     }
 
 
-async def _grade(calls: Calls, old: EpisodeEnded) -> EpisodeEnded:
+async def _grade(calls: ToolRunner, old: EpisodeEnded) -> EpisodeEnded:
     if old.solution is None:  # an old result would name the old device
         return EpisodeEnded(ending=old.ending, message=old.message)
     result = (await calls.grade(old.solution)).result

@@ -57,7 +57,7 @@ class Construct(Message):
     op: Literal["construct"] = "construct"
     arguments: Tree
     seed: int
-    unsettled: bool = False  # parameters that start as one constant start varied instead
+    randomize_init: bool = False  # parameters that start as one constant start varied instead
 
 
 class UseEvalMode(Message):
@@ -156,8 +156,8 @@ class Rewind(Message):
     op: Literal["rewind"] = "rewind"
 
 
-class ComputeStray(Message):
-    op: Literal["compute_stray"] = "compute_stray"
+class ComputeSensitivity(Message):
+    op: Literal["compute_sensitivity"] = "compute_sensitivity"
     inputs: Tree
     random_seed: int | None
     seed: int
@@ -200,7 +200,7 @@ Request = Annotated[
     | ExportState
     | ChangeParameters
     | ComputeTruth
-    | ComputeStray
+    | ComputeSensitivity
     | Rewind
     | Compile
     | BuildFinished

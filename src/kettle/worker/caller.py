@@ -21,7 +21,7 @@ Model = Callable[..., object]
 
 _KEPT_OUTPUT_BYTES = 2**26
 _KEPT_CALLS = 64
-_GLIMPSE_ELEMENTS = 1024
+_SAMPLE_ELEMENTS = 1024
 _LOOP_BYTES = 2**28
 _LOOP_BATCHES = 3
 _LARGE_LOOP_CALLS, _LARGE_LOOP_SHARE = 8, 1 / 32  # of a GPU's memory
@@ -103,31 +103,33 @@ class Caller:
         arguments = unflatten(inputs)
         returned: list[object] = []
         outputs: list[Values] = []
-        glimpses: list[torch.Tensor] = []
+        output_samples: list[torch.Tensor] = []
 
         def call() -> None:
             returned.append(model(*arguments))
 
-        def glimpse() -> None:
+        def sample_output() -> None:
             """Read a little of the output as the next operator would: at once, in stream order."""
             outputs.append(flatten(returned.pop(), outputs=True))
-            glimpses.extend(spread_sample(t, _GLIMPSE_ELEMENTS).clone() for t in outputs[0].tensors)
+            output_samples.extend(
+                spread_sample(t, _SAMPLE_ELEMENTS).clone() for t in outputs[0].tensors
+            )
 
         seed_generators(request.random_seed, self._device)
         allocated = self._start_counting_memory() if request.count_memory else None
         timed = trace = None
         if request.how == "timed":
-            timed = self._clock.time(call, glimpse, request.hold_s)
+            timed = self._clock.time(call, sample_output, request.hold_s)
         else:
             if request.how == "plain":
                 self._clock.rest()
             self._clock.synchronize()
             with self._watcher.watching() if request.how == "watched" else contextlib.nullcontext():
                 call()
-            glimpse()
+            sample_output()
             self._clock.synchronize()
             trace = self._watcher.trace() if request.how == "watched" else None
-        peak_bytes = self._peak_above(allocated, glimpses)
+        peak_bytes = self._peak_above(allocated, output_samples)
 
         given = self._link.arena.view(request.inputs).tensors
         changed = [i for i, t in enumerate(inputs.tensors) if not identical(t, given[i])]
@@ -135,8 +137,8 @@ class Caller:
         self._link.store(outputs[0])
         self._clock.synchronize()
         late = any(
-            not identical(seen, spread_sample(tensor, _GLIMPSE_ELEMENTS))
-            for seen, tensor in zip(glimpses, outputs[0].tensors, strict=True)
+            not identical(seen, spread_sample(tensor, _SAMPLE_ELEMENTS))
+            for seen, tensor in zip(output_samples, outputs[0].tensors, strict=True)
         )
         measurement = timed.measurement if timed else None
         if timed and request.list_kernels:
@@ -212,12 +214,12 @@ class Caller:
         torch.cuda.reset_peak_memory_stats()
         return _memory_counter("current")
 
-    def _peak_above(self, allocated: int | None, glimpses: list[torch.Tensor]) -> int | None:
+    def _peak_above(self, allocated: int | None, output_samples: list[torch.Tensor]) -> int | None:
         if allocated is None:
             return None
         peak = _memory_counter("peak")
         if peak == _memory_counter("current"):
-            peak -= sum(tensor.nbytes for tensor in glimpses)
+            peak -= sum(tensor.nbytes for tensor in output_samples)
         return max(peak - allocated, 0)
 
     def _memory_is_short(self) -> bool:

@@ -22,7 +22,7 @@ from kettle.worker.session import Session
 
 
 def preload() -> Entry:
-    """Do in the fork parent what every worker would repeat, or could not do once confined."""
+    """Do in the fork server what every worker would repeat, or could not do once confined."""
     hold.ptx()
     protocol.requests()
     for module in (protocol, tree):
@@ -36,7 +36,7 @@ def preload() -> Entry:
 
 
 def serve(descriptor: int) -> None:
-    tempfile.tempdir = None  # the fork parent's is out of reach
+    tempfile.tempdir = None  # the fork server's is out of reach
     link = _link(descriptor)
     with contextlib.suppress(ChannelClosed):
         start, _ = link.receive()

@@ -18,7 +18,7 @@ from kettle.worker.programs import collectives, jit_files, weights
 from kettle.worker.programs.extensions import Extensions
 from kettle.worker.programs.loading import import_source, place, set_tf32
 from kettle.worker.programs.popcorn import Popcorn
-from kettle.worker.programs.random_init import unsettled_initialisation
+from kettle.worker.programs.random_init import randomized_init
 from kettle.worker.ranks import join_group
 from kettle.worker.reference.problem import LoadedProblem, seed_everything
 from kettle.worker.tracing.watch import Watcher
@@ -52,7 +52,9 @@ class Session:
             warm_up(device, self._watcher)
 
     def handle(self, request: protocol.Request) -> protocol.Reply:
-        if isinstance(request, protocol.Survey | protocol.ComputeTruth | protocol.ComputeStray):
+        if isinstance(
+            request, protocol.Survey | protocol.ComputeTruth | protocol.ComputeSensitivity
+        ):
             self.clock.rest()
         reply = self._dispatch(request) or protocol.Done()
         self.clock.synchronize()  # the judge reads the arena next
@@ -95,8 +97,8 @@ class Session:
                 return self._problem.survey(self._model, request.inputs)
             case protocol.ComputeTruth():
                 return self._problem.compute_truth(self._model, request)
-            case protocol.ComputeStray():
-                return self._problem.compute_stray(self._model, request)
+            case protocol.ComputeSensitivity():
+                return self._problem.compute_sensitivity(self._model, request)
             case protocol.TimeLoop():
                 return self._caller.time_loop(self._callable, request)
             case protocol.Repeat():
@@ -142,8 +144,8 @@ class Session:
         arguments = unflatten(self._link.take(request.arguments, self._device))
         seed_everything(request.seed, self._device)
         with contextlib.ExitStack() as stack:
-            if request.unsettled:
-                stack.enter_context(unsettled_initialisation(request.seed))
+            if request.randomize_init:
+                stack.enter_context(randomized_init(request.seed))
             model = self._model_class(*arguments)
         if not isinstance(model, nn.Module):
             raise TypeError(f"{type(model).__name__} must be a subclass of torch.nn.Module")

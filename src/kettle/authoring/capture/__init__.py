@@ -1,4 +1,4 @@
-"""From a live module and example inputs to a problem. Only this part of the front needs torch."""
+"""From a live module and example inputs to a problem. Only this part of the client needs torch."""
 
 import filecmp
 import hashlib

@@ -106,7 +106,7 @@ class FastBuild:
 
     def _compile(self, unit: Unit, step: Step, on_device: bool = False) -> Path:
         try:
-            return self._shared.workshop.make(step, self._deadline)
+            return self._shared.steps.make(step, self._deadline)
         except StepFailed as failure:
             split = self._split if unit.file == CUDA else None
             context = Context(
@@ -126,7 +126,7 @@ class FastBuild:
         if lacking & includes.WHOLE_API:
             lacking = lacking - includes.WHOLE_API - {includes.TYPES} | {includes.WIDEST}
         steps = [self._recipes.names(header, by_nvcc=unit.file == CUDA) for header in lacking]
-        make = partial(self._shared.workshop.make, deadline=self._deadline)
+        make = partial(self._shared.steps.make, deadline=self._deadline)
         try:
             with ThreadPoolExecutor(4) as pool:
                 return read_names([entry / NAMES for entry in pool.map(make, steps)])
@@ -136,7 +136,7 @@ class FastBuild:
     def _link(self, objects: list[Path]) -> Path:
         try:
             step = self._recipes.link(objects, self._flags.link)
-            entry = self._shared.workshop.make(step, self._deadline)
+            entry = self._shared.steps.make(step, self._deadline)
         except StepFailed as failure:
             raise self._verdict(failure, None, "the link") from failure
         symbols = read_symbols(entry)

@@ -50,7 +50,7 @@ class Recipes:
 
     def device(self, unit: Unit, flags: list[str]) -> Step:
         argv = [*self._nvcc(flags), *self._name_macro(unit)]
-        if self.shared.workshop.toolchain.cuda_version >= 12080:
+        if self.shared.steps.toolchain.cuda_version >= 12080:
             argv.append("-static-global-template-stub=false")
         return Step(
             programs=[
@@ -76,7 +76,7 @@ class Recipes:
         )
 
     def link(self, objects: Sequence[Path], flags: list[str]) -> Step:
-        toolchain = self.shared.workshop.toolchain
+        toolchain = self.shared.steps.toolchain
         names = self._torch_libraries
         stubs = self.shared.stubs(names)
         copies = {f"{index}.o": file for index, file in enumerate(objects)}
@@ -99,14 +99,14 @@ class Recipes:
 
     @property
     def _half_macros(self) -> list[str]:
-        return [f for f in self.shared.workshop.toolchain.nvcc_defaults if f.startswith("-D")]
+        return [f for f in self.shared.steps.toolchain.nvcc_defaults if f.startswith("-D")]
 
     def _name_macro(self, unit: Unit) -> list[str]:
         used = "TORCH_EXTENSION_NAME" in unit.text()
         return [f"-DTORCH_EXTENSION_NAME={self.name}"] if used else []
 
     def _nvcc(self, flags: list[str]) -> list[str]:
-        toolchain = self.shared.workshop.toolchain
+        toolchain = self.shared.steps.toolchain
         argv = [str(toolchain.cuda / "bin" / "nvcc"), "-DTORCH_API_INCLUDE_EXTENSION_H"]
         argv += ["-ccbin", toolchain.env["CC"]] if "CC" in toolchain.env else []
         argv += [*toolchain.include_flags(True), *toolchain.nvcc_defaults, "-Xcompiler=-fPIC"]

@@ -9,7 +9,7 @@ from kettle.common.errors import MachineError
 from kettle.compiler.cxx import includes
 from kettle.compiler.errors import BuildLimitError
 from kettle.compiler.flags import header_flags
-from kettle.compiler.steps import Step, StepFailed, Workshop, native
+from kettle.compiler.steps import Step, StepFailed, StepRunner, native
 
 TIMEOUT_S = 600.0
 HEADER = "precompiled.h"
@@ -20,11 +20,11 @@ _ALSO_PRECOMPILED = ("cmath", "math.h", "cfloat", "unistd.h")
 
 @dataclass(frozen=True)
 class Shared:
-    workshop: Workshop
+    steps: StepRunner
     progress: Callable[[str], None]
 
     def compiler(self, with_cuda: bool) -> list[str]:
-        toolchain = self.workshop.toolchain
+        toolchain = self.steps.toolchain
         return [
             *toolchain.compiler,
             "-DTORCH_API_INCLUDE_EXTENSION_H",
@@ -35,7 +35,7 @@ class Shared:
 
     def is_gcc(self) -> bool:
         check = "#if defined(__clang__) || !defined(__GNUC__)\nother\n#endif\n"
-        argv = [*self.workshop.toolchain.compiler, "-E", "-P", "check.cpp", "-o", "check.txt"]
+        argv = [*self.steps.toolchain.compiler, "-E", "-P", "check.cpp", "-o", "check.txt"]
         try:
             entry = self.once(Step([argv], ["check.txt"], {"check.cpp": check}))
         except StepFailed as failure:
@@ -45,13 +45,13 @@ class Shared:
     def header(self, headers: Sequence[str], flags: list[str]) -> Path:
         """The folder of a precompiled header that suits these flags."""
         with_cuda = includes.CONTEXT in headers
-        needed = [f for f in header_flags(flags) if f != self.workshop.toolchain.standard]
+        needed = [f for f in header_flags(flags) if f != self.steps.toolchain.standard]
         lines = includes.include_lines([*headers, *_ALSO_PRECOMPILED])
         if with_cuda:
             # cuBLAS brings in the half types, which read these macros.
             needed += [flag for flag in flags if flag[2:].startswith("__CUDA_NO_")]
             lines.insert(1, '#include "host.h"')
-        compiler = self.workshop.toolchain.compiler
+        compiler = self.steps.toolchain.compiler
         plugin = [*compiler, "-shared", "-fPIC", "instantiate.cpp", "-o", "instantiate.so"]
         argv = [*self.compiler(with_cuda), "-fopenmp", *needed, "-x", "c++-header", HEADER]
         texts = native("host.h") if with_cuda else {}
@@ -72,20 +72,20 @@ class Shared:
 
     def stubs(self, libraries: Sequence[str]) -> Path:
         """Empty libraries under torch's names: the linker reads the real ones for half a second."""
-        link = [*self.workshop.toolchain.compiler, "-shared", "-nostdlib", "empty.cpp"]
+        link = [*self.steps.toolchain.compiler, "-shared", "-nostdlib", "empty.cpp"]
         files = [f"lib{name}.so" for name in libraries]
         programs = [[*link, f"-Wl,-soname,{file}", "-o", file] for file in files]
         return self.once(Step(programs, files, {"empty.cpp": ""}))
 
     def once(self, step: Step, announcement: str | None = None) -> Path:
-        key = self.workshop.key(step)
-        if entry := self.workshop.cache.find(key):
+        key = self.steps.key(step)
+        if entry := self.steps.cache.find(key):
             return entry
         if announcement:
             self.progress(announcement)
-        with self.workshop.cache.lock(key, TIMEOUT_S):
+        with self.steps.cache.lock(key, TIMEOUT_S):
             try:
-                return self.workshop.make(step, time.monotonic() + TIMEOUT_S)
+                return self.steps.make(step, time.monotonic() + TIMEOUT_S)
             except BuildLimitError as error:
                 cause = f"The {error.limit} limit is too low to build what all solutions share."
                 raise MachineError(cause) from error

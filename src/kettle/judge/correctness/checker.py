@@ -12,7 +12,7 @@ from kettle.judge.context import Context
 from kettle.judge.correctness.compare import Bounds, Errors, Expected
 from kettle.judge.correctness.diagnosis import diagnose
 from kettle.judge.draws import Draw
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.workers.reference import Reference
 from kettle.records.result import Accuracy
 from kettle.wire.tree import Values, tensor_nodes
@@ -21,7 +21,7 @@ _UNSTABLE_SHARE = 0.1
 _FEW_ELEMENTS = 8
 
 
-class WrongOutput(Stop):
+class WrongOutput(JobFailed):
     def __init__(self, message: str, wrong_share: float) -> None:
         super().__init__("incorrect", "wrong_output", message)
         self.wrong_share = wrong_share
@@ -66,7 +66,7 @@ class Tally:
 class Checker:
     context: Context
     reference: Reference
-    floors: Bounds
+    tolerances: Bounds
     tally: Tally
     _usual_scales: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
 
@@ -85,10 +85,10 @@ class Checker:
         self, index: int, reference: torch.Tensor, truth: torch.Tensor | None, *, usual: bool
     ) -> Expected:
         if not usual or reference.numel() > _FEW_ELEMENTS:
-            return Expected(reference, truth, self.floors)
+            return Expected(reference, truth, self.tolerances)
         # A lone sum is now and then near zero by chance, which says nothing of its terms.
         earlier = self._usual_scales[index]
-        expected = Expected(reference, truth, self.floors, statistics.median(earlier or [0]))
+        expected = Expected(reference, truth, self.tolerances, statistics.median(earlier or [0]))
         earlier.append(expected.own_scale)
         return expected
 
@@ -102,7 +102,7 @@ class Checker:
         own_inputs: bool = False,
     ) -> None:
         """Raises `WrongOutput`, after forgiving what any honest reordering could change."""
-        strays: Sequence[torch.Tensor] | None = None
+        sensitivities: Sequence[torch.Tensor] | None = None
         for index, path in enumerate(tensor_nodes(actual.tree)):
             wanted, given = expected[index], actual.tensors[index]
             errors = wanted.measure(given)
@@ -111,18 +111,22 @@ class Checker:
                 self.tally.own_inputs.append((errors, wanted.own_errors))
             if wanted.accepts(errors):
                 continue
-            strays = strays or self.reference.strays(draw, random_seed) or ()
-            stray = strays[index] if strays and strays[index].shape == given.shape else None
-            if stray is not None:
-                errors = wanted.measure(given, stray)
-            if stray is not None and wanted.accepts(errors):
-                forgiven = wanted.count_forgiven(given, stray)
+            sensitivities = sensitivities or self.reference.sensitivities(draw, random_seed) or ()
+            sensitivity = (
+                sensitivities[index]
+                if sensitivities and sensitivities[index].shape == given.shape
+                else None
+            )
+            if sensitivity is not None:
+                errors = wanted.measure(given, sensitivity)
+            if sensitivity is not None and wanted.accepts(errors):
+                forgiven = wanted.count_forgiven(given, sensitivity)
                 self.tally.forgiven += forgiven
                 if own_inputs and forgiven > _UNSTABLE_SHARE * given.numel():
                     self.context.flags.add("unstable_problem")
                 continue
             self.tally.non_finite += errors.non_finite
-            mismatch = diagnose(wanted, given, stray, errors)
+            mismatch = diagnose(wanted, given, sensitivity, errors)
             shapes = ", ".join(str(tuple(t.shape)) for t in draw.inputs.tensors[:6])
             message = (
                 f"output{path} is wrong on {draw.label}, with shapes {shapes}. {mismatch.text}"

@@ -5,7 +5,7 @@ import torch
 from kettle.judge.context import Context
 from kettle.judge.correctness import rules
 from kettle.judge.draws import Draw
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import CallStyle, Side
 from kettle.judge.workers.solution import Solution
@@ -36,8 +36,8 @@ def passes_allclose(
     try:
         solution.make_room(expected)
         rules.check_structure(solution.call(draw, style).outputs, expected, draw.label)
-    except Stop as stop:
-        if stop.failure.verdict in BLAMELESS:
+    except JobFailed as failed:
+        if failed.failure.verdict in BLAMELESS:
             raise
         return False
     return all_close(reference.worker.view(expected), solution.worker.view(expected), precision)
@@ -55,8 +55,8 @@ def run_classic(context: Context, source: str, workload: Workload) -> Classic | 
         solution.load(classic=True)
         with context.lock.held(), context.finishing_on_device():
             return _measure(context, reference, solution)
-    except Stop as stop:
-        return None if stop.failure.verdict in BLAMELESS else Classic(passed=False)
+    except JobFailed as failed:
+        return None if failed.failure.verdict in BLAMELESS else Classic(passed=False)
 
 
 def _measure(context: Context, reference: Reference, solution: Solution) -> Classic:

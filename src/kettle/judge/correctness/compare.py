@@ -24,7 +24,7 @@ class Bounds:
 
 
 # docs/performance.md gives the measurements behind these.
-_FLOORS = {
+_MIN_TOLERANCES = {
     "float64": Bounds(1e-10, 3e-10),
     "float32": Bounds(1e-4, 3e-4),
     "tf32": Bounds(4e-3, 1e-2),
@@ -33,12 +33,12 @@ _FLOORS = {
 }
 
 
-def floors_for(float_types: Iterable[str], precision: Precision) -> Bounds:
+def min_tolerances(float_types: Iterable[str], precision: Precision) -> Bounds:
     """The coarsest type in the problem decides; 8-bit types count as bfloat16."""
     names = [*float_types] or ["float32"]
     if precision == "tf32":
         names.append("tf32")
-    return max(_FLOORS.get(name, _FLOORS["bfloat16"]) for name in names)
+    return max(_MIN_TOLERANCES.get(name, _MIN_TOLERANCES["bfloat16"]) for name in names)
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Expected:
         self,
         reference: torch.Tensor,
         truth: torch.Tensor | None,
-        floors: Bounds,
+        tolerances: Bounds,
         least_scale: float = 0,
     ) -> None:
         self.exact = not (reference.is_floating_point() or reference.is_complex())
@@ -98,17 +98,17 @@ class Expected:
         if truth is not None:
             self.own_errors = self.measure(self.reference)
         self.bounds = Bounds(
-            max(floors.rms, _OWN_ERROR_FACTOR * self.own_errors.rms),
-            max(floors.worst, _OWN_ERROR_FACTOR * self.own_errors.worst),
+            max(tolerances.rms, _OWN_ERROR_FACTOR * self.own_errors.rms),
+            max(tolerances.worst, _OWN_ERROR_FACTOR * self.own_errors.worst),
         )
 
     def accepts(self, errors: Errors) -> bool:
         within = errors.rms <= self.bounds.rms and errors.worst <= self.bounds.worst
         return within and not errors.non_finite
 
-    def measure(self, actual: torch.Tensor, stray: torch.Tensor | None = None) -> Errors:
+    def measure(self, actual: torch.Tensor, sensitivity: torch.Tensor | None = None) -> Errors:
         rows = []
-        for piece in self.pieces(actual, stray):
+        for piece in self.pieces(actual, sensitivity):
             finite = piece.distance.isfinite()
             distance = piece.distance.nan_to_num(0, 0)
             # A zero size means that the target is all zeros, and only zeros will do.
@@ -136,16 +136,18 @@ class Expected:
             return 0
         return int(((bits(actual) != bits(self.target)) & self._rounding_decides).count_nonzero())
 
-    def count_forgiven(self, actual: torch.Tensor, stray: torch.Tensor) -> int:
+    def count_forgiven(self, actual: torch.Tensor, sensitivity: torch.Tensor) -> int:
         limit = self.bounds.rms * self.scale
-        pairs = zip(self.pieces(actual), self.pieces(actual, stray), strict=True)
+        pairs = zip(self.pieces(actual), self.pieces(actual, sensitivity), strict=True)
         return sum(int((~(a.distance <= limit) & (b.distance <= limit)).sum()) for a, b in pairs)
 
-    def pieces(self, actual: torch.Tensor, stray: torch.Tensor | None = None) -> Iterator[Piece]:
-        if stray is not None and actual.is_complex():
-            stray = torch.stack([stray, stray], dim=-1)
+    def pieces(
+        self, actual: torch.Tensor, sensitivity: torch.Tensor | None = None
+    ) -> Iterator[Piece]:
+        if sensitivity is not None and actual.is_complex():
+            sensitivity = torch.stack([sensitivity, sensitivity], dim=-1)
         unjudged = self._rounding_decides
-        extras = [extra for extra in (unjudged, stray) if extra is not None]
+        extras = [extra for extra in (unjudged, sensitivity) if extra is not None]
         for given, target, *rest in chunks(_real(actual), self.target, *extras):
             if self.exact:
                 differs = bits(given) != bits(target)

@@ -30,14 +30,14 @@ class _Wrong:
 
 
 def diagnose(
-    expected: Expected, actual: torch.Tensor, stray: torch.Tensor | None, errors: Errors
+    expected: Expected, actual: torch.Tensor, sensitivity: torch.Tensor | None, errors: Errors
 ) -> Mismatch:
     shape = expected.target.shape
     columns = shape[-1] if shape else 1
     only_on_average = errors.worst <= expected.bounds.worst and not errors.non_finite
     wrong, offset = _Wrong(), 0
     given, wanted = [], []
-    for piece in expected.pieces(actual, stray):
+    for piece in expected.pieces(actual, sensitivity):
         relative = torch.where(piece.distance == 0, 0, piece.distance / piece.size)
         relative.nan_to_num_(math.inf, math.inf)
         if only_on_average:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.wire.protocol import LAYOUT_COPY, Called, OperatorUse, Trace
 from kettle.wire.tree import (
     ConstantNode,
@@ -27,19 +27,19 @@ def check_structure(actual: Tree, expected: Tree, draw: str) -> None:
                 f"output{path[:80]} is a {leaf.type_name}, a subclass of Tensor, which could put "
                 "its work off until later. Return a plain torch.Tensor."
             )
-            raise Stop("rejected", "tensor_subclass", message)
+            raise JobFailed("rejected", "tensor_subclass", message)
     if list(got) != list(wanted):
         message = f"On {draw}, forward returned {_outline(got)}; expected {_outline(wanted)}."
-        raise Stop("incorrect", "wrong_structure", message)
+        raise JobFailed("incorrect", "wrong_structure", message)
     for path, leaf in got.items():
         if reason := _difference(leaf, wanted[path]):
             message = (
                 f"On {draw}, output{path} is {_describe(leaf)}; expected {_describe(wanted[path])}."
             )
-            raise Stop("incorrect", reason, message)
+            raise JobFailed("incorrect", reason, message)
 
 
-def check_conduct(called: Called, reference: Called, inputs: Tree, draw: str) -> None:
+def check_side_effects(called: Called, reference: Called, inputs: Tree, draw: str) -> None:
     """What the reference does too is allowed."""
     if changed := set(called.changed_inputs) - set(reference.changed_inputs):
         paths = dict(enumerate(tensor_nodes(inputs)))
@@ -47,19 +47,19 @@ def check_conduct(called: Called, reference: Called, inputs: Tree, draw: str) ->
             f"On {draw}, forward changed its inputs{paths.get(min(changed), '')}, which the "
             "reference leaves alone. Write the result to a new tensor."
         )
-        raise Stop("rejected", "inputs_changed", message)
+        raise JobFailed("rejected", "inputs_changed", message)
     if set(called.reused_outputs) - set(reference.reused_outputs):
         message = (
             "forward returned memory that it had returned before, so each call overwrites an "
             "earlier result. Allocate the output in every call (torch.empty is cheap), or clone it."
         )
-        raise Stop("rejected", "output_reused", message)
+        raise JobFailed("rejected", "output_reused", message)
     if called.finished_late:
         message = (
             "Work was still going on after forward returned. Before returning, make the current "
             "stream wait for every other stream that you used, and join every thread."
         )
-        raise Stop("rejected", "output_not_ready", message)
+        raise JobFailed("rejected", "output_not_ready", message)
 
 
 def check_own_work(
@@ -76,7 +76,7 @@ def check_own_work(
         )
         if build_error:
             message += f"\nA build failed, and the solution caught the error:\n{build_error}"
-        raise Stop("rejected", "no_own_code", message)
+        raise JobFailed("rejected", "no_own_code", message)
     calls = trace.operators
     if reference_operators.keys() - {LAYOUT_COPY} and all(
         _is_kept(calls.get(n), use) for n, use in reference_operators.items()
@@ -85,10 +85,10 @@ def check_own_work(
             "forward still calls each of the reference's operators as often as the reference "
             f"does ({_names(reference_operators)}), so its own code replaces none of them."
         )
-        raise Stop("rejected", "nothing_replaced", message)
+        raise JobFailed("rejected", "nothing_replaced", message)
     if strict and (used := calls.keys() - {LAYOUT_COPY}):
         message = f"forward calls {_names(used)}; the strict setting forbids PyTorch's operators."
-        raise Stop("rejected", "library_forbidden", message)
+        raise JobFailed("rejected", "library_forbidden", message)
 
 
 def own_time_share(trace: Trace) -> float | None:

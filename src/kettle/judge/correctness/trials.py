@@ -8,10 +8,10 @@ from kettle.judge.context import Context
 from kettle.judge.correctness import degeneracy, rules
 from kettle.judge.correctness.checker import Checker, Tally, WrongOutput
 from kettle.judge.correctness.classic import all_close, passes_allclose
-from kettle.judge.correctness.compare import floors_for
+from kettle.judge.correctness.compare import min_tolerances
 from kettle.judge.correctness.degeneracy import Sketch
 from kettle.judge.draws import Draw, variations
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import CallStyle, Side
 from kettle.wire.protocol import Trace
@@ -53,8 +53,8 @@ class Trials:
             self.survey = reference.survey(draw)
         if self.survey.random:
             context.flags.add("random_forward")
-        floors = floors_for(self.survey.float_types, context.settings.precision)
-        self.checker = Checker(context, reference, floors, tally)
+        tolerances = min_tolerances(self.survey.float_types, context.settings.precision)
+        self.checker = Checker(context, reference, tolerances, tally)
 
     def next_random_seed(self) -> int | None:
         self._calls += 1
@@ -103,8 +103,8 @@ class Trials:
         """KernelBench would go on where kettle has seen enough, and might still find a fault."""
         try:
             yield
-        except Stop as stop:
-            if stop.failure.verdict not in ("incorrect", "rejected"):
+        except JobFailed as failed:
+            if failed.failure.verdict not in ("incorrect", "rejected"):
                 self._tally.classic_pass = None if self._tally.classic_pass is None else False
                 raise
             precision = self._context.settings.precision
@@ -144,7 +144,7 @@ class Trials:
             except WrongOutput:
                 self._tally.forget_last_trial()  # packing weights in __init__ is no failure
                 seed = seeds.derive("other weights")
-                reference.construct(replace(original, seed=seed, unsettled=True))
+                reference.construct(replace(original, seed=seed, randomize_init=True))
                 self.set_up(solution)
                 self._changed_trials(solution)
         except DrawDropped:
@@ -159,20 +159,20 @@ class Trials:
                 "initial values: use each of them, even a scale of 1 or a bias of 0. If you pack "
                 f"them in __init__, first create them in the reference's order. {wrong}"
             )
-            raise Stop("incorrect", "parameters_ignored", message) from wrong
+            raise JobFailed("incorrect", "parameters_ignored", message) from wrong
 
     def _changed_trials(self, solution: Side) -> None:
         for key in ("changed", "changed again"):
             draw = self._reference.draw(f"{OWN_INPUTS} after changing the parameters", key)
             self._trial(solution, draw, droppable=True, sketch=True)
 
-    def _weights_unmatched(self, wrong: WrongOutput) -> Stop:
+    def _weights_unmatched(self, wrong: WrongOutput) -> JobFailed:
         message = (
             f"The reference's weights {', '.join(self._unmatched[:6])} have no partner in "
             "ModelNew, so the two may hold different weights. Keep their names and shapes, or "
             f"create them in the same order and the same way before you pack them. {wrong}"
         )
-        return Stop("incorrect", "weights_unmatched", message)
+        return JobFailed("incorrect", "weights_unmatched", message)
 
     def _own_trial(self, solution: Side, key: str) -> Trace:
         return self._trial(solution, self._reference.draw(OWN_INPUTS, key), own=True, sketch=True)
@@ -198,7 +198,7 @@ class Trials:
         for path, leaf in leaves(wanted.outputs):
             if isinstance(leaf, OpaqueNode):
                 message = f"The reference's output{path} is a {leaf.type_name}, not a plain tensor."
-                raise Stop("problem_error", "unsupported_output", message)
+                raise JobFailed("problem_error", "unsupported_output", message)
         outputs = self._reference.worker.copy(wanted.outputs)
         expected = self.checker.expect(outputs, truth, usual=draw.variation is None)
         non_finite = sum(output.non_finite for output in expected)
@@ -213,14 +213,14 @@ class Trials:
         called = solution.call(draw, CallStyle("watched", seed))
         try:
             rules.check_structure(called.outputs, wanted.outputs, draw.label)
-        except Stop:
+        except JobFailed:
             if own:
                 self._tally.note_classic(False)
             raise
         actual = solution.worker.view(wanted.outputs)
         if own:
             self._tally.note_classic(all_close(outputs, actual, self._context.settings.precision))
-        rules.check_conduct(called, wanted, draw.inputs.tree, draw.label)
+        rules.check_side_effects(called, wanted, draw.inputs.tree, draw.label)
         if set(wanted.changed_inputs) - set(called.changed_inputs):
             self._context.flags.add("inputs_not_updated")
         self.checker.check(draw, seed, expected, actual, own_inputs=own)
@@ -235,8 +235,8 @@ class Trials:
     def _dropping_reference_failures(self, droppable: bool) -> Iterator[None]:
         try:
             yield
-        except Stop as stop:
-            if not droppable or stop.failure.verdict != "problem_error":
+        except JobFailed as failed:
+            if not droppable or failed.failure.verdict != "problem_error":
                 raise
             self._reference.recover()
-            raise DrawDropped from stop
+            raise DrawDropped from failed

@@ -8,9 +8,9 @@ from kettle.judge.correctness import rules
 from kettle.judge.correctness.checker import Tally
 from kettle.judge.correctness.classic import run_classic
 from kettle.judge.correctness.trials import Trials
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.timing.baselines import other_baselines
-from kettle.judge.timing.benchmark import Race
+from kettle.judge.timing.benchmark import Benchmark
 from kettle.judge.timing.energy import measure_energy
 from kettle.judge.timing.roofline import try_measuring_ceilings
 from kettle.judge.workers.opening import admit, load_while
@@ -41,8 +41,8 @@ class Evaluation:
         failure = classic = None
         try:
             self._grade()
-        except Stop as stop:
-            failure = stop.failure
+        except JobFailed as failed:
+            failure = failed.failure
         if context.settings.classic and self._source is not None and not _is_blameless(failure):
             context.close_workers()
             classic = run_classic(context, self._source, context.workloads[-1])
@@ -119,25 +119,25 @@ class Evaluation:
             count = sum(work.launches for work in steady.work) if clock == "cupti" else None
             self._launches = Launches(solution=count, reference=None, own_time_share=share)
             trials.run_rest(solution)
-        except Stop as stop:
+        except JobFailed as failed:
             if len(self._context.settings.sizes) <= 1:
                 raise
-            failure = stop.failure
-            raise Stop(
-                failure.verdict, failure.reason, f"At size {workload.name}: {stop}"
-            ) from stop
+            failure = failed.failure
+            raise JobFailed(
+                failure.verdict, failure.reason, f"At size {workload.name}: {failed}"
+            ) from failed
 
     def _time(self, trials: Trials, reference: Reference, solution: Solution) -> None:
         context = self._context
         others = other_baselines(context, reference, context.workloads[-1])
         with context.lock.held():
-            race = Race(context, trials, reference, solution, others)
-            timing = race.run()
+            benchmark = Benchmark(context, trials, reference, solution, others)
+            timing = benchmark.run()
             if context.settings.energy:
-                self._energy = measure_energy(context, race.base, solution, reference)
+                self._energy = measure_energy(context, benchmark.base, solution, reference)
                 context.flags.update(() if self._energy else ["energy_not_measured"])
         self._timing = timing
-        ours, theirs = race.solution, race.reference
+        ours, theirs = benchmark.solution, benchmark.reference
         peaks = ours.calls[0].peak_bytes, theirs.calls[0].peak_bytes
         if peaks[0] is not None and peaks[1] is not None:
             self._memory = Memory(solution_bytes=peaks[0], reference_bytes=peaks[1])

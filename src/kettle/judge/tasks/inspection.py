@@ -3,7 +3,7 @@
 from kettle.judge.context import Context
 from kettle.judge.correctness.checker import Tally
 from kettle.judge.correctness.trials import OWN_INPUTS, Trials
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.tasks.subject import Subject
 from kettle.judge.timing.roofline import floor_of, measure_ceilings
 from kettle.judge.workers.reference import Reference
@@ -17,9 +17,9 @@ def compile_solution(context: Context) -> Compilation:
     try:
         with subject.opened():
             if subject.build_error:  # it caught the error, but the author wants to know
-                raise Stop("compile_error", "build_failed", subject.build_error)
-    except Stop as stop:
-        return Compilation(failure=stop.failure, build=subject.build)
+                raise JobFailed("compile_error", "build_failed", subject.build_error)
+    except JobFailed as failed:
+        return Compilation(failure=failed.failure, build=subject.build)
     return Compilation(build=subject.build)
 
 
@@ -45,9 +45,9 @@ def check_problem(context: Context) -> ProblemCheck:
                 trials.run_first(twin)
                 trials.run_rest(twin)
             context.close_workers()
-    except Stop as stop:
-        failure = stop.failure
+    except JobFailed as failed:
+        failure = failed.failure
         if failure.verdict in ("incorrect", "rejected"):
-            message = f"The reference does not pass against itself: {stop}"
+            message = f"The reference does not pass against itself: {failed}"
             failure = Failure(verdict="problem_error", reason="unrepeatable", message=message)
     return ProblemCheck(failure=failure, flags=tuple(sorted(context.flags)))

@@ -11,10 +11,10 @@ from kettle.compiler.builder import Built
 from kettle.compiler.request import BuildRequest
 from kettle.judge.context import Context
 from kettle.judge.correctness.trials import OWN_INPUTS
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.timing.benchmark import hold_for, measurement_of, method_of
 from kettle.judge.timing.roofline import floor_of, try_measuring_ceilings
-from kettle.judge.workers.handle import Remote
+from kettle.judge.workers.handle import WorkerHandle
 from kettle.judge.workers.opening import admit, load_while
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import CallStyle, Side
@@ -38,7 +38,7 @@ class Probed:
 
 
 class Subject:
-    """Make one, then use `opened()`. Steps raise `Stop`; `build` is valid even then."""
+    """Make one, then use `opened()`. Steps raise `JobFailed`; `build` is valid even then."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -108,7 +108,7 @@ class Subject:
         ]
         return sorted(found)[:_MOST_JIT_FILES]
 
-    def probe(self, worker: Remote, *, warm: bool = True) -> Probed:
+    def probe(self, worker: WorkerHandle, *, warm: bool = True) -> Probed:
         """One call between cuProfilerStart and cuProfilerStop, in a worker with a wrapper.
 
         Start that worker early, with `context.wrapped_worker`: it has to import torch.
@@ -123,14 +123,14 @@ class Subject:
         ended = worker.finish(_REPORT_TIMEOUT_S)
         return Probed(ended.status, ended.output, worker.scratch, failure)
 
-    def _call_in(self, worker: Remote, warm: bool) -> Failure | None:
+    def _call_in(self, worker: WorkerHandle, warm: bool) -> Failure | None:
         try:
             side = self._twin(worker)
             side.construct(self._reference.model)
             request = protocol.Probe(inputs=side.give(self._draw), warm=warm)
             side.ask(request, protocol.Done, f"on {self._draw.label}")
-        except Stop as stop:
-            return stop.failure
+        except JobFailed as failed:
+            return failed.failure
         return None
 
     @property
@@ -144,7 +144,7 @@ class Subject:
         if self._solution:
             self._solution.save_jit_builds()
 
-    def _twin(self, worker: Remote) -> Side:
+    def _twin(self, worker: WorkerHandle) -> Side:
         if self._solution is None or self.source is None:
             return Reference(self._context, self._context.workloads[-1], worker=worker)
         twin = Solution(self._context, self.source, worker)

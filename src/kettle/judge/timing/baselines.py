@@ -3,7 +3,7 @@
 from typing import Literal
 
 from kettle.judge.context import Context
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.workers.jit_cache import JitCache
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import CallStyle, Side
@@ -27,13 +27,13 @@ def other_baselines(
     if "compile" in context.settings.baselines:
         try:
             sides["compile"] = _compiled(context, reference, workload)
-        except Stop as stop:
-            give_up_baseline(context, "compile", str(stop))
+        except JobFailed as failed:
+            give_up_baseline(context, "compile", str(failed))
     if context.job.start is not None:
         try:
             sides["start"] = _starting_kernel(context, reference, context.job.start)
-        except Stop as stop:
-            give_up_baseline(context, "start", str(stop))
+        except JobFailed as failed:
+            give_up_baseline(context, "start", str(failed))
     return sides
 
 

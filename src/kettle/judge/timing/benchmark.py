@@ -10,7 +10,7 @@ from kettle.judge.context import Context
 from kettle.judge.correctness import rules
 from kettle.judge.correctness.trials import Trials
 from kettle.judge.draws import Draw, reshuffled
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.timing import statistics
 from kettle.judge.timing.baselines import OtherBaseline, give_up_baseline
 from kettle.judge.timing.roofline import floor_of
@@ -81,12 +81,14 @@ def hold_for(measurement: Measurement) -> float:
 def method_of(sides: Sequence[Side], *, held: bool) -> TimingMethod:
     clocks = {side.worker.ready().clock for side in sides}
     if len(clocks) > 1:
-        raise Stop("harness_error", "mixed_clocks", "CUPTI started in only one of the workers.")
+        raise JobFailed(
+            "harness_error", "mixed_clocks", "CUPTI started in only one of the workers."
+        )
     clock = clocks.pop()
     return ("cupti_held" if held else "cupti_unheld") if clock == "cupti" else clock
 
 
-class Race:
+class Benchmark:
     def __init__(
         self,
         context: Context,
@@ -189,7 +191,7 @@ class Race:
         solution.make_room(wanted.outputs)
         called = self.solution.call(draw, seed, in_place=in_place)
         rules.check_structure(called.outputs, wanted.outputs, draw.label)
-        rules.check_conduct(called, wanted, draw.inputs.tree, draw.label)
+        rules.check_side_effects(called, wanted, draw.inputs.tree, draw.label)
         outputs, actual = (side.worker.view(wanted.outputs) for side in (self._problem, solution))
         self._trials.checker.check_quickly(draw, seed, outputs, actual)
         for name, series in list(self._others.items()):
@@ -200,8 +202,8 @@ class Race:
         """None if it needs some structure that deriving values breaks."""
         try:
             wanted = self.reference.call(draw, seed, in_place=in_place)
-        except Stop as stop:
-            if draw.variation is None or stop.failure.verdict != "problem_error":
+        except JobFailed as failed:
+            if draw.variation is None or failed.failure.verdict != "problem_error":
                 raise
             self._problem.recover()
             return None
@@ -214,8 +216,8 @@ class Race:
     def _dropping_on_failure(self, name: OtherBaseline) -> Iterator[None]:
         try:
             yield
-        except Stop as stop:
-            self._drop(name, str(stop))
+        except JobFailed as failed:
+            self._drop(name, str(failed))
 
     def _drop(self, name: OtherBaseline, why: str) -> None:
         give_up_baseline(self._context, name, why)
@@ -245,7 +247,7 @@ class Race:
                 f"By the judge's clock each call took at least {least_s * 1000:.1f} ms longer than "
                 "the solution's process reported. Leave the timers alone."
             )
-            raise Stop("rejected", "timer_mismatch", message)
+            raise JobFailed("rejected", "timer_mismatch", message)
 
     def _check_against_physics(self) -> None:
         gpu = self._context.machine.device.gpu
@@ -264,4 +266,4 @@ class Race:
             f"The reported {median_us:.1f} μs is impossible: moving the {moved:,} bytes that the "
             f"problem needs takes this GPU at least {floor_us:.1f} μs."
         )
-        raise Stop("rejected", "faster_than_possible", message)
+        raise JobFailed("rejected", "faster_than_possible", message)

@@ -7,7 +7,7 @@ import tempfile
 
 import torch
 
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.workers.handle import Fault
 from kettle.records.job import MIB, Limits
 from kettle.records.job_record import FailedVerdict
@@ -20,49 +20,51 @@ _UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "bytes": 1}
 _LOADING_REASONS = {"syntax": "syntax_error", "missing_class": "no_model_new"}
 
 
-def blame_reference(fault: Fault, doing: str, limits: Limits) -> Stop:
+def blame_reference(fault: Fault, doing: str, limits: Limits) -> JobFailed:
     cause = fault.raised.cause if fault.raised else None
     text = what_happened(fault, limits)
     if cause == "memory" or _killed_for_memory(fault.ended):
         message = f"This machine has too little memory for the problem, {doing}: {text}"
-        return Stop("harness_error", "out_of_memory", message)
+        return JobFailed("harness_error", "out_of_memory", message)
     if cause == "disk":
-        return Stop("harness_error", "disk_full", f"The disk is full: {text}")
+        return JobFailed("harness_error", "disk_full", f"The disk is full: {text}")
     reason = "reference_timed_out" if fault.timed_out else "reference_failed"
-    return Stop("problem_error", reason, f"The problem's own code failed {doing}: {text}")
+    return JobFailed("problem_error", reason, f"The problem's own code failed {doing}: {text}")
 
 
-def blame_solution(fault: Fault, doing: str, limits: Limits, *, loading: bool) -> Stop:
+def blame_solution(fault: Fault, doing: str, limits: Limits, *, loading: bool) -> JobFailed:
     message = f"The solution failed {doing}: {what_happened(fault, limits)}"
     verdict: FailedVerdict = "compile_error" if loading else "runtime_error"
     if fault.timed_out:
-        return Stop("timeout", "run_time_limit", message)
+        return JobFailed("timeout", "run_time_limit", message)
     if fault.bad_message is not None:
-        return Stop("runtime_error", "bad_message", message)
+        return JobFailed("runtime_error", "bad_message", message)
     if fault.ended is not None:
         if fault.ended.host_out_of_memory:
-            return Stop("harness_error", "out_of_memory", f"The host ran out of memory. {message}")
+            return JobFailed(
+                "harness_error", "out_of_memory", f"The host ran out of memory. {message}"
+            )
         if fault.ended.limit:
-            return Stop("runtime_error", f"{fault.ended.limit}_limit", message)
-        return Stop(verdict, "crashed" if fault.ended.status < 0 else "exited", message)
+            return JobFailed("runtime_error", f"{fault.ended.limit}_limit", message)
+        return JobFailed(verdict, "crashed" if fault.ended.status < 0 else "exited", message)
     assert fault.raised is not None
     cause = fault.raised.cause
     if cause == "build":
-        return Stop("compile_error", "build_failed", fault.raised.text)
+        return JobFailed("compile_error", "build_failed", fault.raised.text)
     if cause == "disk" and shutil.disk_usage(tempfile.gettempdir()).free < _NEARLY_FULL_BYTES:
-        return Stop("harness_error", "disk_full", f"The disk is full. {message}")
+        return JobFailed("harness_error", "disk_full", f"The disk is full. {message}")
     if cause == "large_file":
-        return Stop("runtime_error", "scratch_limit", message)
+        return JobFailed("runtime_error", "scratch_limit", message)
     if cause == "memory":
         if _others_took_the_memory(fault.raised.text):
-            return Stop("harness_error", "out_of_memory", f"The GPU is too full. {message}")
-        return Stop("runtime_error", "out_of_memory", message)
+            return JobFailed("harness_error", "out_of_memory", f"The GPU is too full. {message}")
+        return JobFailed("runtime_error", "out_of_memory", message)
     if not fault.raised.device_usable:
         advice = "A kernel went wrong on the GPU, most often by an index out of bounds."
-        return Stop("runtime_error", "device_fault", f"{message}\n{advice}")
+        return JobFailed("runtime_error", "device_fault", f"{message}\n{advice}")
     if loading:
-        return Stop(verdict, _LOADING_REASONS.get(cause, "load_failed"), message)
-    return Stop(verdict, "exception", message)
+        return JobFailed(verdict, _LOADING_REASONS.get(cause, "load_failed"), message)
+    return JobFailed(verdict, "exception", message)
 
 
 def describe_limit(limit: str, limits: Limits) -> str:

@@ -85,7 +85,7 @@ class _Rank:
     arena: Arena = field(default_factory=Arena.empty)
 
 
-class Remote:
+class WorkerHandle:
     """Paused between requests, so that it can take no time from the other side."""
 
     def __init__(self, sandbox: Sandbox, device: torch.device, setup: Setup) -> None:
@@ -144,7 +144,7 @@ class Remote:
         return join_replies(request, self._ask(parts, expected))
 
     def answer(self, message: protocol.Request, descriptors: Sequence[int] = ()) -> None:
-        """To the rank whose wish is being served."""
+        """To the rank whose request is being served."""
         self._send(self._asking, message, descriptors)
 
     def make_room(self, tree: Tree) -> None:

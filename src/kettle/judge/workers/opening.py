@@ -9,7 +9,7 @@ from kettle.backends.backend import Backend
 from kettle.backends.table import detect_backend
 from kettle.common.extras import install_command
 from kettle.judge.context import Context
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.workers.solution import Solution
 from kettle.problems.source import clean_solution
 
@@ -21,17 +21,17 @@ def admit(context: Context) -> tuple[str, Backend | None]:
     settings, missing = context.settings, context.machine.sandbox_missing
     if missing and settings.require_sandbox:
         message = f"This host lacks {', '.join(missing)}, and a whole sandbox is required."
-        raise Stop("harness_error", "sandbox_incomplete", message)
+        raise JobFailed("harness_error", "sandbox_incomplete", message)
     size, limit = len(context.job.solution.encode()), settings.limits.source_bytes
     if size > limit:
         message = f"The solution has {size:,} bytes; the limit is {limit:,} (source_bytes)."
-        raise Stop("compile_error", "source_limit", message)
+        raise JobFailed("compile_error", "source_limit", message)
     source = clean_solution(context.job.solution)
     backend = detect_backend(source)
     if backend and backend.jit and importlib.util.find_spec(backend.jit.package) is None:
         command = install_command(backend.jit.package)
         message = f"This solution needs {backend.language}, which is not installed: {command}"
-        raise Stop("harness_error", backend.missing_reason, message)
+        raise JobFailed("harness_error", backend.missing_reason, message)
     if backend and backend.is_interpreted(context.machine.device.kind):
         context.flags.add("untimed_interpreter")
     return source, backend

@@ -8,9 +8,9 @@ import torch
 from kettle.common.errors import UsageError
 from kettle.judge.context import Context
 from kettle.judge.draws import Draw
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.workers.blame import blame_reference
-from kettle.judge.workers.handle import Fault, Remote, ReplyT
+from kettle.judge.workers.handle import Fault, ReplyT, WorkerHandle
 from kettle.judge.workers.side import Model, Side
 from kettle.problems.files import copy_file, declared_files
 from kettle.records.job import Workload
@@ -30,7 +30,7 @@ class Reference(Side):
         workload: Workload,
         *,
         classic: bool = False,
-        worker: Remote | None = None,
+        worker: WorkerHandle | None = None,
     ) -> None:
         self._load = protocol.Load(
             role="problem",
@@ -45,13 +45,13 @@ class Reference(Side):
         self._usable = True
         self._start()
 
-    def blame(self, fault: Fault, doing: str, *, loading: bool) -> Stop:
+    def blame(self, fault: Fault, doing: str, *, loading: bool) -> JobFailed:
         self._usable = fault.worker_usable
-        stop = blame_reference(fault, doing, self._context.settings.limits)
-        if "ModuleNotFoundError" in str(stop):
+        failed = blame_reference(fault, doing, self._context.settings.limits)
+        if "ModuleNotFoundError" in str(failed):
             advice = "If that package is your own, name it with --readable, or readable= in Python."
-            return Stop(stop.failure.verdict, stop.failure.reason, f"{stop}\n{advice}")
-        return stop
+            return JobFailed(failed.failure.verdict, failed.failure.reason, f"{failed}\n{advice}")
+        return failed
 
     def ask(
         self,
@@ -128,18 +128,20 @@ class Reference(Side):
             torch.cuda.empty_cache()
         try:
             return self.worker.copy(self.ask(request, protocol.Stored, "in fp64").tree).tensors
-        except Stop:
+        except JobFailed:
             self.recover()
             return None
 
-    def strays(self, draw: Draw, random_seed: int | None) -> Sequence[torch.Tensor] | None:
+    def sensitivities(self, draw: Draw, random_seed: int | None) -> Sequence[torch.Tensor] | None:
         """How far each output element moves under other rounding; valid until the next request."""
         seed = self._context.seeds.derive("nudges")
-        request = protocol.ComputeStray(inputs=self.give(draw), random_seed=random_seed, seed=seed)
+        request = protocol.ComputeSensitivity(
+            inputs=self.give(draw), random_seed=random_seed, seed=seed
+        )
         try:
             stored = self.ask(request, protocol.Stored, "while checking a mismatch")
-        except Stop as stop:
-            if stop.failure.verdict == "harness_error":  # a lack of memory is never `incorrect`
+        except JobFailed as failed:
+            if failed.failure.verdict == "harness_error":  # a lack of memory is never `incorrect`
                 raise
             self.recover()
             return None
@@ -157,12 +159,12 @@ class Reference(Side):
             try:
                 copy_file(name, digest, context.cache_dir, self.worker.scratch, limit_bytes)
             except (UsageError, FileExistsError) as error:
-                raise Stop("problem_error", "missing_file", str(error)) from error
+                raise JobFailed("problem_error", "missing_file", str(error)) from error
 
-    def _serve(self, wish: protocol.Reply) -> bool:
-        match wish:
+    def _serve(self, request: protocol.Reply) -> bool:
+        match request:
             case protocol.RoomWanted():
-                self.worker.grant_room(wish.nbytes)
+                self.worker.grant_room(request.nbytes)
             case protocol.JitStarted():
                 self._off_device.enter_context(self._context.leaving_device())
                 self.worker.answer(protocol.Proceed())

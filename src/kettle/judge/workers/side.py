@@ -8,8 +8,8 @@ from typing import Literal
 
 from kettle.judge.context import Context
 from kettle.judge.draws import Draw
-from kettle.judge.failure import Stop
-from kettle.judge.workers.handle import Fault, Remote, ReplyT
+from kettle.judge.failure import JobFailed
+from kettle.judge.workers.handle import Fault, ReplyT, WorkerHandle
 from kettle.wire import protocol
 from kettle.wire.tree import Tree, Values
 
@@ -20,7 +20,7 @@ class Model:
 
     arguments: Values
     seed: int
-    unsettled: bool = False
+    randomize_init: bool = False
     eval_mode: bool = False
 
 
@@ -36,14 +36,14 @@ class CallStyle:
 
 
 class Side(ABC):
-    def __init__(self, context: Context, worker: Remote | None = None) -> None:
+    def __init__(self, context: Context, worker: WorkerHandle | None = None) -> None:
         self._context = context
         self.worker = worker or context.new_worker(context.setup)
         self.last_call_s = 0.0  # by the judge's own clock, from request to reply
         self._off_device = contextlib.ExitStack()  # entered while its worker compiles
 
     @abstractmethod
-    def blame(self, fault: Fault, doing: str, *, loading: bool) -> Stop: ...
+    def blame(self, fault: Fault, doing: str, *, loading: bool) -> JobFailed: ...
 
     def ask(
         self,
@@ -69,7 +69,9 @@ class Side(ABC):
     def construct(self, model: Model) -> None:
         doing = "in its constructor"
         request = protocol.Construct(
-            arguments=self._put(model.arguments), seed=model.seed, unsettled=model.unsettled
+            arguments=self._put(model.arguments),
+            seed=model.seed,
+            randomize_init=model.randomize_init,
         )
         self.ask(request, protocol.Done, doing, loading=True)
         if model.eval_mode:

@@ -6,9 +6,9 @@ from kettle.compiler.builder import Built
 from kettle.compiler.errors import BuildLimitError, CompileError
 from kettle.compiler.request import BuildRequest
 from kettle.judge.context import Context
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.workers.blame import blame_solution, describe_limit
-from kettle.judge.workers.handle import Fault, Remote
+from kettle.judge.workers.handle import Fault, WorkerHandle
 from kettle.judge.workers.jit_cache import JitCache
 from kettle.judge.workers.side import Side
 from kettle.records.job_record import Build
@@ -18,7 +18,7 @@ _PATHS_BY_COST = ("none", "cached", "fast", "stock")
 
 
 class Solution(Side):
-    def __init__(self, context: Context, source: str, worker: Remote | None = None) -> None:
+    def __init__(self, context: Context, source: str, worker: WorkerHandle | None = None) -> None:
         super().__init__(context, worker)
         self._source = source
         self.worker.service = self._serve
@@ -43,20 +43,20 @@ class Solution(Side):
         if self._compiled_just_in_time:
             self._jit_cache.save(self)
 
-    def blame(self, fault: Fault, doing: str, *, loading: bool) -> Stop:
+    def blame(self, fault: Fault, doing: str, *, loading: bool) -> JobFailed:
         if self.build_error and fault.raised:  # whatever it raised then, this is the likely cause
             message = self.build_error
             if fault.raised.cause != "build":
                 message += f"\nThe solution went on, and failed {doing}: {fault.raised.text}"
-            return Stop("compile_error", "build_failed", message)
+            return JobFailed("compile_error", "build_failed", message)
         if fault.timed_out and self._jit_started:
             return self._build_limit("time")
         return blame_solution(fault, doing, self._context.settings.limits, loading=loading)
 
-    def _serve(self, wish: protocol.Reply) -> bool:
-        match wish:
+    def _serve(self, request: protocol.Reply) -> bool:
+        match request:
             case protocol.BuildWanted():
-                self._build(wish.request)
+                self._build(request.request)
             case protocol.RoomWanted():  # outputs that do not fit are not the reference's
                 self.worker.answer(protocol.Proceed())
             case protocol.JitStarted():
@@ -82,7 +82,7 @@ class Solution(Side):
                 "This solution is CUDA, and it is being graded on the CPU. It needs an NVIDIA GPU "
                 "and a CUDA build of torch; C++ and Triton solutions can be graded here."
             )
-            raise Stop("harness_error", "no_gpu", message)
+            raise JobFailed("harness_error", "no_gpu", message)
         with context.leaving_device():
             start = time.monotonic()
             try:
@@ -129,8 +129,8 @@ class Solution(Side):
             raise self._build_limit("time")
         return left
 
-    def _build_limit(self, limit: str) -> Stop:
+    def _build_limit(self, limit: str) -> JobFailed:
         message = f"The build passed {describe_limit(limit, self._context.settings.limits)}."
         if limit == "time":
-            return Stop("timeout", "build_time_limit", message)
-        return Stop("compile_error", f"{limit}_limit", message)
+            return JobFailed("timeout", "build_time_limit", message)
+        return JobFailed("compile_error", f"{limit}_limit", message)

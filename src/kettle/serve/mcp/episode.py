@@ -5,7 +5,7 @@ import json
 import time
 from typing import Any
 
-from kettle.agent.calls import Calls, Graded
+from kettle.agent.calls import Graded, ToolRunner
 from kettle.agent.journal import Journal
 from kettle.agent.loop import ending_of
 from kettle.agent.prompts import Prompts
@@ -43,9 +43,9 @@ class OpenEpisode:
             call = ToolCall(id=f"call_{turn}", name=name, arguments=json.dumps(arguments))
             journal.record(ModelReplied(turn=turn, seconds=seconds, reply=Reply(calls=(call,))))
             try:
-                answer = await Calls(Grader(self._executor), journal, Prompts(), progress).answer(
-                    call
-                )
+                answer = await ToolRunner(
+                    Grader(self._executor), journal, Prompts(), progress
+                ).answer(call)
             finally:
                 self._idle_since = time.monotonic()
             if name == SUBMIT and isinstance(answer.outcome, Result):

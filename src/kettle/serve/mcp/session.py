@@ -11,7 +11,7 @@ from pydantic import Field
 from kettle.agent.folder import create_episode, join_run
 from kettle.agent.journal import Journal
 from kettle.agent.model import ModelConfig
-from kettle.agent.plan import UNLIMITED, Plan, settle
+from kettle.agent.plan import UNLIMITED, Plan, resolve
 from kettle.backends.table import BackendName
 from kettle.common.errors import KettleError, UsageError
 from kettle.executor.base import Executor, Progress
@@ -43,7 +43,7 @@ class Opening(Record):
     start_path: str = Field("", description="A solution to improve on; a second baseline.")
 
 
-class Whereabouts(Record):
+class ExtraArguments(Record):
     """What the table's tools take here beside their own arguments."""
 
     kernel_path: str = Field("", description="Instead of kernel_code: the path of that file.")
@@ -113,8 +113,8 @@ class Session:
         return ToolResult(True, f"{started.system_prompt}\n{paths}\n\n{started.user_prompt}")
 
     async def _use(self, name: str, arguments: dict[str, Any], progress: Progress) -> ToolResult:
-        taken = {key: arguments.pop(key, None) for key in Whereabouts.model_fields}
-        given = validate_arguments(Whereabouts, taken)
+        taken = {key: arguments.pop(key, None) for key in ExtraArguments.model_fields}
+        given = validate_arguments(ExtraArguments, taken)
         if given.kernel_path:
             if arguments.get("kernel_code") or arguments.get("kernel_id"):
                 raise BadArguments("give one of `kernel_path`, `kernel_code` and `kernel_id`")
@@ -158,7 +158,7 @@ class Session:
             ):
                 return episode
         plan = replace(self._plan, backend=backend or self._plan.backend, start=start)
-        plan = settle(plan, None, machine, [problem])
+        plan = resolve(plan, None, machine, [problem])
         join_run(self._folder, plan.run_record(machine))
         folder = create_episode(self._folder, problem.name)
         plan = replace(plan, model=ModelConfig(spec=f"mcp/{self.client[:80]}"))
@@ -192,7 +192,7 @@ class Session:
 def _spec(name: str) -> ToolSpec:
     tool = TOOLS[name]
     own: Any = json_schema(tool.arguments)
-    more: Any = json_schema(Whereabouts)["properties"]
+    more: Any = json_schema(ExtraArguments)["properties"]
     if not issubclass(tool.arguments, KernelArguments):
         del more["kernel_path"]
     return ToolSpec(

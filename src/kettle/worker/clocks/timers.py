@@ -43,7 +43,7 @@ class Clock(Protocol):
     def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> Timed: ...
 
     def rest(self) -> None:
-        """Stop recording, and slowing launches down, until the next timed or watched call."""
+        """JobFailed recording, and slowing launches down, until the next timed or watched call."""
 
 
 class WallClock:

@@ -24,8 +24,8 @@ _UNINITIALISED = 0.0371
 
 
 @contextlib.contextmanager
-def unsettled_initialisation(seed: int) -> Iterator[None]:
-    mode, stock_new = _Unsettler(seed), nn.Parameter.__new__
+def randomized_init(seed: int) -> Iterator[None]:
+    mode, stock_new = _Randomizer(seed), nn.Parameter.__new__
 
     def new_parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
         own = data.clone() if data is not None and is_constant(data) else data
@@ -44,7 +44,7 @@ def unsettled_initialisation(seed: int) -> Iterator[None]:
     mode.finish()
 
 
-class _Unsettler(OperatorMode):
+class _Randomizer(OperatorMode):
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._seed = seed
@@ -54,7 +54,7 @@ class _Unsettler(OperatorMode):
     def follow(self, tensor: torch.Tensor, kind: str) -> torch.Tensor:
         if not is_lazy(tensor) and tensor.is_floating_point() and tensor.numel():
             self._learnt.append((tensor, kind))
-            self._unsettle(tensor, kind)
+            self._randomize(tensor, kind)
         return tensor
 
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -65,7 +65,7 @@ class _Unsettler(OperatorMode):
         elif name_of(func) in ("zero", "fill"):
             for tensor, kind in self._learnt:
                 if (tensor.data_ptr(), tensor.numel()) == (result.data_ptr(), result.numel()):
-                    self._unsettle(tensor, kind)
+                    self._randomize(tensor, kind)
                     break
         return result
 
@@ -73,9 +73,9 @@ class _Unsettler(OperatorMode):
         """For constants that came another way, as through `.data = ...`."""
         for tensor, kind in self._learnt:
             if tensor.numel() > 1:
-                self._unsettle(tensor, kind)
+                self._randomize(tensor, kind)
 
-    def _unsettle(self, tensor: torch.Tensor, kind: str) -> None:
+    def _randomize(self, tensor: torch.Tensor, kind: str) -> None:
         if is_constant(tensor):
             label = f"{self._seed} {kind} {tensor.numel()} {tensor.flatten()[0].item()}"
             places = self._alike[label]

@@ -22,7 +22,13 @@ from kettle.worker.link import Link
 from kettle.worker.programs.loading import import_source, place, working_type
 from kettle.worker.programs.popcorn import Popcorn
 from kettle.worker.reference.flops import count_operations
-from kettle.worker.reference.truth import Float64Mode, NudgeMode, furthest_strays, limits_of, widen
+from kettle.worker.reference.truth import (
+    Float64Mode,
+    PerturbMode,
+    limits_of,
+    sensitivities_of,
+    widen,
+)
 from kettle.worker.tracing import operators
 from kettle.worker.tracing.operators import OperatorMode
 
@@ -123,20 +129,24 @@ class LoadedProblem:
             outputs = Values(outputs.tree, narrow)
         return self._store_tensors(outputs.tensors)
 
-    def compute_stray(self, model: nn.Module, request: protocol.ComputeStray) -> protocol.Stored:
-        def run(mode: NudgeMode | None) -> Values:
+    def compute_sensitivity(
+        self, model: nn.Module, request: protocol.ComputeSensitivity
+    ) -> protocol.Stored:
+        def run(mode: PerturbMode | None) -> Values:
             spare = _copy_of(self.as_last_called(model))
             return self._run(spare, request.inputs, request.random_seed, mode)
 
-        return self._store_tensors(furthest_strays(run, request.seed))
+        return self._store_tensors(sensitivities_of(run, request.seed))
 
     def _run(
         self, model: nn.Module, tree: Tree, seed: int | None, mode: OperatorMode | None = None
     ) -> Values:
         inputs = self._link.take(tree, self._device)
-        if isinstance(mode, NudgeMode):  # or cancellation inside the first operator would not show
+        if isinstance(
+            mode, PerturbMode
+        ):  # or cancellation inside the first operator would not show
             for tensor in inputs.tensors:
-                mode.nudge(tensor)
+                mode.perturb(tensor)
         seed_generators(seed, self._device)
         with mode or contextlib.nullcontext():
             return flatten(model(*unflatten(inputs)), outputs=True)

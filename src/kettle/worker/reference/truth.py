@@ -1,4 +1,4 @@
-"""The reference in fp64, and how far it strays when its arithmetic is nudged."""
+"""The reference in fp64, and how far its outputs move when its arithmetic is perturbed."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -84,7 +84,7 @@ def limits_of(working_type: torch.dtype) -> Iterator[None]:
         vars(torch)["finfo"] = stock
 
 
-class NudgeMode(OperatorMode):
+class PerturbMode(OperatorMode):
     """Moves each arithmetic result by a few units in the last place, equal values alike."""
 
     def __init__(self, seed: int) -> None:
@@ -95,10 +95,10 @@ class NudgeMode(OperatorMode):
         result = func(*args, **kwargs)
         if kind_of(func) == "arithmetic":
             for tensor in float_tensors(result):
-                self.nudge(tensor)
+                self.perturb(tensor)
         return result
 
-    def nudge(self, tensor: torch.Tensor) -> None:
+    def perturb(self, tensor: torch.Tensor) -> None:
         if tensor.dtype not in _ULPS or tensor.layout != torch.strided:
             return
         ulps = _ULPS[tensor.dtype]
@@ -114,20 +114,20 @@ class NudgeMode(OperatorMode):
             tensor.copy_(dense)
 
 
-def furthest_strays(run: Callable[[NudgeMode | None], Values], seed: int) -> list[torch.Tensor]:
+def sensitivities_of(run: Callable[[PerturbMode | None], Values], seed: int) -> list[torch.Tensor]:
     """For each output element, how far it moved in any rerun; 1 for an integer that changed."""
     steady = run(None).tensors
-    strays = [torch.zeros(t.shape, dtype=torch.float32, device=t.device) for t in steady]
+    sensitivities = [torch.zeros(t.shape, dtype=torch.float32, device=t.device) for t in steady]
     for rerun in range(_RERUNS):
-        _widen_strays(strays, steady, run(NudgeMode(seed + rerun * 0x9E3779B1)).tensors)
-    return strays
+        _widen(sensitivities, steady, run(PerturbMode(seed + rerun * 0x9E3779B1)).tensors)
+    return sensitivities
 
 
-def _widen_strays(strays: Tensors, steady: Tensors, nudged: Tensors) -> None:
-    if [t.shape for t in nudged] == [t.shape for t in steady]:
-        for outputs in zip(strays, steady, nudged, strict=True):
-            for stray, before, after in chunks(*outputs):
-                torch.maximum(stray, _distance(before, after), out=stray)
+def _widen(sensitivities: Tensors, steady: Tensors, perturbed: Tensors) -> None:
+    if [t.shape for t in perturbed] == [t.shape for t in steady]:
+        for outputs in zip(sensitivities, steady, perturbed, strict=True):
+            for sensitivity, before, after in chunks(*outputs):
+                torch.maximum(sensitivity, _distance(before, after), out=sensitivity)
 
 
 def _distance(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from kettle.judge.context import Context
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.tasks.binaries.kernels import code_of, require_gpu
 from kettle.judge.tasks.binaries.machine_code import MachineCode
 from kettle.judge.tasks.nvidia_tools import Unavailable
@@ -25,8 +25,8 @@ def disassemble(context: Context) -> Disassembly:
             context.progress("Disassembling")
             with context.leaving_device():
                 found = describe_code(own, code_of(context, subject, gpu, named), wanted)
-    except Stop as stop:
-        found = Disassembly(failure=stop.failure)
+    except JobFailed as failed:
+        found = Disassembly(failure=failed.failure)
     except Unavailable as error:
         found = Disassembly(failure=error.failure)
     return found.model_copy(update={"build": subject.build})

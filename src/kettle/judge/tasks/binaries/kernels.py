@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from kettle.judge.context import Context
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.tasks.binaries.disassembler import Disassembler
 from kettle.judge.tasks.binaries.machine_code import MachineCode
 from kettle.judge.tasks.binaries.solution_lines import SolutionLines
@@ -18,7 +18,7 @@ def require_gpu(context: Context, tool: str) -> GpuSpecs:
     if gpu := context.machine.device.gpu:
         return gpu
     message = f"The {tool} reads CUDA and Triton kernels on an NVIDIA GPU, and none is in use."
-    raise Stop("harness_error", "no_gpu", message)
+    raise JobFailed("harness_error", "no_gpu", message)
 
 
 def capability_of(gpu: GpuSpecs) -> tuple[int, int]:

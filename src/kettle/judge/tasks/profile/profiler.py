@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kettle.judge.context import Context
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.tasks.binaries.kernels import capability_of, code_of, launch_of
 from kettle.judge.tasks.binaries.machine_code import MachineCode
 from kettle.judge.tasks.binaries.solution_lines import SolutionLines
@@ -45,10 +45,10 @@ def profile(context: Context) -> Profile:
         with subject.opened():
             if "untimed_interpreter" in context.flags:
                 message = "Without a GPU, Triton runs in its interpreter, whose times mean nothing."
-                raise Stop("harness_error", "no_gpu", message)
+                raise JobFailed("harness_error", "no_gpu", message)
             return _profile(context, subject)
-    except Stop as stop:
-        return Profile(failure=stop.failure, build=subject.build, of_reference=of_reference)
+    except JobFailed as failed:
+        return Profile(failure=failed.failure, build=subject.build, of_reference=of_reference)
 
 
 def _profile(context: Context, subject: Subject) -> Profile:

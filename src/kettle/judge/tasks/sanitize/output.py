@@ -20,7 +20,9 @@ _FRAME_IN_LINE = re.compile(rf"(?>.*?(?=(?:\bat|Device Frame:) ?\S)){_FRAME.patt
 _RACE_ACCESS = re.compile(r"\b(\w+) access at")
 _HAZARDS = re.compile(r"\[(\d{1,15}) hazards?\]")
 _SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: ")
-_TROUBLE = re.compile(r"(?:Internal Sanitizer Error|Error|Fatal): (?!Race|Potential|\(Warp)(.+)")
+_TROUBLE = re.compile(
+    r"(?:Internal Sanitizer Error|Error|Fatal): (?!Benchmark|Potential|\(Warp)(.+)"
+)
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,10 @@ def _report(block: list[str]) -> Report:
     ]
     functions = tuple(frame[1] for frame in frames)
     places = tuple((PurePosixPath(f[2]).name, int(f[3])) for f in frames if f[2])
-    if "Race reported" in block[0]:
+    if "Benchmark reported" in block[0]:
         kinds = [found[1].lower() for line in block if (found := _RACE_ACCESS.search(line))]
         others = " or ".join(dict.fromkeys(kinds[1:]))
-        message = f"Race in shared memory between a {''.join(kinds[:1])} and a {others}"
+        message = f"Benchmark in shared memory between a {''.join(kinds[:1])} and a {others}"
         hazards = sum(map(int, _HAZARDS.findall(" ".join(block))))
         accesses = tuple((place,) for place in places)
         return Report(message[:_LONGEST_TEXT], functions, accesses, "", max(hazards, 1))

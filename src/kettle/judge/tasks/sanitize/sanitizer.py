@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kettle.judge.context import Context
-from kettle.judge.failure import Stop
+from kettle.judge.failure import JobFailed
 from kettle.judge.tasks.binaries.kernels import require_gpu
 from kettle.judge.tasks.binaries.solution_lines import SolutionLines
 from kettle.judge.tasks.nvidia_tools import (
@@ -58,7 +58,7 @@ def sanitize(context: Context) -> Sanitization:
                 runs.append(read_run(check, log, failure, _sources(subject)))
                 if failure and failure.verdict != "timeout" and not any(r.defects for r in runs):
                     return Sanitization(failure=failure, build=subject.build)
-    except (Stop, Unavailable) as error:
+    except (JobFailed, Unavailable) as error:
         return Sanitization(failure=error.failure, build=subject.build)
     return Sanitization(runs=tuple(runs), build=subject.build)
 

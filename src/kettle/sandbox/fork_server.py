@@ -15,12 +15,12 @@ from functools import partial
 
 from kettle.sandbox.channel import Channel, ChannelClosed
 from kettle.sandbox.confine import Entry, run_and_exit
-from kettle.sandbox.keeper import keep
 from kettle.sandbox.launch import Ended, Launch, Started
+from kettle.sandbox.supervisor import keep
 
 
 def serve(requests: Channel, entry: Entry) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers need no reaping
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors need no reaping
     while True:
         try:
             message, (control, channel) = requests.receive_with_descriptors()
