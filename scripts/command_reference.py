@@ -18,7 +18,7 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/command_reference.py. Change the command's help, and run `make docs`. -->
 
-`kettle COMMAND --help` prints the same text as this page. Options that many commands take are
+`kettle COMMAND --help` prints the same descriptions. Options that many commands take are
 described once, under [Shared options](#shared-options)."""
 
 
@@ -67,7 +67,7 @@ def rows(command: Any, kind: str) -> list[Row]:
     """From the declarations, since the formatted help differs between releases of typer."""
     return [
         Row(
-            name=(each.metavar or each.name.upper())
+            name=(each.metavar or each.name.upper()).strip("[]")
             if kind == "argument"
             else ", ".join(each.opts + each.secondary_opts),
             value="" if kind == "argument" or each.is_flag else each.metavar or "VALUE",

@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 
 PAGE = (Path(__file__).parents[2] / "docs" / "quickstart.md").read_text(encoding="utf-8")
-FILES = re.findall(r"as `([\w.]+)`:\n\n```python\n(.*?)```", PAGE, re.DOTALL)
+FILES = re.findall(r"as\s`([\w.]+)`:\n\n```python\n(.*?)```", PAGE, re.DOTALL)
 STEPS = re.findall(r"```sh\n([^`]*)```\n\n```text\n([^`]*)```", PAGE)
 # A number, or the words that a measurement or the cache decides.
 VARYING = re.compile(

@@ -53,12 +53,7 @@ COMMANDS: dict[str, Command] = {
 }
 
 
-def main() -> None:
-    if sys.platform != "win32":
-        _outlive_the_terminal()
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # JSON is printed as ASCII
+def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Turn a PyTorch module into a faster kernel, and grade the result.",
         no_args_is_help=True,
@@ -68,9 +63,18 @@ def main() -> None:
     )
     for name, command in COMMANDS.items():
         app.command(name)(command)
+    return app
+
+
+def main() -> None:
+    if sys.platform != "win32":
+        _outlive_the_terminal()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # JSON is printed as ASCII
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        app(prog_name="kettle")
+        build_app()(prog_name="kettle")
     except KettleError as error:
         _fail(str(error), error.exit_status)
     except OSError as error:
