@@ -52,7 +52,7 @@ def test_a_key_is_trimmed_and_never_shown(monkeypatch):
     ],
 )
 def test_a_bad_url_is_refused_without_being_repeated(url):
-    with pytest.raises(UsageError, match="--base-url") as raised:
+    with pytest.raises(UsageError, match="base_url") as raised:
         find(base_url=url)
     assert "secret" not in str(raised.value)
 

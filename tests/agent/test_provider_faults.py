@@ -62,7 +62,7 @@ def test_a_stalled_request_ends_at_its_deadline(executor, tmp_path, wire, stall)
     played = play(executor, tmp_path, wire, [stall, stall], budget=budget)
 
     first, last = played.of(ProviderFailed)
-    assert 0.5 <= last.seconds < 1.5 and "--request-timeout" in last.message
+    assert 0.5 <= last.seconds < 1.5 and "request_timeout_s" in last.message
     assert first.retry_in_s > 0 and last.retry_in_s is None
     assert (played.ended.ending, played.ended.result) == ("provider_error", None)
 
@@ -118,12 +118,12 @@ def test_a_server_that_has_gone_is_named(executor, tmp_path, wire):
 @pytest.mark.parametrize(
     ("status", "message", "advice"),
     [
-        (401, f"Incorrect API key provided: {KEY}", "got no key.*--key-variable"),
-        (404, "The model `scripted` does not exist", "--model"),
-        (400, "scripted is not a valid model ID", "--model"),
+        (401, f"Incorrect API key provided: {KEY}", "got no key.*key_variable"),
+        (404, "The model `scripted` does not exist", "the name in model,"),
+        (400, "scripted is not a valid model ID", "the name in model,"),
         (429, "insufficient_quota", "Add credit"),
-        (400, "adaptive thinking is not supported on this model", "--reasoning-effort"),
-        (400, "max_tokens: 32000 > 8192", "--max-output-tokens"),
+        (400, "adaptive thinking is not supported on this model", "reasoning_effort"),
+        (400, "max_tokens: 32000 > 8192", "max_output_tokens"),
     ],
 )
 def test_a_wrong_setting_stops_the_run_at_once(executor, tmp_path, wire, status, message, advice):
@@ -143,7 +143,7 @@ def test_a_check_finds_a_wrong_key_or_name_and_only_warns_of_a_passing_fault(wir
         model = open_model(server.config(key_variable="OPENAI_API_KEY"))
         assert runner.run(check_model(model)) is None
         assert "answered 503" in runner.run(check_model(model))
-        for advice in ("_API_KEY", "--model", "--max-output-tokens"):
+        for advice in ("_API_KEY", "the name in model,", "max_output_tokens"):
             with pytest.raises(UsageError, match=advice) as raised:
                 runner.run(check_model(model))
             assert KEY not in str(raised.value)

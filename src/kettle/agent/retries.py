@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from kettle.agent.journal import Journal
 from kettle.agent.model import Gate, Model, ProviderFault
+from kettle.common.errors import spell
 from kettle.records.events import Budget, ModelReplied, Prices, ProviderFailed, Reply
 
 FIRST_WAIT_S = 0.5
@@ -76,7 +77,7 @@ class RetryingClient:
             had_time = limit_s > PROVIDERS_TIME_SHARE * state.started.budget.episode_timeout_s
             if has_worked and left_s < request_s and (begun.is_set() or not had_time):
                 raise OutOfTime from None
-            limit = "--episode-timeout" if left_s <= request_s else "--request-timeout"
+            limit = spell("episode_timeout_s" if left_s <= request_s else "request_timeout_s")
             message = f"No whole reply in {limit_s:.1f} s ({limit})."
             raise ProviderFault("transient", message) from None
 

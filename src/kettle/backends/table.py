@@ -8,7 +8,7 @@ from kettle.backends.backend import Backend
 from kettle.backends.cpp import CPP
 from kettle.backends.cuda import CUDA
 from kettle.backends.triton import TRITON
-from kettle.common.errors import UsageError
+from kettle.common.errors import UsageError, spell
 from kettle.common.syntax import try_parse
 
 # A solution's backend is the first that it uses, and a device's default the first for it.
@@ -44,11 +44,10 @@ def choose_backend(name: str | None, device: str, packages: Collection[str]) -> 
         raise UsageError(f"There is no backend {name!r}. Choose from {', '.join(BACKENDS)}.")
     if not backend.runs_on(device):
         if device == "cuda":
-            raise UsageError(
-                f"The {name} backend writes CPU code, but a GPU is in use. Add --device cpu."
-            )
+            advice = f"Add {spell('device', 'cpu')}."
+            raise UsageError(f"The {name} backend writes CPU code, but a GPU is in use. {advice}")
         others = ", or ".join(
-            f"--backend {each.name}" + f" for {each.language}'s interpreter" * bool(each.jit)
+            spell("backend", each.name) + f" for {each.language}'s interpreter" * bool(each.jit)
             for each in reversed(BACKENDS.values())
             if each.runs_on(device)
         )

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kettle.common.errors import UsageError
+from kettle.common.errors import UsageError, spelled
 
 if TYPE_CHECKING:
     from kettle.executor.local import LocalExecutor
@@ -126,6 +126,11 @@ def _numbers(option: str, text: str) -> set[int]:
     return numbers
 
 
+def as_flag(name: str, value: str = "") -> str:
+    """A flag leaves the unit to its help."""
+    return f"--{name.removesuffix('_s').removesuffix('_usd').replace('_', '-')} {value}".rstrip()
+
+
 def split_names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",") if name.strip())
 
@@ -137,7 +142,8 @@ def spread(group: type[Any], name: str) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> None:
             values = {field.name: arguments.pop(field.name) for field in fields(group)}
-            command(**{name: group(**values)}, **arguments)
+            with spelled(as_flag):
+                command(**{name: group(**values)}, **arguments)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != name]
         parameters = [

@@ -1,5 +1,15 @@
 """Faults that stop a command. A solution's faults are verdicts, never exceptions."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+Spelling = Callable[[str, str], str]  # of a setting's name and a value, which may be empty
+
+_spelling: ContextVar[Spelling] = ContextVar(
+    "spelling", default=lambda name, value: f'{name}="{value}"' if value else name
+)
+
 
 class KettleError(Exception):
     """A fault whose message is written for the user."""
@@ -15,3 +25,18 @@ class UsageError(KettleError, ValueError):
 
 class MachineError(KettleError):
     """The machine lacks something, or kettle's own processes failed."""
+
+
+def spell(name: str, value: str = "") -> str:
+    """A setting, for a message, as its reader would type it: by default, as a Python keyword."""
+    return _spelling.get()(name, value)
+
+
+@contextmanager
+def spelled(spelling: Spelling) -> Iterator[None]:
+    """A view sets this around its work, because a message is logged as soon as it is made."""
+    token = _spelling.set(spelling)
+    try:
+        yield
+    finally:
+        _spelling.reset(token)

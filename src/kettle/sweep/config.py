@@ -87,3 +87,9 @@ class SweepConfig(Record):
     budget: Budget = Budget()
     problems: Annotated[tuple[ProblemsEntry, ...], Field(min_length=1)]
     models: Annotated[tuple[ModelEntry, ...], Field(min_length=1)]
+
+
+def as_key(name: str, value: str) -> str:
+    if name == "backend":
+        return f'backends = ["{value}"]'
+    return f'{name} = "{value}"' if value else name

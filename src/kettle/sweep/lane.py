@@ -1,6 +1,5 @@
 """One model's part of a sweep: its queue of episodes, its rate limits, and why it has stopped."""
 
-import re
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -11,23 +10,18 @@ from kettle.agent.model import Halted
 from kettle.agent.plan import Plan, resolve
 from kettle.agent.providers.table import open_model
 from kettle.agent.run import play_episode
-from kettle.common.errors import UsageError
+from kettle.common.errors import UsageError, spelled
 from kettle.executor.base import Executor
 from kettle.records.device import Machine
 from kettle.records.events import Event, ModelReplied
 from kettle.runs.layout import EPISODES_FOLDER
 from kettle.search.limiter import RateLimiter
+from kettle.sweep.config import as_key
 from kettle.sweep.plan import Cell, Sweep
 
 # A guess at a first request, which its reply corrects.
 PROMPT_TOKENS = 2000
 CHARS_PER_TOKEN = 3
-# Advice that names an option of `kettle run` names a key here.
-_OPTION = re.compile(
-    r"--(model|base-url|api-version|reasoning-effort|temperature|top-p"
-    r"|max-output-tokens|extra-body)"
-)
-_BACKEND_OPTION = re.compile(r"--backend (\w+)")
 
 
 class Lane:
@@ -59,13 +53,12 @@ class Lane:
     @contextmanager
     def blaming(self) -> Iterator[None]:
         """Give a `UsageError` this model's name and its place in the config."""
-        with self._sweep.file.at("models", list(self._sweep.models).index(self.label)):
+        index = list(self._sweep.models).index(self.label)
+        with self._sweep.file.at("models", index), spelled(as_key):
             try:
                 yield
             except UsageError as error:
-                advice = _OPTION.sub(lambda found: found[1].replace("-", "_"), str(error))
-                advice = _BACKEND_OPTION.sub(r'backends = ["\1"]', advice)
-                raise UsageError(f"{self.label}: {advice}") from None
+                raise UsageError(f"{self.label}: {error}") from None
 
     def take(self, cells: list[Cell], machine: Machine) -> None:
         """Raises `UsageError` for what cannot work on this machine."""

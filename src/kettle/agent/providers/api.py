@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from kettle.agent.model import Conversation, ModelConfig, ProviderFault
 from kettle.agent.providers.endpoint import Service, find_endpoint
 from kettle.agent.providers.faults import ErrorEvent, provider_fault
-from kettle.common.errors import UsageError
+from kettle.common.errors import UsageError, spell
 from kettle.records.events import EpisodeStarted, Reply
 from kettle.tools.arguments import BadArguments, parse_arguments
 
@@ -36,7 +36,8 @@ class ApiModel(ABC):
         self.endpoint = find_endpoint(self.service, config)
         recorded = config.spec + config.options().model_dump_json()
         if self.endpoint.redact(recorded) != recorded:
-            raise UsageError("--model or --extra-body holds the key, and both are recorded.")
+            names = f"{spell('model')} or {spell('extra_body')}"
+            raise UsageError(f"{names} holds the key, and both are recorded.")
         self.sdk = self.import_sdk()
         # A redirect would take every header but Authorization along to another server.
         hooks = {} if self.endpoint.is_vendors else {"request": [self._screen]}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from kettle.agent.model import ModelConfig
-from kettle.common.errors import UsageError
+from kettle.common.errors import UsageError, spell
 
 # A key such as "x" or "placeholder" is no secret, and hiding it would garble a model's code.
 PLACEHOLDER = re.compile(r".{0,7}|[A-Za-z]{0,15}|\d{0,15}")
@@ -50,11 +50,13 @@ def find_endpoint(service: Service, config: ModelConfig) -> Endpoint:
         raise UsageError(f"{named} is not set. Put the key for {config.spec} in it.")
     usual_url = os.environ.get(service.url_variable, "")
     if (url := config.base_url) is not None:
-        _check_url(url, "--base-url")
+        _check_url(url, spell("base_url"))
     elif url := usual_url:
         _check_url(url, service.url_variable)
     elif not key:
-        raise UsageError(f"Set {variable}, or name a server that needs no key with --base-url.")
+        raise UsageError(
+            f"Set {variable}, or name a server that needs no key with {spell('base_url')}."
+        )
     url = url or service.default_url
     is_vendors = _origin(url) in (_origin(service.default_url), _origin(usual_url))
     is_sent = key and (is_vendors or config.key_variable)
@@ -82,5 +84,5 @@ def _check_url(url: str, origin: str) -> None:
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise UsageError(
             f"{origin} must hold no password or query. Keys go in the environment, "
-            "and Azure's api-version in --api-version."
+            f"and Azure's api-version in {spell('api_version')}."
         )

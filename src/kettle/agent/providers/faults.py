@@ -8,6 +8,7 @@ from email.utils import parsedate_to_datetime
 
 from kettle.agent.model import FaultKind, ProviderFault
 from kettle.agent.providers.endpoint import Endpoint
+from kettle.common.errors import spell
 
 MAX_DETAIL_CHARS = 500
 TRANSIENT_STATUSES = (408, 409, 429)
@@ -58,22 +59,20 @@ def _classify(endpoint: Endpoint, status: int | None, detail: str) -> tuple[Faul
     if status is None or status in TRANSIENT_STATUSES or status >= 500:
         return "transient", ""
     if status < 400:
-        return "setup", "kettle follows no redirect. Give --base-url the server's final address."
+        return "setup", f"kettle follows no redirect. Give {spell('base_url')} the final address."
     if status in (401, 403) or BAD_KEY.search(detail):
         if not endpoint.key_variable:
-            return "setup", (
-                "It got no key. Name the variable that holds its key with --key-variable "
-                "(key_variable in a sweep, or in Python's model_options)."
-            )
+            return "setup", f"It got no key. Name the key's variable with {spell('key_variable')}."
         return "setup", f"Check the key in {endpoint.key_variable}, and its access to this model."
     if status in (404, 405) or BAD_MODEL.search(detail.lower()):
-        return "setup", "Check the name in --model, and that --base-url serves this API."
+        model, url = spell("model"), spell("base_url")
+        return "setup", f"Check the name in {model}, and that {url} serves this API."
     if BAD_SAMPLING.search(detail):
-        return "setup", "Try without --temperature and --top-p."
+        return "setup", f"Try without {spell('temperature')} and {spell('top_p')}."
     if NO_REASONING.match(detail):
-        return "setup", "Try another --reasoning-effort; `off` asks for no reasoning."
+        return "setup", f"Try another {spell('reasoning_effort')}; `off` asks for no reasoning."
     if BAD_OUTPUT_LIMIT.search(detail):
-        return "setup", "Try another --max-output-tokens."
+        return "setup", f"Try another {spell('max_output_tokens')}."
     return "rejected", ""
 
 

@@ -5,7 +5,7 @@ import json
 from kettle.agent.code_block import fenced
 from kettle.agent.model import Conversation
 from kettle.backends.table import BACKENDS
-from kettle.common.errors import UsageError
+from kettle.common.errors import UsageError, spell
 from kettle.problems.catalog import shipped_solution
 from kettle.records.events import Reply, ToolCall
 from kettle.records.job import Problem
@@ -43,5 +43,5 @@ def tuned_solution(problem: Problem, backend: str) -> str:
         )
     raise UsageError(
         f"`shipped` has solutions for the built-in problems only, and {problem.name} is not one. "
-        "Name a language model with --model."
+        f"Name a language model with {spell('model')}."
     )

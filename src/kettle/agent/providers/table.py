@@ -10,7 +10,7 @@ from kettle.agent.providers.messages import Messages
 from kettle.agent.providers.replay import Replay
 from kettle.agent.providers.responses import Responses
 from kettle.agent.providers.shipped import Shipped
-from kettle.common.errors import UsageError
+from kettle.common.errors import UsageError, spell
 
 CHECK_TIMEOUT_S = 30
 
@@ -48,7 +48,7 @@ async def check_model(model: Model) -> str | None:
         if fault.kind == "setup":
             raise UsageError(str(fault)) from None
         if fault.kind == "context_full":  # every episode would end so, and count against the model
-            advice = "Even a few words do not fit. Try a lower --max-output-tokens."
+            advice = f"Even a few words do not fit. Try a lower {spell('max_output_tokens')}."
             raise UsageError(f"{fault} {advice}") from None
         return str(fault)
     return None
