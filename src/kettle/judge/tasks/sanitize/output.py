@@ -21,7 +21,7 @@ _RACE_ACCESS = re.compile(r"\b(\w+) access at")
 _HAZARDS = re.compile(r"\[(\d{1,15}) hazards?\]")
 _SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: ")
 _TROUBLE = re.compile(
-    r"(?:Internal Sanitizer Error|Error|Fatal): (?!Benchmark|Potential|\(Warp)(.+)"
+    r"(?:Internal Sanitizer Error|Error|Fatal): (?!Race|Potential|\(Warp)(.+)"
 )
 
 
@@ -74,10 +74,10 @@ def _report(block: list[str]) -> Report:
     ]
     functions = tuple(frame[1] for frame in frames)
     places = tuple((PurePosixPath(f[2]).name, int(f[3])) for f in frames if f[2])
-    if "Benchmark reported" in block[0]:
+    if "Race reported" in block[0]:
         kinds = [found[1].lower() for line in block if (found := _RACE_ACCESS.search(line))]
         others = " or ".join(dict.fromkeys(kinds[1:]))
-        message = f"Benchmark in shared memory between a {''.join(kinds[:1])} and a {others}"
+        message = f"Race in shared memory between a {''.join(kinds[:1])} and a {others}"
         hazards = sum(map(int, _HAZARDS.findall(" ".join(block))))
         accesses = tuple((place,) for place in places)
         return Report(message[:_LONGEST_TEXT], functions, accesses, "", max(hazards, 1))
