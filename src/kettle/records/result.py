@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from kettle.records.analysis import Disassembly, Profile, Sanitization
 from kettle.records.base import Record
+from kettle.records.baselines import OTHER_BASELINES, OtherBaseline
 from kettle.records.device import Environment
 from kettle.records.job import Task
 from kettle.records.job_record import Failure, JobRecord, TimingMethod, Verdict
@@ -53,6 +54,11 @@ class Timing(Record):
     reference: Times
     compiled: BaselineTiming | None = None  # torch.compile, where asked for
     start: BaselineTiming | None = None  # the kernel that the work started from
+
+    @property
+    def others(self) -> dict[OtherBaseline, BaselineTiming]:
+        """The baselines that were timed beside eager PyTorch."""
+        return {row: timed for row in OTHER_BASELINES if (timed := getattr(self, row.field))}
 
 
 class Memory(Record):

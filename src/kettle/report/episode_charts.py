@@ -110,11 +110,10 @@ def _calls(timing: Timing | None, profile: Profile | None) -> list[tuple[str, fl
 
 
 def timed_sides(timing: Timing) -> list[tuple[str, Times]]:
-    others = (("torch.compile", timing.compiled), ("Starting kernel", timing.start))
     return [
         ("Solution", timing.solution),
         ("Eager PyTorch", timing.reference),
-        *((name, baseline.times) for name, baseline in others if baseline),
+        *((row.label, other.times) for row, other in timing.others.items()),
     ]
 
 

@@ -114,13 +114,10 @@ def _speedup_lines(timing: Timing) -> Iterator[str]:
     yield f"Speedup over eager PyTorch: {speedup}, by {METHODS[timing.method]}"
     yield f"  solution:  {_describe_times(timing.solution)}"
     yield f"  reference: {_describe_times(timing.reference)}"
-    for name, label, baseline in (
-        ("torch.compile", "compiled:", timing.compiled),
-        ("the starting kernel", "start:", timing.start),
-    ):
-        if baseline:
-            yield f"Speedup over {name}: {_describe_speedup(baseline.speedup, baseline.speedup_ci)}"
-            yield f"  {label:<10} {_describe_times(baseline.times)}"
+    for row, baseline in timing.others.items():
+        speedup = _describe_speedup(baseline.speedup, baseline.speedup_ci)
+        yield f"Speedup over {row.title}: {speedup}"
+        yield f"  {row.field + ':':<10} {_describe_times(baseline.times)}"
 
 
 def _sol_lines(timing: Timing, profile: Profile | None) -> Iterator[str]:

@@ -20,9 +20,7 @@ _FRAME_IN_LINE = re.compile(rf"(?>.*?(?=(?:\bat|Device Frame:) ?\S)){_FRAME.patt
 _RACE_ACCESS = re.compile(r"\b(\w+) access at")
 _HAZARDS = re.compile(r"\[(\d{1,15}) hazards?\]")
 _SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: ")
-_TROUBLE = re.compile(
-    r"(?:Internal Sanitizer Error|Error|Fatal): (?!Race|Potential|\(Warp)(.+)"
-)
+_TROUBLE = re.compile(r"(?:Internal Sanitizer Error|Error|Fatal): (?!Race|Potential|\(Warp)(.+)")
 
 
 @dataclass(frozen=True)
