@@ -2,7 +2,7 @@
 PYTHON ?= python3
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: demo test
+.PHONY: demo test gpu-check
 
 demo: .venv/.ready-demo
 	$(IN_VENV) kettle run collectives/logsumexp collectives/masked_sum --model shipped
@@ -14,6 +14,9 @@ test: .venv/.ready-test
 	$(IN_VENV) lint-imports
 	$(IN_VENV) pytest -m "not gpu" --numprocesses 2 --dist loadfile
 	$(IN_VENV) pytest -m gpu --quiet
+
+gpu-check: .venv/.ready-test
+	$(IN_VENV) pytest --gpu-check --numprocesses 8 --dist worksteal --quiet
 
 .venv/.ready-test: EXTRAS := dev all
 .venv/.ready-demo .venv/.ready-test: pyproject.toml scripts/make_venv.py

@@ -2,8 +2,6 @@ import asyncio
 import functools
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,25 +12,14 @@ from kettle.executor.local import LocalExecutor
 from kettle.records.job import Limits
 from kettle.sandbox.sandbox import Sandbox
 
+pytest_plugins = ["support.gpu"]
+
 _CACHE = "cache é"
 # Before torch is imported: its idle threads would spin on the cores that other tests need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
-
-
-@functools.cache
-def has_gpu():
-    if not any(Path(name).exists() for name in ("/dev/nvidiactl", "/dev/dxg")):
-        return False
-    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    return subprocess.run([sys.executable, "-c", probe], timeout=300, check=False).returncode == 0
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_gpu():
-        pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
 
 
 @pytest.fixture(scope="session", autouse=True)

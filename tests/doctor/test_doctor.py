@@ -14,7 +14,7 @@ from kettle.doctor.software import TorchFacts
 from kettle.records.device import Device, Machine
 
 KEY = "sk-dummy-0123456789abcdef"
-ON_GPU = TorchFacts(version="2.11.0+cu130", cuda="13.0", capability="90")
+ON_GPU = TorchFacts(jit_faults={}, version="2.11.0+cu130", cuda="13.0", capability="90")
 
 
 def doctor(*arguments, **variables):
@@ -101,12 +101,14 @@ def test_the_toolkit_is_held_against_torch(tmp_path, version, nvcc, status, says
 
 def test_each_reason_for_an_unused_gpu_has_its_own_remedy():
     def remedy(gpus, **facts):
-        return software.check_gpu(TorchFacts(version="2.11", **facts), gpus, wanted=False).remedy
+        return software.check_gpu(
+            TorchFacts(jit_faults={}, version="2.11", **facts), gpus, wanted=False
+        ).remedy
 
     assert "nvidia-smi lists it" in remedy([], cuda="13.0")
     assert "--force-reinstall torch" in remedy(["H200"])
     assert "driver to one for CUDA 13.0" in remedy(["H200"], cuda="13.0", gpu_fault="too old")
-    assert software.check_torch(TorchFacts(version="2.9.1")).status == "failed"
+    assert software.check_torch(TorchFacts(jit_faults={}, version="2.9.1")).status == "failed"
     assert software.check_cupti(ON_GPU.model_copy(update={"cupti_fault": "x"})).status == "warning"
 
 
