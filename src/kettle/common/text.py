@@ -27,8 +27,12 @@ def spreadsheet_text(text: str) -> str:
     return f"'{shown}" if _FORMULA.match(shown) else shown
 
 
+def slug(text: str, separator: str = "-") -> str:
+    """Safe in a path, a URL and a shell. May be empty. Stored ids are made of it."""
+    return re.sub(rf"(?:[^A-Za-z0-9_]|{separator})+", separator, text).strip(separator)
+
+
 def file_stem(name: str, identity: str) -> str:
     """A name that is valid on every system, and as distinct as `identity`."""
-    words = "-".join(re.findall(r"[a-z0-9_]+", name.lower()))[:60] or "page"
     digest = hashlib.sha256(identity.encode(errors="backslashreplace")).hexdigest()
-    return f"{words}-{digest[:12]}"
+    return f"{slug(name.lower())[:60] or 'page'}-{digest[:12]}"

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import secrets
 import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from kettle.common.errors import MachineError, UsageError
+from kettle.common.files import replacing
 from kettle.common.text import ANY_STEM
 from kettle.report import pages
 from kettle.report.parallel import spread
@@ -197,13 +197,9 @@ def _write_page(path: Path, html: str) -> str:
 
 def _write(path: Path, content: bytes) -> str:
     """Replace the file in one step, so that a browser never loads half of it. Gives its stamp."""
-    draft = path.with_name(f".kettle-{secrets.token_hex(8)}")
     try:
-        draft.write_bytes(content)
-        stamp = _stamp(draft)
-        draft.replace(path)
+        with replacing(path) as draft:
+            draft.write_bytes(content)
+            return _stamp(draft)
     except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
         raise MachineError(f"Cannot write {path}: {error.strerror}.") from error
-    return stamp

@@ -1,7 +1,6 @@
 """The best kernels of a run, as modules that need no kettle."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from kettle.authoring.export.checks import Unfit, verify
 from kettle.authoring.export.folder import module_name, write_folder
 from kettle.authoring.export.record import Verified
 from kettle.common.errors import UsageError
+from kettle.common.text import slug
 from kettle.executor.base import Executor, Progress
 
 _MOST_TRIED = 3  # each costs a stock build
@@ -30,7 +30,7 @@ def plan_folders(
     """A folder for each problem, whose name can be part of a module's."""
 
     def word(text: str) -> str:
-        return re.sub(r"[^a-z0-9]+", "_", text.lower())[-80:].strip("_") or "problem"
+        return slug(text.lower(), "_")[-80:].strip("_") or "problem"
 
     short = [word(name.rpartition("/")[2]) for name in candidates]
     folders: dict[Path, list[Candidate]] = {}
