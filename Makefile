@@ -2,7 +2,7 @@
 PYTHON ?= python3
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: demo test gpu-check
+.PHONY: demo test gpu-check docs
 
 demo: .venv/.ready-demo
 	$(IN_VENV) kettle run collectives/logsumexp collectives/masked_sum --model shipped
@@ -17,6 +17,9 @@ test: .venv/.ready-test
 
 gpu-check: .venv/.ready-test
 	$(IN_VENV) pytest --gpu-check --numprocesses 8 --dist worksteal --quiet
+
+docs: .venv/.ready-test
+	$(IN_VENV) python scripts/command_reference.py
 
 .venv/.ready-test: EXTRAS := dev all
 .venv/.ready-demo .venv/.ready-test: pyproject.toml scripts/make_venv.py
