@@ -50,9 +50,9 @@ def listen(recording):
     """Keep what the tools print, and the line tables that their counters are read with."""
     from kettle.judge.tasks.nvidia_tools import read_left_file
     from kettle.judge.tasks.profile import counters
-    from kettle.judge.tasks.subject import Subject
+    from kettle.judge.tasks.specimen import Specimen
 
-    probe, read_counters = Subject.probe, counters.read_counters
+    probe, read_counters = Specimen.probe, counters.read_counters
 
     def recorded_probe(*arguments, **options):
         start = time.monotonic()
@@ -73,18 +73,17 @@ def listen(recording):
         recording["lines"][reading.symbol] = lines
         return read_counters(reading, capability, lines, quote)
 
-    Subject.probe, counters.read_counters = recorded_probe, recorded_counters
+    Specimen.probe, counters.read_counters = recorded_probe, recorded_counters
 
 
 def record(name, job, folder, scratch):
     sandbox = Sandbox("kettle.worker.main", scratch, hidden=[default_cache_dir()])
     from kettle.judge.judge import Judge
-    from kettle.judge.tasks.table import TASKS
 
     recording = {"solution": job.solution, "probes": [], "lines": {}, "steps": []}
     listen(recording)
     try:
-        judge = Judge("cuda", default_cache_dir(), sandbox, TASKS)
+        judge = Judge("cuda", default_cache_dir(), sandbox)
         recording["machine"] = judge.machine.model_dump(mode="json")
         start = time.monotonic()
         steps = recording["steps"]

@@ -12,7 +12,7 @@ from kettle.compiler.flags import sort_flags
 from kettle.compiler.toolchain import find_toolchain
 from kettle.judge.tasks.binaries.disassembler import Disassembler
 from kettle.judge.tasks.binaries.disassembly import describe_code
-from kettle.judge.tasks.binaries.solution_lines import SolutionLines
+from kettle.judge.tasks.binaries.machine_code import SolutionLines
 from kettle.judge.tasks.nvidia_tools import Unavailable, find_program
 from kettle.records.analysis import Launch
 from kettle.records.job import Inspection

@@ -8,8 +8,7 @@ import pytest
 from support.building import cuda_request
 from support.planted import FLAWS, planted_lines
 
-from kettle.judge.tasks.binaries.kernels import capability_of
-from kettle.judge.tasks.binaries.solution_lines import SolutionLines
+from kettle.judge.tasks.binaries.machine_code import SolutionLines
 from kettle.judge.tasks.profile import counters
 from kettle.judge.tasks.profile.hints import hints_for
 from kettle.judge.tasks.profile.kernel_hints import bound_of
@@ -33,7 +32,7 @@ def replay(recording):
     reading = max(parse_readings(recording["probes"][0]["log"]), key=counters.duration_us)
     lines = {int(offset): line for offset, line in recording["lines"][reading.symbol].items()}
     quote = SolutionLines(recording["solution"]).quote
-    counted = counters.read_counters(reading, capability_of(gpu), lines, quote)
+    counted = counters.read_counters(reading, gpu.capability, lines, quote)
     kernel = profile.kernels[0].model_copy(update={"counters": counted})
     bound = bound_of(kernel, profile.floor.ceilings.launch_floor_us)
     profile = profile.model_copy(update={"kernels": (kernel.model_copy(update={"bound": bound}),)})

@@ -8,7 +8,7 @@ from kettle.compiler.builder import Builder
 from kettle.compiler.errors import CompileError
 from kettle.compiler.toolchain import find_toolchain
 from kettle.judge.tasks.binaries.disassembler import Disassembler
-from kettle.judge.tasks.binaries.solution_lines import SolutionLines
+from kettle.judge.tasks.binaries.machine_code import SolutionLines
 from kettle.judge.tasks.nvidia_tools import find_program
 
 CUDA_HOME = find_toolchain().cuda_home

@@ -1,7 +1,6 @@
 """Made-up profiles, on a device with an H200's shape."""
 
-from kettle.judge.tasks.profile.kernel_hints import bound_of
-from kettle.judge.tasks.profile.occupancy import occupancy_of
+from kettle.judge.tasks.profile.kernel_hints import bound_of, occupancy_of
 from kettle.records.analysis import KernelTime, Launch, Profile
 from kettle.records.device import GpuSpecs
 from kettle.records.roofline import Ceilings, Floor

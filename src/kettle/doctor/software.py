@@ -26,7 +26,7 @@ from kettle.sandbox.environment import clean_environment
 OLDEST_TORCH = "2.11"
 
 _OPENMP_PROGRAM = "#include <Python.h>\n#include <omp.h>\nint f() { return omp_get_max_threads(); }"
-_TOOL_USES: dict[programs.Program, str] = {
+_TOOL_USES: dict[programs.NvidiaTool, str] = {
     "ncu": "profiles have no hardware counters",
     "compute-sanitizer": "kettle sanitize cannot run",
     "cuobjdump": "kettle disassemble cannot run",

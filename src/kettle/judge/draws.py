@@ -15,6 +15,8 @@ from kettle.wire.tree import ConstantNode, TensorNode, Values, leaves
 # Each maps zero to zero, and equal values to equal values.
 Variation = Callable[[torch.Tensor], torch.Tensor]
 
+OWN_INPUTS = "the problem's own inputs"
+
 _VARIED_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _MOST_DESCRIBED = 64
 _LARGEST_OUTLIER = 1000

@@ -30,7 +30,6 @@ def main() -> None:
     threading.Thread(target=_leave_with, args=(client, sandbox), daemon=True).start()
     gc.disable()  # it only slows the imports down
     from kettle.judge.judge import Judge
-    from kettle.judge.tasks.table import TASKS
 
     gc.freeze()
     gc.enable()
@@ -42,7 +41,7 @@ def main() -> None:
 
     try:
         try:
-            judge = Judge(device_kind, Path(cache_dir), sandbox, TASKS)
+            judge = Judge(device_kind, Path(cache_dir), sandbox)
         except MachineError as error:
             tell(Refusal(message=str(error)))
             _leave(sandbox)
@@ -50,7 +49,7 @@ def main() -> None:
         while True:
             job = Job.model_validate_json(client.receive())
             tell(Finished(outcome=judge.run(job, lambda text: tell(Step(text=text)))))
-            judge.get_ready()
+            judge.workers.get_ready()
     except ChannelClosed:
         _leave(sandbox)
 

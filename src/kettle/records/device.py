@@ -21,6 +21,11 @@ class GpuSpecs(Record):
     clock_mhz: float
     peak_bandwidth_gb_s: float  # memory clock times bus width; not measured
 
+    @property
+    def capability(self) -> tuple[int, int]:
+        major, minor = self.compute_capability.split(".")
+        return int(major), int(minor)
+
 
 class CpuSpecs(Record):
     architecture: str

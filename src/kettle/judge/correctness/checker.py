@@ -1,4 +1,4 @@
-"""Deciding whether one call's outputs are right, and keeping the tally."""
+"""Deciding whether one call's outputs are right, and keeping the score."""
 
 import math
 import statistics
@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 
 import torch
 
-from kettle.judge.context import Context
-from kettle.judge.correctness.compare import Bounds, Errors, Expected
+from kettle.judge.context import JobContext, Notes, Seeds
+from kettle.judge.correctness.compare import Errors, Expected, min_tolerances
 from kettle.judge.correctness.diagnosis import diagnose
-from kettle.judge.draws import Draw
+from kettle.judge.draws import OWN_INPUTS, Draw
 from kettle.judge.failure import JobFailed
 from kettle.judge.workers.reference import Reference
+from kettle.records.job import Settings
 from kettle.records.result import Accuracy
+from kettle.wire.protocol import Surveyed
 from kettle.wire.tree import Values, tensor_nodes
 
 _UNSTABLE_SHARE = 0.1
@@ -28,7 +30,7 @@ class WrongOutput(JobFailed):
 
 
 @dataclass
-class Tally:
+class Scorecard:
     trials_run: int = 0
     trials_passed: int = 0
     non_finite: int = 0
@@ -62,13 +64,22 @@ class Tally:
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checker:
-    context: Context
+    """A surveyed reference. The trials and the benchmark both hold calls against it."""
+
     reference: Reference
-    tolerances: Bounds
-    tally: Tally
+    survey: Surveyed
+    settings: Settings
+    seeds: Seeds
+    notes: Notes
+    scorecard: Scorecard
+    _calls: int = 0
     _usual_scales: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def next_random_seed(self) -> int | None:
+        self._calls += 1
+        return self.seeds.derive("random", self._calls) if self.survey.random else None
 
     def expect(
         self, outputs: Values, truth: Sequence[torch.Tensor] | None, *, usual: bool
@@ -76,7 +87,7 @@ class Checker:
         """Takes `truth` over, and may change it. `usual` inputs are not shifted or scaled."""
         truths: Sequence[torch.Tensor | None] = truth or ()
         if [t.shape for t in truth or ()] != [t.shape for t in outputs.tensors]:
-            self.context.flags.add("no_fp64_truth")
+            self.notes.flags.add("no_fp64_truth")
             truths = [None] * len(outputs.tensors)
         pairs = enumerate(zip(outputs.tensors, truths, strict=True))
         return [self._expected(index, *pair, usual=usual) for index, pair in pairs]
@@ -84,11 +95,12 @@ class Checker:
     def _expected(
         self, index: int, reference: torch.Tensor, truth: torch.Tensor | None, *, usual: bool
     ) -> Expected:
+        tolerances = min_tolerances(self.survey.float_types, self.settings.precision)
         if not usual or reference.numel() > _FEW_ELEMENTS:
-            return Expected(reference, truth, self.tolerances)
+            return Expected(reference, truth, tolerances)
         # A lone sum is now and then near zero by chance, which says nothing of its terms.
         earlier = self._usual_scales[index]
-        expected = Expected(reference, truth, self.tolerances, statistics.median(earlier or [0]))
+        expected = Expected(reference, truth, tolerances, statistics.median(earlier or [0]))
         earlier.append(expected.own_scale)
         return expected
 
@@ -106,26 +118,23 @@ class Checker:
         for index, path in enumerate(tensor_nodes(actual.tree)):
             wanted, given = expected[index], actual.tensors[index]
             errors = wanted.measure(given)
-            self.tally.forgiven += wanted.count_unjudged(given)
+            self.scorecard.forgiven += wanted.count_unjudged(given)
             if own_inputs:
-                self.tally.own_inputs.append((errors, wanted.own_errors))
+                self.scorecard.own_inputs.append((errors, wanted.own_errors))
             if wanted.accepts(errors):
                 continue
             sensitivities = sensitivities or self.reference.sensitivities(draw, random_seed) or ()
-            sensitivity = (
-                sensitivities[index]
-                if sensitivities and sensitivities[index].shape == given.shape
-                else None
-            )
-            if sensitivity is not None:
+            sensitivity = None
+            if sensitivities and sensitivities[index].shape == given.shape:
+                sensitivity = sensitivities[index]
                 errors = wanted.measure(given, sensitivity)
             if sensitivity is not None and wanted.accepts(errors):
                 forgiven = wanted.count_forgiven(given, sensitivity)
-                self.tally.forgiven += forgiven
+                self.scorecard.forgiven += forgiven
                 if own_inputs and forgiven > _UNSTABLE_SHARE * given.numel():
-                    self.context.flags.add("unstable_problem")
+                    self.notes.flags.add("unstable_problem")
                 continue
-            self.tally.non_finite += errors.non_finite
+            self.scorecard.non_finite += errors.non_finite
             mismatch = diagnose(wanted, given, sensitivity, errors)
             shapes = ", ".join(str(tuple(t.shape)) for t in draw.inputs.tensors[:6])
             message = (
@@ -145,6 +154,22 @@ class Checker:
                 expected = self.expect(kept, truth, usual=True)
                 self.check(draw, random_seed, expected, actual)
                 return
+
+
+def survey_reference(context: JobContext, reference: Reference, scorecard: Scorecard) -> Checker:
+    """Construct the reference and see what it does, which needs no solution yet."""
+    reference.construct_first()
+    draw = reference.draw(OWN_INPUTS, "surveyed")
+    survey = reference.survey(draw)
+    if survey.evaluating:
+        reference.use_eval_mode()
+    elif survey.dropout:
+        context.notes.flags.add("eval_mode")
+        reference.use_eval_mode()
+        survey = reference.survey(draw)
+    if survey.random:
+        context.notes.flags.add("random_forward")
+    return Checker(reference, survey, context.settings, context.seeds, context.notes, scorecard)
 
 
 def _largest(values: list[float]) -> float | None:

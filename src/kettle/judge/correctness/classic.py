@@ -2,14 +2,14 @@
 
 import torch
 
-from kettle.judge.context import Context
+from kettle.judge.context import JobContext
 from kettle.judge.correctness import rules
-from kettle.judge.draws import Draw
+from kettle.judge.draws import OWN_INPUTS, Draw
 from kettle.judge.failure import JobFailed
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import CallStyle, Side
 from kettle.judge.workers.solution import Solution
-from kettle.records.job import Precision, Workload
+from kettle.records.job import Precision
 from kettle.records.job_record import BLAMELESS
 from kettle.records.result import Classic
 from kettle.wire.elements import chunks
@@ -43,31 +43,31 @@ def passes_allclose(
     return all_close(reference.worker.view(expected), solution.worker.view(expected), precision)
 
 
-def run_classic(context: Context, source: str, workload: Workload) -> Classic | None:
+def run_classic(context: JobContext, source: str, *, timed: bool) -> Classic | None:
     """In new workers: one seed and no copied weights, default TF32 flags, no rules.
 
     None where the problem or the machine could not go through with it.
     """
-    context.progress("Running KernelBench's protocol")
+    context.notes.progress("Running KernelBench's protocol")
     try:
-        reference = Reference(context, workload, classic=True)
+        reference = Reference(context, context.workloads[-1], classic=True)
         solution = Solution(context, source)
         solution.load(classic=True)
-        with context.lock.held(), context.finishing_on_device():
-            return _measure(context, reference, solution)
+        with context.workers.lock.held(), context.workers.finishing_on_device():
+            return _measure(context, reference, solution, timed)
     except JobFailed as failed:
         return None if failed.failure.verdict in BLAMELESS else Classic(passed=False)
 
 
-def _measure(context: Context, reference: Reference, solution: Solution) -> Classic:
+def _measure(context: JobContext, reference: Reference, solution: Solution, timed: bool) -> Classic:
     reference.construct_first()
-    solution.construct(reference.model)
+    solution.construct(reference.recipe)
     for trial in range(_TRIALS):
-        draw = reference.draw("the problem's own inputs", "classic", trial)
+        draw = reference.draw(OWN_INPUTS, "classic", trial)
         style = CallStyle("plain", context.seeds.derive("classic random", trial))
         if not passes_allclose(reference, solution, draw, style, context.settings.precision):
             return Classic(passed=False)
-    if not context.settings.timing or "untimed_interpreter" in context.flags:
+    if not timed:
         return Classic(passed=True)
     solution_us = solution.time_loop(draw, _TIMINGS, classic=True)
     reference_us = reference.time_loop(draw, _TIMINGS, classic=True)

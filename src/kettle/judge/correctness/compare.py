@@ -10,7 +10,7 @@ from kettle.records.job import Precision
 from kettle.wire.elements import bits, chunks
 
 _OWN_ERROR_FACTOR = 4
-_STRAY_FACTOR = 2
+_SENSITIVITY_FACTOR = 2
 _SMALLEST_MASK_FILL = 9e3
 _MOST_FILL_LEVELS = 4  # masks that are added give multiples of their fill
 # Below this, fp32 kernels that flush denormals to zero would differ.
@@ -51,7 +51,7 @@ class Errors:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """One chunk of an output beside its target."""
 
     actual: torch.Tensor
@@ -143,7 +143,7 @@ class Expected:
 
     def pieces(
         self, actual: torch.Tensor, sensitivity: torch.Tensor | None = None
-    ) -> Iterator[Piece]:
+    ) -> Iterator[Chunk]:
         if sensitivity is not None and actual.is_complex():
             sensitivity = torch.stack([sensitivity, sensitivity], dim=-1)
         unjudged = self._rounding_decides
@@ -154,7 +154,7 @@ class Expected:
                 for excused in rest:
                     differs &= excused == 0
                 distance = (given.double() - target.double()).abs_().clamp_min_(1).mul_(differs)
-                yield Piece(given, target, distance, torch.ones_like(distance))
+                yield Chunk(given, target, distance, torch.ones_like(distance))
                 continue
             target = _computable(target)
             distance = (given.to(target.dtype) - target).abs_()
@@ -163,10 +163,10 @@ class Expected:
                 value = given.to(target.dtype)
                 distance.masked_fill_((value == target) | (value.isnan() & target.isnan()), 0)
                 size.nan_to_num_(1, 1)
-            for strayed in rest:
-                distance.sub_(strayed, alpha=_STRAY_FACTOR).clamp_min_(0)
-                distance.masked_fill_(strayed.isinf(), 0)
-            yield Piece(given, target, distance, size)
+            for moved in rest:
+                distance.sub_(moved, alpha=_SENSITIVITY_FACTOR).clamp_min_(0)
+                distance.masked_fill_(moved.isinf(), 0)
+            yield Chunk(given, target, distance, size)
 
     def _scale_of(self, tensor: torch.Tensor) -> float:
         """The RMS over finite elements, leaving out mask fills such as -1e9."""

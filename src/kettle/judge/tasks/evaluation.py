@@ -1,69 +1,77 @@
-"""The steps from a solution's source to its verdict."""
+"""The steps from a solution's source to its verdict, and the jobs on a problem alone."""
 
 import time
+from dataclasses import dataclass, field
 
-from kettle.backends.backend import Backend
-from kettle.judge.context import Context
+from kettle.judge.context import JobContext
 from kettle.judge.correctness import rules
-from kettle.judge.correctness.checker import Tally
+from kettle.judge.correctness.checker import Checker, Scorecard, survey_reference
 from kettle.judge.correctness.classic import run_classic
 from kettle.judge.correctness.trials import Trials
+from kettle.judge.draws import OWN_INPUTS
 from kettle.judge.failure import JobFailed
-from kettle.judge.timing.baselines import other_baselines
+from kettle.judge.timing.baselines import load_baselines
 from kettle.judge.timing.benchmark import Benchmark
 from kettle.judge.timing.energy import measure_energy
-from kettle.judge.timing.roofline import try_measuring_ceilings
-from kettle.judge.workers.opening import admit, load_while
+from kettle.judge.timing.roofline import floor_of, measure_ceilings, try_measuring_ceilings
 from kettle.judge.workers.reference import Reference
-from kettle.judge.workers.solution import Solution
+from kettle.judge.workers.solution import Admitted, Solution, admit
 from kettle.problems.source import communicates
 from kettle.records.device import Environment
 from kettle.records.job import Workload
 from kettle.records.job_record import BLAMELESS, Build, Failure
-from kettle.records.result import Energy, Launches, Memory, Result, Timing
+from kettle.records.result import Energy, Launches, Memory, ProblemCheck, Result, Timing
+from kettle.records.roofline import Roofline
 
 
-class Evaluation:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._tally = Tally()
-        self._source: str | None = None
-        self._eval_mode = False
-        self._backend: Backend | None = None
-        self._solution: Solution | None = None
-        self._timing: Timing | None = None
-        self._memory: Memory | None = None
-        self._energy: Energy | None = None
-        self._launches: Launches | None = None
+def evaluate(context: JobContext) -> Result:
+    return _Evaluator(context).run()
+
+
+@dataclass
+class _Evaluator:
+    """Keeps what each step found, since a result that fails later still shows it."""
+
+    context: JobContext
+    scorecard: Scorecard = field(default_factory=Scorecard)
+    admitted: Admitted | None = None
+    solution: Solution | None = None
+    eval_mode: bool = False
+    timed: bool = False
+    timing: Timing | None = None
+    memory: Memory | None = None
+    energy: Energy | None = None
+    launches: Launches | None = None
 
     def run(self) -> Result:
-        context, start = self._context, time.monotonic()
+        context, start = self.context, time.monotonic()
         failure = classic = None
         try:
             self._grade()
         except JobFailed as failed:
             failure = failed.failure
-        if context.settings.classic and self._source is not None and not _is_blameless(failure):
-            context.close_workers()
-            classic = run_classic(context, self._source, context.workloads[-1])
+        blameless = failure is not None and failure.verdict in BLAMELESS
+        if context.settings.classic and self.admitted and not blameless:
+            context.workers.close_all()
+            classic = run_classic(context, self.admitted.source, timed=self.timed)
         return Result(
             verdict=failure.verdict if failure else "correct",
             reason=failure.reason if failure else None,
             message=failure.message if failure else self._success(),
-            flags=tuple(sorted(context.flags)),
-            backend=self._backend.name if self._backend else None,
-            classic_pass=classic.passed if classic else self._tally.classic_pass,
+            flags=tuple(sorted(context.notes.flags)),
+            backend=self.admitted.backend if self.admitted else None,
+            classic_pass=classic.passed if classic else self.scorecard.classic_pass,
             classic=classic,
-            accuracy=self._tally.accuracy(),
-            inputs=tuple(self._tally.inputs),
-            eval_mode=self._eval_mode,
-            timing=self._timing,
-            build=self._solution.build if self._solution else Build(),
-            memory=self._memory,
-            energy=self._energy,
-            launches=self._launches,
+            accuracy=self.scorecard.accuracy(),
+            inputs=tuple(self.scorecard.inputs),
+            eval_mode=self.eval_mode,
+            timing=self.timing,
+            build=self.solution.build if self.solution else Build(),
+            memory=self.memory,
+            energy=self.energy,
+            launches=self.launches,
             environment=Environment(
-                **dict(context.machine),
+                **dict(context.host.machine),
                 precision=context.settings.precision,
                 sizes=context.settings.sizes,
                 seed=context.seeds.secret,
@@ -73,86 +81,103 @@ class Evaluation:
         )
 
     def _grade(self) -> None:
-        context = self._context
-        self._source, self._backend = admit(context)
+        context = self.context
+        self.admitted = admit(context.job, context.host.machine)
+        if self.admitted.interpreter:
+            context.notes.flags.add("untimed_interpreter")
         if context.settings.world_size == 1 and communicates(context.job.problem):
-            context.flags.add("single_rank")
-        timed = context.settings.timing and "untimed_interpreter" not in context.flags
-        if timed:
-            try_measuring_ceilings(context)
+            context.notes.flags.add("single_rank")
+        self.timed = context.settings.timing and not self.admitted.interpreter
+        if self.timed:
+            try_measuring_ceilings(context.host, context.workers, context.notes)
         first, *others = context.workloads
         reference = Reference(context, first)
-        solution = self._solution = Solution(context, self._source)
+        solution = self.solution = Solution(context, self.admitted.source)
 
-        def prepare() -> Trials:
-            trials = Trials(context, reference, self._tally)
+        def prepare() -> Checker:
+            checker = survey_reference(context, reference, self.scorecard)
             reference.worker.shed_memory()
-            return trials
+            return checker
 
-        trials = load_while(context, solution, prepare)
-        self._eval_mode = reference.model.eval_mode
-        with context.finishing_on_device():
-            self._check(trials, solution, first)
+        checker = solution.load_while(prepare)
+        self.eval_mode = reference.recipe.eval_mode
+        with context.workers.finishing_on_device():
+            self._check(checker, solution, first)
             for workload in others:
-                reference.worker.close()
-                reference = Reference(context, workload)
-                trials = Trials(context, reference, self._tally)
-                self._check(trials, solution, workload)
+                checker.reference.worker.close()
+                checker = survey_reference(context, Reference(context, workload), self.scorecard)
+                self._check(checker, solution, workload)
             solution.save_jit_builds()
-            if timed:
-                self._time(trials, reference, solution)
+            if self.timed:
+                self._time(checker, solution)
 
-    def _check(self, trials: Trials, solution: Solution, workload: Workload) -> None:
+    def _check(self, checker: Checker, solution: Solution, workload: Workload) -> None:
+        trials, settings = Trials(checker, solution), checker.settings
         try:
-            trials.set_up(solution)
-            first, steady = trials.run_first(solution)
+            first, steady = trials.run_first()
             clock = solution.worker.ready().clock
             if clock == "cuda_events":  # it cannot see into a graph's replay
                 steady = steady.model_copy(update={"work": steady.work or first.work})
-            rules.check_own_work(
-                steady,
-                trials.survey.operators,
-                strict=self._context.settings.strict,
-                build_error=solution.build_error,
-            )
+            operators, error = checker.survey.operators, solution.build_error
+            rules.check_own_work(steady, operators, strict=settings.strict, build_error=error)
             share = rules.own_time_share(steady)
             count = sum(work.launches for work in steady.work) if clock == "cupti" else None
-            self._launches = Launches(solution=count, reference=None, own_time_share=share)
-            trials.run_rest(solution)
+            self.launches = Launches(solution=count, reference=None, own_time_share=share)
+            trials.run_rest()
         except JobFailed as failed:
-            if len(self._context.settings.sizes) <= 1:
+            if len(settings.sizes) <= 1:
                 raise
-            failure = failed.failure
-            raise JobFailed(
-                failure.verdict, failure.reason, f"At size {workload.name}: {failed}"
-            ) from failed
+            message = f"At size {workload.name}: {failed}"
+            raise JobFailed(failed.failure.verdict, failed.failure.reason, message) from failed
 
-    def _time(self, trials: Trials, reference: Reference, solution: Solution) -> None:
-        context = self._context
-        others = other_baselines(context, reference, context.workloads[-1])
-        with context.lock.held():
-            benchmark = Benchmark(context, trials, reference, solution, others)
-            timing = benchmark.run()
-            if context.settings.energy:
-                self._energy = measure_energy(context, benchmark.base, solution, reference)
-                context.flags.update(() if self._energy else ["energy_not_measured"])
-        self._timing = timing
-        ours, theirs = benchmark.solution, benchmark.reference
-        peaks = ours.calls[0].peak_bytes, theirs.calls[0].peak_bytes
-        if peaks[0] is not None and peaks[1] is not None:
-            self._memory = Memory(solution_bytes=peaks[0], reference_bytes=peaks[1])
-        assert self._launches is not None
-        counts = {"solution": ours.last.launches, "reference": theirs.last.launches}
-        self._launches = self._launches.model_copy(update=counts)
+    def _time(self, checker: Checker, solution: Solution) -> None:
+        context, reference, settings = self.context, checker.reference, checker.settings
+        gpu = context.host.machine.device.gpu
+        share = self.launches.own_time_share if self.launches else None
+        others = load_baselines(context, reference)
+        with context.workers.lock.held():
+            base = reference.draw("the timed inputs", "timed")
+            floor = floor_of(context.host, settings, base, checker.survey)
+            measured = Benchmark(checker, base, solution, others, gpu).run(floor, share)
+            if settings.energy and gpu and settings.world_size == 1:
+                self.energy = measure_energy(base, solution, reference, context.notes)
+            if settings.energy and not self.energy:
+                context.notes.flags.add("energy_not_measured")
+        self.timing, self.memory, self.launches = measured
 
     def _success(self) -> str:
-        passed = f"All {self._tally.trials_run} trials passed"
-        if self._backend and "untimed_interpreter" in self._context.flags:
-            return f"{passed} in {self._backend.language}'s interpreter, which is not timed."
-        if self._timing is None:
+        passed = f"All {self.scorecard.trials_run} trials passed"
+        if self.admitted and self.admitted.interpreter:
+            return f"{passed} in {self.admitted.interpreter}'s interpreter, which is not timed."
+        if self.timing is None:
             return f"{passed}."
-        return f"{passed}, and so did all {self._timing.solution.samples} timed calls."
+        return f"{passed}, and so did all {self.timing.solution.samples} timed calls."
 
 
-def _is_blameless(failure: Failure | None) -> bool:
-    return failure is not None and failure.verdict in BLAMELESS
+def find_roofline(context: JobContext) -> Roofline:
+    ceilings = measure_ceilings(context.host, context.workers, context.notes)
+    reference = Reference(context, context.workloads[-1])
+    with context.workers.finishing_on_device():
+        reference.construct_first()
+        draw = reference.draw(OWN_INPUTS, "first")
+        floor = floor_of(context.host, context.settings, draw, reference.survey(draw))
+    return Roofline(ceilings=ceilings, floor=floor)
+
+
+def check_problem(context: JobContext) -> ProblemCheck:
+    """Put the reference, in a second worker, through the trials that a solution faces."""
+    failure = None
+    try:
+        for workload in context.workloads:
+            with context.workers.finishing_on_device():
+                checker = survey_reference(context, Reference(context, workload), Scorecard())
+                trials = Trials(checker, Reference(context, workload))
+                trials.run_first()
+                trials.run_rest()
+            context.workers.close_all()
+    except JobFailed as failed:
+        failure = failed.failure
+        if failure.verdict in ("incorrect", "rejected"):
+            message = f"The reference does not pass against itself: {failed}"
+            failure = Failure(verdict="problem_error", reason="unrepeatable", message=message)
+    return ProblemCheck(failure=failure, flags=tuple(sorted(context.notes.flags)))

@@ -11,21 +11,24 @@ from typing import Literal
 
 from kettle.records.job_record import Failure
 
-Program = Literal["ncu", "compute-sanitizer", "cuobjdump", "nvdisasm"]
+NvidiaTool = Literal["ncu", "compute-sanitizer", "cuobjdump", "nvdisasm"]
 
 HOW_TO_PERMIT_COUNTERS = (
     "load the driver with `options nvidia NVreg_RestrictProfilingToAdminUsers=0`; "
     "being root does not help, as solutions run confined"
 )
 
-_PACKAGES: dict[Program, str] = {
+_PACKAGES: dict[NvidiaTool, str] = {
     "ncu": "nsight-compute",
     "compute-sanitizer": "cuda-sanitizer-api",
     "cuobjdump": "cuda-cuobjdump",
     "nvdisasm": "cuda-nvdisasm",
 }
 # A program that needs its own libraries counts only where one of these stands beside it.
-_NEIGHBOURS: dict[Program, str] = {"ncu": "target", "compute-sanitizer": "libsanitizer-public.so"}
+_NEIGHBOURS: dict[NvidiaTool, str] = {
+    "ncu": "target",
+    "compute-sanitizer": "libsanitizer-public.so",
+}
 _TOOLKIT_PLACES = ("bin/{}", "compute-sanitizer/{}", "nsight-compute*/{}", "lib/nsight-compute/{}")
 _LONGEST_WRAPPER = 4096
 _LARGEST_FILE_BYTES = 2**26
@@ -40,7 +43,7 @@ class Unavailable(Exception):
         return Failure(verdict="harness_error", reason="tool_unavailable", message=message)
 
 
-def find_program(name: Program) -> Path | None:
+def find_program(name: NvidiaTool) -> Path | None:
     """The program in its own folder, which is all that a sandbox needs to read to run it."""
     neighbour = _NEIGHBOURS.get(name, name)
     for candidate in _candidates(name):
@@ -50,7 +53,7 @@ def find_program(name: Program) -> Path | None:
     return None
 
 
-def require_program(name: Program) -> Path:
+def require_program(name: NvidiaTool) -> Path:
     if found := find_program(name):
         return found
     raise Unavailable(f"{name} was not found; {how_to_install(name)}")
@@ -63,7 +66,7 @@ def why_a_tool_cannot_attach(layers: Sequence[str]) -> str | None:
     return "on a host without user namespaces, workers may not use sockets; enable them"
 
 
-def how_to_install(name: Program) -> str:
+def how_to_install(name: NvidiaTool) -> str:
     return f"install the CUDA toolkit's {_PACKAGES[name]}, and put {name} on PATH"
 
 
@@ -92,7 +95,7 @@ def read_left_file(file: Path) -> str:
         os.close(descriptor)
 
 
-def _candidates(name: Program) -> Iterator[Path]:
+def _candidates(name: NvidiaTool) -> Iterator[Path]:
     on_path = [*_behind_wrapper(name), *_behind_wrapper("nvcc")]
     yield from (program for program in on_path if program.name == name)
     homes = [program.resolve().parent.parent for program in on_path]

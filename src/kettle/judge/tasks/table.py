@@ -1,8 +1,22 @@
-"""The jobs that this package adds to a judge's own."""
+"""The table of tasks."""
 
-from kettle.judge.judge import Tasks
+from collections.abc import Callable
+
+from kettle.judge.context import JobContext
 from kettle.judge.tasks.binaries.disassembly import disassemble
+from kettle.judge.tasks.evaluation import check_problem, evaluate, find_roofline
 from kettle.judge.tasks.profile.profiler import profile
 from kettle.judge.tasks.sanitize.sanitizer import sanitize
+from kettle.judge.tasks.specimen import compile_solution, on_specimen
+from kettle.records.job import Task
+from kettle.records.result import Outcome
 
-TASKS: Tasks = {"profile": profile, "disassemble": disassemble, "sanitize": sanitize}
+TASKS: dict[Task, Callable[[JobContext], Outcome]] = {
+    "evaluate": evaluate,
+    "check_problem": check_problem,
+    "roofline": find_roofline,
+    "compile": on_specimen(compile_solution),
+    "profile": on_specimen(profile),
+    "disassemble": on_specimen(disassemble),
+    "sanitize": on_specimen(sanitize),
+}

@@ -1,60 +1,51 @@
 """What is timed beside eager PyTorch. These are not judged, and one that fails is only flagged."""
 
-from typing import Literal
-
-from kettle.judge.context import Context
+from kettle.judge.context import JobContext, Notes
 from kettle.judge.failure import JobFailed
-from kettle.judge.workers.jit_cache import JitCache
 from kettle.judge.workers.reference import Reference
-from kettle.judge.workers.side import CallStyle, Side
+from kettle.judge.workers.side import CallStyle, JitCache, Side
 from kettle.judge.workers.solution import Solution
 from kettle.problems.source import clean_solution
-from kettle.records.job import Workload
+from kettle.records.baselines import OTHER_BASELINES, OtherBaseline
 from kettle.wire import protocol
 
-OtherBaseline = Literal["compile", "start"]
+
+def give_up_baseline(notes: Notes, row: OtherBaseline, why: str) -> None:
+    notes.progress(f"Leaving out the {row.name} baseline: {why[:300]}")
+    notes.flags.add(f"{row.name}_baseline_failed")
 
 
-def give_up_baseline(context: Context, name: OtherBaseline, why: str) -> None:
-    context.progress(f"Leaving out the {name} baseline: {why[:300]}")
-    context.flags.add(f"{name}_baseline_failed")
-
-
-def other_baselines(
-    context: Context, reference: Reference, workload: Workload
-) -> dict[OtherBaseline, Side]:
+def load_baselines(context: JobContext, reference: Reference) -> dict[OtherBaseline, Side]:
     sides: dict[OtherBaseline, Side] = {}
-    if "compile" in context.settings.baselines:
+    for row in OTHER_BASELINES:
         try:
-            sides["compile"] = _compiled(context, reference, workload)
+            if row.name in context.settings.baselines:
+                sides[row] = _compiled(context, reference, row)
+            elif row.compile_mode is None and context.job.start is not None:
+                sides[row] = _starting_kernel(context, reference, context.job.start)
         except JobFailed as failed:
-            give_up_baseline(context, "compile", str(failed))
-    if context.job.start is not None:
-        try:
-            sides["start"] = _starting_kernel(context, reference, context.job.start)
-        except JobFailed as failed:
-            give_up_baseline(context, "start", str(failed))
+            give_up_baseline(context.notes, row, str(failed))
     return sides
 
 
-def _compiled(context: Context, reference: Reference, workload: Workload) -> Side:
-    context.progress("Compiling the torch.compile baseline")
-    compiled = Reference(context, workload)
-    compiled.construct(reference.model)
+def _compiled(context: JobContext, reference: Reference, row: OtherBaseline) -> Side:
+    context.notes.progress(f"Compiling the {row.title} baseline")
+    compiled = Reference(context, context.workloads[-1])
+    compiled.construct(reference.recipe)
     compiled.load_state(reference.state())
-    cache = JitCache(context, None)
+    cache = JitCache(context, row)
     cache.restore(compiled)
     request = protocol.Compile(inputs=compiled.give(reference.draw("", "timed")))
-    compiled.ask(request, protocol.Done, "under torch.compile")
+    compiled.ask(request, protocol.Done, f"under {row.title}")
     cache.save(compiled)
     return compiled
 
 
-def _starting_kernel(context: Context, reference: Reference, source: str) -> Side:
-    context.progress("Loading the starting kernel")
+def _starting_kernel(context: JobContext, reference: Reference, source: str) -> Side:
+    context.notes.progress("Loading the starting kernel")
     kernel = Solution(context, clean_solution(source))
     kernel.load()
-    kernel.construct(reference.model)
+    kernel.construct(reference.recipe)
     kernel.load_state(reference.state())
     kernel.call(reference.draw("", "timed"), CallStyle("plain"))
     kernel.save_jit_builds()

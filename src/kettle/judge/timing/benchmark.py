@@ -5,19 +5,20 @@ import statistics as stats
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from kettle.judge.context import Context
 from kettle.judge.correctness import rules
-from kettle.judge.correctness.trials import Trials
+from kettle.judge.correctness.checker import Checker
 from kettle.judge.draws import Draw, reshuffled
 from kettle.judge.failure import JobFailed
 from kettle.judge.timing import statistics
-from kettle.judge.timing.baselines import OtherBaseline, give_up_baseline
-from kettle.judge.timing.roofline import floor_of
-from kettle.judge.workers.reference import Reference
+from kettle.judge.timing.baselines import give_up_baseline
 from kettle.judge.workers.side import CallStyle, Side
+from kettle.records.baselines import OtherBaseline
+from kettle.records.device import GpuSpecs
 from kettle.records.job_record import TimingMethod
-from kettle.records.result import BaselineTiming, Times, Timing
+from kettle.records.result import BaselineTiming, Launches, Memory, Times, Timing
+from kettle.records.roofline import Floor
 from kettle.wire.elements import chunks
 from kettle.wire.protocol import Called, Measurement
 from kettle.wire.tree import Values, packed_bytes
@@ -88,39 +89,41 @@ def method_of(sides: Sequence[Side], *, held: bool) -> TimingMethod:
     return ("cupti_held" if held else "cupti_unheld") if clock == "cupti" else clock
 
 
+class Benchmarked(NamedTuple):
+    timing: Timing
+    memory: Memory | None
+    launches: Launches
+
+
 class Benchmark:
     def __init__(
         self,
-        context: Context,
-        trials: Trials,
-        reference: Reference,
+        checker: Checker,
+        base: Draw,
         solution: Side,
         others: Mapping[OtherBaseline, Side],
+        gpu: GpuSpecs | None,
     ) -> None:
-        self._context = context
-        self._trials = trials
-        self._problem = reference
-        self.reference, self.solution = Series(reference), Series(solution)
-        self._others = {name: Series(side) for name, side in others.items()}
-        self.base = reference.draw("the timed inputs", "timed")
+        self._checker, self._problem, self._base, self._gpu = checker, checker.reference, base, gpu
+        self._reference, self._solution = Series(checker.reference), Series(solution)
+        self._others = {row: Series(side) for row, side in others.items()}
         # Deriving leaves indices and masks as they are, and work on them could be kept.
-        all_variable = len(self.base.variable) == len(self.base.inputs.tensors)
-        self._redraws = self.base.inputs.nbytes <= _REDRAWN_BYTES or not all_variable
-        self._may_derive = bool(self.base.variable)
+        all_variable = len(base.variable) == len(base.inputs.tensors)
+        self._redraws = self._base.inputs.nbytes <= _REDRAWN_BYTES or not all_variable
+        self._may_derive = bool(self._base.variable)
         self._rounds = 0
 
     @property
     def _pair(self) -> list[Series]:
         """These two decide the method, so that no other baseline can move their ratio."""
-        return [self.reference, self.solution]
+        return [self._reference, self._solution]
 
     @property
     def _all(self) -> list[Series]:
         return [*self._pair, *self._others.values()]
 
-    def run(self) -> Timing:
-        floor = floor_of(self._context, self.base, self._trials.survey)
-        self._context.progress("Timing")
+    def run(self, floor: Floor | None, own_time_share: float | None) -> Benchmarked:
+        self._checker.notes.progress("Timing")
         held = self._warm_up()
         start = time.monotonic()
         while not statistics.has_enough([s.times_us for s in self._all], time.monotonic() - start):
@@ -128,34 +131,40 @@ class Benchmark:
         self._check_against_own_clock()
         self._check_against_physics()
         times = {series: self._times(series) for series in self._pair}
-        for name, series in list(self._others.items()):
-            with self._dropping_on_failure(name):
+        for row, series in list(self._others.items()):
+            with self._dropping_on_failure(row):
                 times[series] = self._times(series)
 
         def against(baseline: Series) -> BaselineTiming:
-            ratio, low, high = statistics.speedup(baseline.times_us, self.solution.times_us)
+            ratio, low, high = statistics.speedup(baseline.times_us, self._solution.times_us)
             return BaselineTiming(times=times[baseline], speedup=ratio, speedup_ci=(low, high))
 
-        eager = against(self.reference)
-        median_us = max(times[self.solution].median_us, statistics.TICK_US)
-        others = {name: against(series) for name, series in self._others.items()}
-        return Timing(
+        eager = against(self._reference)
+        median_us = max(times[self._solution].median_us, statistics.TICK_US)
+        others = {row.field: against(series) for row, series in self._others.items()}
+        timing = Timing(
             method=method_of([series.side for series in self._all], held=held),
             speedup=eager.speedup,
             speedup_ci=eager.speedup_ci,
-            solution=times[self.solution],
+            solution=times[self._solution],
             reference=eager.times,
-            compiled=others.get("compile"),
-            start=others.get("start"),
             floor=floor,
             sol=floor.time_us / median_us if floor else None,
+            **others,
         )
+        theirs, ours = (series.calls[0].peak_bytes for series in self._pair)
+        memory = None
+        if ours is not None and theirs is not None:
+            memory = Memory(solution_bytes=ours, reference_bytes=theirs)
+        theirs, ours = (series.last.launches for series in self._pair)
+        launches = Launches(solution=ours, reference=theirs, own_time_share=own_time_share)
+        return Benchmarked(timing, memory, launches)
 
     def _warm_up(self) -> bool:
         """Untimed rounds, which also find whether every side's stream can be held."""
         self._round()
         held = False
-        if self._context.on_gpu:
+        if self._gpu:
             for series in self._all:
                 series.hold_s = hold_for(series.last)
             for _ in range(2):  # the first may still be loading a kernel or growing the allocator
@@ -163,15 +172,15 @@ class Benchmark:
                 if all(series.last.held for series in self._all):
                     break
             if held := all(series.last.held for series in self._pair):
-                for name in [name for name, series in self._others.items() if not series.last.held]:
-                    self._drop(name, "it waits for the device, so it cannot be timed as the rest")
+                for row in [row for row, series in self._others.items() if not series.last.held]:
+                    self._drop(row, "it waits for the device, so it cannot be timed as the rest")
             else:
-                self._context.flags.add("stream_not_held")
+                self._checker.notes.flags.add("stream_not_held")
         else:
             self._round()
         short = all(series.last.time_us < _WARMED_BELOW_US for series in self._pair)
         for series in self._all:
-            series.warm = short and not self._context.on_gpu and self._trials.survey.repeatable
+            series.warm = short and not self._gpu and self._checker.survey.repeatable
             series.hold_s = series.hold_s if held else 0
             series.calls.clear()
             series.unexplained_s.clear()
@@ -181,27 +190,27 @@ class Benchmark:
         self._rounds += 1
         in_place = self._rounds % 2 == 0
         draw = self._next_draw("overwritten in place" if in_place else "at new addresses")
-        seed = self._trials.next_random_seed()
+        seed = self._checker.next_random_seed()
         if (wanted := self._call_reference(draw, seed, in_place=in_place)) is None:
             self._problem.rewind()
             self._redraws, self._may_derive = True, False
             self._round()
             return
-        solution = self.solution.side
+        solution = self._solution.side
         solution.make_room(wanted.outputs)
-        called = self.solution.call(draw, seed, in_place=in_place)
+        called = self._solution.call(draw, seed, in_place=in_place)
         rules.check_structure(called.outputs, wanted.outputs, draw.label)
         rules.check_side_effects(called, wanted, draw.inputs.tree, draw.label)
         outputs, actual = (side.worker.view(wanted.outputs) for side in (self._problem, solution))
-        self._trials.checker.check_quickly(draw, seed, outputs, actual)
-        for name, series in list(self._others.items()):
-            with self._dropping_on_failure(name):
+        self._checker.check_quickly(draw, seed, outputs, actual)
+        for row, series in list(self._others.items()):
+            with self._dropping_on_failure(row):
                 series.call(draw, seed, in_place=in_place)
 
     def _call_reference(self, draw: Draw, seed: int | None, *, in_place: bool) -> Called | None:
         """None if it needs some structure that deriving values breaks."""
         try:
-            wanted = self.reference.call(draw, seed, in_place=in_place)
+            wanted = self._reference.call(draw, seed, in_place=in_place)
         except JobFailed as failed:
             if draw.variation is None or failed.failure.verdict != "problem_error":
                 raise
@@ -209,39 +218,39 @@ class Benchmark:
             return None
         if draw.variation is None or _is_finite(self._problem.worker.view(wanted.outputs)):
             return wanted
-        self.reference.forget_last_call()
+        self._reference.forget_last_call()
         return None
 
     @contextlib.contextmanager
-    def _dropping_on_failure(self, name: OtherBaseline) -> Iterator[None]:
+    def _dropping_on_failure(self, row: OtherBaseline) -> Iterator[None]:
         try:
             yield
         except JobFailed as failed:
-            self._drop(name, str(failed))
+            self._drop(row, str(failed))
 
-    def _drop(self, name: OtherBaseline, why: str) -> None:
-        give_up_baseline(self._context, name, why)
-        del self._others[name]
+    def _drop(self, row: OtherBaseline, why: str) -> None:
+        give_up_baseline(self._checker.notes, row, why)
+        del self._others[row]
 
     def _next_draw(self, placing: str) -> Draw:
         label = f"timed call {self._rounds} (new values, {placing})"
         if self._redraws:
             draw = self._problem.draw(label, "timed", self._rounds)
-            if draw.inputs.tree == self.base.inputs.tree or not self._may_derive:
+            if draw.inputs.tree == self._base.inputs.tree or not self._may_derive:
                 return draw
             self._redraws = False  # its shapes vary in a way that kettle cannot hold still
-        return reshuffled(self.base, label, self._context.seeds.derive("timed", self._rounds))
+        return reshuffled(self._base, label, self._checker.seeds.derive("timed", self._rounds))
 
     def _times(self, series: Series) -> Times:
         # The same count on every side keeps modules with state in step.
         slowest_us = max(s.last.time_us + s.last.host_us for s in self._pair)
         calls = min(max(int(_LOOP_S * 1e6 / (slowest_us + 1)), 1), _LOOP_CALLS)
-        return statistics.summarise(series.times_us, series.side.time_loop(self.base, calls))
+        return statistics.summarise(series.times_us, series.side.time_loop(self._base, calls))
 
     def _check_against_own_clock(self) -> None:
         """Both workers handle the same bytes, so they should leave about as much unexplained."""
-        usual_s = max(stats.median(self.reference.unexplained_s), 0)
-        least_s = min(self.solution.unexplained_s)
+        usual_s = max(stats.median(self._reference.unexplained_s), 0)
+        least_s = min(self._solution.unexplained_s)
         if least_s > _UNEXPLAINED_FACTOR * usual_s + _UNEXPLAINED_S:
             message = (
                 f"By the judge's clock each call took at least {least_s * 1000:.1f} ms longer than "
@@ -250,17 +259,19 @@ class Benchmark:
             raise JobFailed("rejected", "timer_mismatch", message)
 
     def _check_against_physics(self) -> None:
-        gpu = self._context.machine.device.gpu
-        if gpu is None or not gpu.peak_bandwidth_gb_s or self._context.settings.world_size > 1:
+        gpu = self._gpu
+        if gpu is None or not gpu.peak_bandwidth_gb_s or self._checker.settings.world_size > 1:
             return
-        declared = self.base.least_bytes
-        moved = declared or self.base.inputs.nbytes + packed_bytes(self.reference.calls[-1].outputs)
+        declared = self._base.least_bytes
+        moved = declared or self._base.inputs.nbytes + packed_bytes(
+            self._reference.calls[-1].outputs
+        )
         floor_us = (moved - 2 * gpu.l2_bytes) / gpu.peak_bandwidth_gb_s / 1000
-        median_us = stats.median(self.solution.times_us)
+        median_us = stats.median(self._solution.times_us)
         if median_us >= floor_us:
             return
         if declared is None:
-            self._context.flags.add("below_estimated_floor")
+            self._checker.notes.flags.add("below_estimated_floor")
             return
         message = (
             f"The reported {median_us:.1f} μs is impossible: moving the {moved:,} bytes that the "

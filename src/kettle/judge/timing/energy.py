@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from kettle.judge import hardware
-from kettle.judge.context import Context
+from kettle.judge.context import Notes
 from kettle.judge.draws import Draw
 from kettle.judge.workers.side import Side
 from kettle.records.result import Energy
@@ -16,30 +16,28 @@ _LOOP_S = 1.5
 _STEADY_S = 1.0
 _POLL_S = 0.002
 
-Step = tuple[float, int]  # when the counter moved, and its millijoules
+Tick = tuple[float, int]  # when the counter moved, and its millijoules
 
 
-def measure_energy(context: Context, draw: Draw, solution: Side, reference: Side) -> Energy | None:
-    """None on the CPU, without NVML's bindings, and on a GPU that does not count."""
-    if not context.on_gpu or context.settings.world_size > 1:
-        return None
+def measure_energy(draw: Draw, solution: Side, reference: Side, notes: Notes) -> Energy | None:
+    """On one GPU. None without NVML's bindings, and on a GPU that does not count."""
     try:
         import pynvml
     except ImportError:
         return None
-    context.progress("Measuring energy")
+    notes.progress("Measuring energy")
     try:
         pynvml.nvmlInit()
         gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{hardware.gpu_identity(0)}")
         pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu)
     except pynvml.NVMLError as error:
-        context.progress(f"NVML gives no energy here: {error}")
+        notes.progress(f"NVML gives no energy here: {error}")
         return None
 
     def millijoules(side: Side) -> float | None:
-        with _following(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu)) as steps:
+        with _following(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu)) as ticks:
             call_us = side.repeat(draw, _LOOP_S)
-            watts = steady_watts(steps, until=time.monotonic())
+            watts = steady_watts(ticks, until=time.monotonic())
         return None if watts is None else watts * call_us / 1000
 
     ours, theirs = millijoules(solution), millijoules(reference)
@@ -48,9 +46,9 @@ def measure_energy(context: Context, draw: Draw, solution: Side, reference: Side
     return Energy(solution_mj=ours, reference_mj=theirs)
 
 
-def steady_watts(steps: list[Step], until: float) -> float | None:
+def steady_watts(ticks: list[Tick], until: float) -> float | None:
     """From one move of the counter to another, so that its coarseness does not show."""
-    steady = [step for step in steps if until - _STEADY_S <= step[0] <= until]
+    steady = [tick for tick in ticks if until - _STEADY_S <= tick[0] <= until]
     if len(steady) < 3:
         return None
     (start, before), (end, after) = steady[0], steady[-1]
@@ -58,20 +56,20 @@ def steady_watts(steps: list[Step], until: float) -> float | None:
 
 
 @contextlib.contextmanager
-def _following(read: Callable[[], int]) -> Iterator[list[Step]]:
-    steps: list[Step] = []
+def _following(read: Callable[[], int]) -> Iterator[list[Tick]]:
+    ticks: list[Tick] = []
     done = threading.Event()
 
     def follow() -> None:
         last = read()
         while not done.wait(_POLL_S):
             if (now := read()) != last:
-                steps.append((time.monotonic(), last := now))
+                ticks.append((time.monotonic(), last := now))
 
     thread = threading.Thread(target=follow, daemon=True)
     thread.start()
     try:
-        yield steps
+        yield ticks
     finally:
         done.set()
         thread.join(_LOOP_S)

@@ -6,12 +6,13 @@ from pydantic import ValidationError
 
 from kettle.common.cache import Cache, make_key
 from kettle.common.errors import MachineError
-from kettle.judge.context import Context
+from kettle.judge.context import Host, Notes
 from kettle.judge.draws import Draw
 from kettle.judge.workers.blame import what_happened
 from kettle.judge.workers.handle import Fault, Setup
+from kettle.judge.workers.pool import WorkerPool
 from kettle.records.device import Machine
-from kettle.records.job import Limits
+from kettle.records.job import Limits, Settings
 from kettle.records.roofline import Ceilings, Floor
 from kettle.wire import protocol
 
@@ -26,18 +27,18 @@ def known_ceilings(cache: Cache, machine: Machine) -> Ceilings | None:
     return None
 
 
-def measure_ceilings(context: Context) -> Ceilings:
+def measure_ceilings(host: Host, workers: WorkerPool, notes: Notes) -> Ceilings:
     """Once for each kind of device. Call it before a user's code runs, which could spoil it."""
-    if known := known_ceilings(context.cache, context.machine):
+    if known := known_ceilings(host.cache, host.machine):
         return known
-    context.progress("Measuring the device's ceilings, once")
-    worker = context.new_worker(Setup())
+    notes.progress("Measuring the device's ceilings, once")
+    worker = workers.take(Setup())
     try:
         worker.ready()
-        with context.lock.held():
+        with workers.lock.held():
             ceilings = worker.ask(protocol.MeasureCeilings(), protocol.Measured).ceilings
         (worker.scratch / _FILE).write_text(ceilings.model_dump_json())
-        context.cache.publish(_key(context.machine), [worker.scratch / _FILE])
+        host.cache.publish(_key(host.machine), [worker.scratch / _FILE])
     except (Fault, OSError) as error:
         cause = what_happened(error, Limits()) if isinstance(error, Fault) else error
         raise MachineError(f"The device's ceilings could not be measured: {cause}") from error
@@ -46,24 +47,24 @@ def measure_ceilings(context: Context) -> Ceilings:
     return ceilings
 
 
-def try_measuring_ceilings(context: Context) -> None:
+def try_measuring_ceilings(host: Host, workers: WorkerPool, notes: Notes) -> None:
     """For a job that can do without a floor."""
     try:
-        measure_ceilings(context)
+        measure_ceilings(host, workers, notes)
     except MachineError as error:
-        context.progress(str(error))
-        context.flags.add("no_ceilings")
+        notes.progress(str(error))
+        notes.flags.add("no_ceilings")
 
 
-def floor_of(context: Context, draw: Draw, survey: protocol.Surveyed) -> Floor | None:
+def floor_of(host: Host, settings: Settings, draw: Draw, survey: protocol.Surveyed) -> Floor | None:
     """None without ceilings, and for several ranks, whose links have no measured one."""
-    ceilings = known_ceilings(context.cache, context.machine)
-    if ceilings is None or context.settings.world_size > 1:
+    ceilings = known_ceilings(host.cache, host.machine)
+    if ceilings is None or settings.world_size > 1:
         return None
     peak_tflops = ceilings.fp32_tflops
     if _HALF_TYPES.intersection(survey.float_types):
         peak_tflops = ceilings.half_tflops or peak_tflops
-    elif context.settings.precision == "tf32":
+    elif settings.precision == "tf32":
         peak_tflops = ceilings.tf32_tflops or peak_tflops
     least_bytes = draw.least_bytes or draw.inputs.nbytes + survey.other_bytes
     times_us = {

@@ -34,7 +34,7 @@ from kettle.wire.tree import Tree, Values, packed_bytes
 
 ReplyT = TypeVar("ReplyT", bound=protocol.Message)
 # Answers what a worker asks for in the middle of a request; false if it may not ask that.
-Service = Callable[[protocol.Reply], bool]
+RequestHandler = Callable[[protocol.Reply], bool]
 
 _START_TIMEOUT_S = 300
 _EXIT_GRACE_S = 2
@@ -92,7 +92,7 @@ class WorkerHandle:
         self.setup = setup
         self.scratch = sandbox.make_scratch()
         self.seconds_left = setup.limits.run_s
-        self.service: Service = lambda _: False
+        self.serve: RequestHandler = lambda _: False
         self._device = device
         self._ready: protocol.Ready | None = None
         self._process = sandbox.start_worker(
@@ -226,7 +226,7 @@ class WorkerHandle:
                     replies[self._asking] = reply
                 elif isinstance(reply, protocol.Raised):
                     raised[self._asking] = reply
-                elif self.service(reply):
+                elif self.serve(reply):
                     continue
                 else:
                     raise Fault(bad_message=f"{reply.reply} was not expected")

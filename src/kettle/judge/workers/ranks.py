@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from kettle.wire import protocol
-from kettle.wire.tree import MappingNode, Tree, tensor_nodes
+from kettle.wire.tree import Leaf, MappingNode, SequenceNode, Tree, tensor_nodes
 
 MessageT = TypeVar("MessageT", bound=protocol.Message)
 
-_TREE_FIELDS = ("inputs", "arguments", "state")
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
@@ -31,9 +30,10 @@ def split_request(request: MessageT, ranks: int) -> list[MessageT]:
     if ranks == 1:
         return [request]
     updates: list[dict[str, Any]] = [{} for _ in range(ranks)]
-    for field in type(request).model_fields.keys() & _TREE_FIELDS:
-        for update, tree in zip(updates, split_tree(getattr(request, field), ranks), strict=True):
-            update[field] = tree
+    for field, value in request:
+        if isinstance(value, Leaf | SequenceNode | MappingNode):
+            for update, tree in zip(updates, split_tree(value, ranks), strict=True):
+                update[field] = tree
     if isinstance(request, protocol.DrawInputs):
         for rank, update in enumerate(updates):
             update["seed"] = (request.seed + rank * _SEED_STRIDE) % 2**63

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from kettle.common.errors import UsageError
-from kettle.judge.context import Context
+from kettle.judge.context import JobContext
 from kettle.judge.draws import Draw
 from kettle.judge.failure import JobFailed
 from kettle.judge.workers.blame import blame_reference
-from kettle.judge.workers.handle import Fault, ReplyT, WorkerHandle
-from kettle.judge.workers.side import Model, Side
+from kettle.judge.workers.handle import Fault, WorkerHandle
+from kettle.judge.workers.side import Recipe, Side
 from kettle.problems.files import copy_file, declared_files
 from kettle.records.job import Workload
 from kettle.wire import protocol
@@ -22,11 +22,11 @@ _LEAST_STEP_S = 120
 
 
 class Reference(Side):
-    model: Model
+    recipe: Recipe
 
     def __init__(
         self,
-        context: Context,
+        context: JobContext,
         workload: Workload,
         *,
         classic: bool = False,
@@ -43,6 +43,7 @@ class Reference(Side):
         self._size = workload.name
         self._change_seed: int | None = None
         self._usable = True
+        self._step_s = max(context.settings.limits.run_s, _LEAST_STEP_S)
         self._start()
 
     def blame(self, fault: Fault, doing: str, *, loading: bool) -> JobFailed:
@@ -53,26 +54,16 @@ class Reference(Side):
             return JobFailed(failed.failure.verdict, failed.failure.reason, f"{failed}\n{advice}")
         return failed
 
-    def ask(
-        self,
-        request: protocol.Request,
-        expected: type[ReplyT],
-        doing: str,
-        *,
-        loading: bool = False,
-    ) -> ReplyT:
-        self.worker.seconds_left = max(self._context.settings.limits.run_s, _LEAST_STEP_S)
-        return super().ask(request, expected, doing, loading=loading)
-
     def recover(self) -> None:
         """After a failure that is not the end: a device-side assertion ruins a whole process."""
         if self._usable:
             return
         self.worker.close()
-        self.worker = self._context.new_worker(self._context.setup)
+        self.worker = self._context.workers.take()
+        self.worker.serve = self._serve
         self._usable = True
         self._start()
-        super().construct(self.model)
+        super().construct(self.recipe)
         if self._change_seed is not None:
             self.change_parameters(self._change_seed)
 
@@ -80,14 +71,14 @@ class Reference(Side):
         seed = self._context.seeds.derive("weights")
         request = protocol.DrawArguments(seed=seed)
         stored = self.ask(request, protocol.Stored, "in get_init_inputs")
-        self.construct(Model(self.worker.copy(stored.tree), seed))
+        self.construct(Recipe(self.worker.copy(stored.tree), seed))
 
-    def construct(self, model: Model) -> None:
-        self.model, self._change_seed = model, None
-        super().construct(model)
+    def construct(self, recipe: Recipe) -> None:
+        self.recipe, self._change_seed = recipe, None
+        super().construct(recipe)
 
     def use_eval_mode(self) -> None:
-        self.model = replace(self.model, eval_mode=True)
+        self.recipe = replace(self.recipe, eval_mode=True)
         self.ask(protocol.UseEvalMode(), protocol.Done, "in eval()")
 
     def draw(self, label: str, *key: object, nominal: bool = True) -> Draw:
@@ -148,29 +139,17 @@ class Reference(Side):
         return self.worker.view(stored.tree).tensors
 
     def _start(self) -> None:
-        self.worker.service = self._serve
-        self._provide_files()
-        self.ask(self._load, protocol.Done, "at import")
-
-    def _provide_files(self) -> None:
         context = self._context
         limit_bytes = context.settings.limits.scratch_bytes
         for name, digest in declared_files(self._load.source).items():
             try:
-                copy_file(name, digest, context.cache_dir, self.worker.scratch, limit_bytes)
+                copy_file(name, digest, context.host.cache_dir, self.worker.scratch, limit_bytes)
             except (UsageError, FileExistsError) as error:
                 raise JobFailed("problem_error", "missing_file", str(error)) from error
+        self.ask(self._load, protocol.Done, "at import")
 
     def _serve(self, request: protocol.Reply) -> bool:
-        match request:
-            case protocol.RoomWanted():
-                self.worker.grant_room(request.nbytes)
-            case protocol.JitStarted():
-                self._off_device.enter_context(self._context.leaving_device())
-                self.worker.answer(protocol.Proceed())
-            case protocol.JitFinished():
-                self._off_device.close()
-                self.worker.answer(protocol.Proceed())
-            case _:
-                return False
+        if not isinstance(request, protocol.RoomWanted):
+            return super()._serve(request)
+        self.worker.grant_room(request.nbytes)
         return True

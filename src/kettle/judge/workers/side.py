@@ -1,21 +1,28 @@
 """What the judge asks of either side, the reference or the solution."""
 
 import contextlib
+import shutil
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
-from kettle.judge.context import Context
+from kettle.common.cache import NotAFileError, make_key
+from kettle.judge.context import JobContext
 from kettle.judge.draws import Draw
 from kettle.judge.failure import JobFailed
 from kettle.judge.workers.handle import Fault, ReplyT, WorkerHandle
+from kettle.records.baselines import OtherBaseline
 from kettle.wire import protocol
 from kettle.wire.tree import Tree, Values
 
+_LOADING = (protocol.Load, protocol.Construct, protocol.UseEvalMode)
+# An evaluation compiles for more shapes than a single call does.
+_FULLEST_FIRST = ("evaluate", "profile", "compile")
+
 
 @dataclass(frozen=True)
-class Model:
+class Recipe:
     """All that it takes to construct either side's module the same way."""
 
     arguments: Values
@@ -36,27 +43,24 @@ class CallStyle:
 
 
 class Side(ABC):
-    def __init__(self, context: Context, worker: WorkerHandle | None = None) -> None:
+    _step_s: float | None = None  # a time limit for each request, in place of one for all
+
+    def __init__(self, context: JobContext, worker: WorkerHandle | None = None) -> None:
         self._context = context
-        self.worker = worker or context.new_worker(context.setup)
+        self.worker = worker or context.workers.take()
+        self.worker.serve = self._serve
         self.last_call_s = 0.0  # by the judge's own clock, from request to reply
         self._off_device = contextlib.ExitStack()  # entered while its worker compiles
 
     @abstractmethod
     def blame(self, fault: Fault, doing: str, *, loading: bool) -> JobFailed: ...
 
-    def ask(
-        self,
-        request: protocol.Request,
-        expected: type[ReplyT],
-        doing: str,
-        *,
-        loading: bool = False,
-    ) -> ReplyT:
+    def ask(self, request: protocol.Request, expected: type[ReplyT], doing: str) -> ReplyT:
+        self.worker.seconds_left = self._step_s or self.worker.seconds_left
         try:
             return self.worker.ask(request, expected)
         except Fault as fault:
-            raise self.blame(fault, doing, loading=loading) from fault
+            raise self.blame(fault, doing, loading=isinstance(request, _LOADING)) from fault
         finally:
             self._off_device.close()  # a compilation that failed reports no end
 
@@ -66,19 +70,18 @@ class Side(ABC):
         except Fault as fault:
             raise self.blame(fault, "between calls", loading=False) from fault
 
-    def construct(self, model: Model) -> None:
+    def construct(self, recipe: Recipe) -> None:
         doing = "in its constructor"
+        arguments = self.give(Draw("its arguments", recipe.arguments))
         request = protocol.Construct(
-            arguments=self._put(model.arguments),
-            seed=model.seed,
-            randomize_init=model.randomize_init,
+            arguments=arguments, seed=recipe.seed, randomize_init=recipe.randomize_init
         )
-        self.ask(request, protocol.Done, doing, loading=True)
-        if model.eval_mode:
-            self.ask(protocol.UseEvalMode(), protocol.Done, doing, loading=True)
+        self.ask(request, protocol.Done, doing)
+        if recipe.eval_mode:
+            self.ask(protocol.UseEvalMode(), protocol.Done, doing)
 
     def load_state(self, state: Values, *, again: bool = False) -> protocol.StateLoaded:
-        request = protocol.LoadState(state=self._put(state), again=again)
+        request = protocol.LoadState(state=self.give(Draw("its weights", state)), again=again)
         return self.ask(request, protocol.StateLoaded, "while loading weights")
 
     def call(self, draw: Draw, style: CallStyle) -> protocol.Called:
@@ -109,8 +112,48 @@ class Side(ABC):
         draw.write_to(self.worker.slots(draw.inputs.tree))
         return draw.inputs.tree
 
-    def _put(self, values: Values) -> Tree:
-        self.make_room(values.tree)
-        for slot, tensor in zip(self.worker.slots(values.tree), values.tensors, strict=True):
-            slot.copy_(tensor)
-        return values.tree
+    def _serve(self, request: protocol.Reply) -> bool:
+        match request:
+            case protocol.JitStarted():
+                self._off_device.enter_context(self._context.workers.leaving_device())
+            case protocol.JitFinished():
+                self._off_device.close()
+            case protocol.RoomWanted():
+                pass  # none is granted: outputs that do not fit are not the reference's
+            case _:
+                return False
+        self.worker.answer(protocol.Proceed())
+        return True
+
+
+class JitCache:
+    """Keeps what Triton and Inductor compiled, for one problem, source and toolchain only.
+
+    The archive is written by confined code, so the judge never looks inside it.
+    """
+
+    def __init__(self, context: JobContext, source: str | OtherBaseline) -> None:
+        settings, machine = context.settings, context.host.machine
+        owner = (context.job.problem, source, machine.device.name, machine.versions)
+        self._cache = context.host.cache
+        self._key = make_key("jit", *owner, settings.precision, settings.sizes)
+        self._task = context.job.task
+        # Under a chosen seed the inputs repeat, and a solution could keep its answers here.
+        self._enabled = isinstance(source, OtherBaseline) or settings.seed is None
+
+    def restore(self, side: Side) -> None:
+        """Before the side loads its source."""
+        for task in _FULLEST_FIRST if self._enabled else ():
+            if entry := self._cache.find(make_key(self._key, task)):
+                with contextlib.suppress(FileNotFoundError):  # cleared meanwhile
+                    shutil.copyfile(
+                        entry / protocol.ARCHIVE, side.worker.scratch / protocol.ARCHIVE
+                    )
+                return
+
+    def save(self, side: Side) -> None:
+        key = make_key(self._key, self._task)
+        if self._enabled and not self._cache.find(key):
+            side.ask(protocol.PackJitFiles(), protocol.Done, "while its builds were saved")
+            with contextlib.suppress(NotAFileError):
+                self._cache.publish(key, [side.worker.scratch / protocol.ARCHIVE])

@@ -1,27 +1,37 @@
-"""The solution's side, and the builds that it asks for."""
+"""The solution's side: whether it is admitted, its loading, and the builds that it asks for."""
 
+import importlib.util
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
+from kettle.backends.table import detect_backend
+from kettle.common.extras import install_command
 from kettle.compiler.builder import Built
 from kettle.compiler.errors import BuildLimitError, CompileError
 from kettle.compiler.request import BuildRequest
-from kettle.judge.context import Context
+from kettle.judge.context import JobContext
 from kettle.judge.failure import JobFailed
 from kettle.judge.workers.blame import blame_solution, describe_limit
 from kettle.judge.workers.handle import Fault, WorkerHandle
-from kettle.judge.workers.jit_cache import JitCache
-from kettle.judge.workers.side import Side
+from kettle.judge.workers.side import JitCache, Side
+from kettle.problems.source import clean_solution
+from kettle.records.device import Machine
+from kettle.records.job import Job
 from kettle.records.job_record import Build
 from kettle.wire import protocol
 
 _PATHS_BY_COST = ("none", "cached", "fast", "stock")
+T = TypeVar("T")
 
 
 class Solution(Side):
-    def __init__(self, context: Context, source: str, worker: WorkerHandle | None = None) -> None:
+    def __init__(
+        self, context: JobContext, source: str, worker: WorkerHandle | None = None
+    ) -> None:
         super().__init__(context, worker)
         self._source = source
-        self.worker.service = self._serve
         self._jit_cache = JitCache(context, source)
         self._compiled_just_in_time = False
         self.build = Build()
@@ -37,7 +47,21 @@ class Solution(Side):
             default_tf32=classic,
         )
         self._jit_cache.restore(self)
-        self.ask(request, protocol.Done, "at import", loading=True)
+        self.ask(request, protocol.Done, "at import")
+
+    def load_while(self, prepare_reference: Callable[[], T]) -> T:
+        """Import and build while the reference gets ready, whose faults come first."""
+        self._context.notes.progress("Loading the solution")
+        with ThreadPoolExecutor(1) as pool:
+            loading = pool.submit(self.load)
+            try:
+                with self._context.workers.using_device():
+                    prepared = prepare_reference()
+            except BaseException:
+                self._context.workers.abandon()
+                raise
+            loading.result()  # bounded by the limits on building and running
+        return prepared
 
     def save_jit_builds(self) -> None:
         if self._compiled_just_in_time:
@@ -57,39 +81,32 @@ class Solution(Side):
         match request:
             case protocol.BuildWanted():
                 self._build(request.request)
-            case protocol.RoomWanted():  # outputs that do not fit are not the reference's
-                self.worker.answer(protocol.Proceed())
+                return True
             case protocol.JitStarted():
                 self._end_jit()  # a failed one, which autotuners skip, reports no end
                 self._compiled_just_in_time = True
-                self._context.progress("Compiling a kernel")
+                self._context.notes.progress("Compiling a kernel")
                 self._jit_started = time.monotonic(), self.worker.seconds_left
                 self.worker.seconds_left = self._build_seconds_left()
-                self._off_device.enter_context(self._context.leaving_device())
-                self.worker.answer(protocol.Proceed())
             case protocol.JitFinished():
                 self._end_jit()
-                self._off_device.close()
-                self.worker.answer(protocol.Proceed())
-            case _:
-                return False
-        return True
+        return super()._serve(request)
 
     def _build(self, request: BuildRequest) -> None:
         context = self._context
-        if (request.cuda_sources or request.with_cuda) and not context.on_gpu:
+        if (request.cuda_sources or request.with_cuda) and not context.workers.on_gpu:
             message = (
                 "This solution is CUDA, and it is being graded on the CPU. It needs an NVIDIA GPU "
                 "and a CUDA build of torch; C++ and Triton solutions can be graded here."
             )
             raise JobFailed("harness_error", "no_gpu", message)
-        with context.leaving_device():
+        with context.workers.leaving_device():
             start = time.monotonic()
             try:
-                built = context.builder.build(
+                built = context.host.builder.build(
                     request,
                     self._build_seconds_left(),
-                    context.progress,
+                    context.notes.progress,
                     stock=context.settings.stock_build,
                 )
             except CompileError as error:
@@ -134,3 +151,31 @@ class Solution(Side):
         if limit == "time":
             return JobFailed("timeout", "build_time_limit", message)
         return JobFailed("compile_error", f"{limit}_limit", message)
+
+
+class Admitted(NamedTuple):
+    source: str  # as it will run
+    backend: str | None
+    interpreter: str | None  # the language whose interpreter runs it here, so that it is not timed
+
+
+def admit(job: Job, machine: Machine) -> Admitted:
+    """Refuse what cannot run here."""
+    settings, missing = job.settings, machine.sandbox_missing
+    if missing and settings.require_sandbox:
+        message = f"This host lacks {', '.join(missing)}, and a whole sandbox is required."
+        raise JobFailed("harness_error", "sandbox_incomplete", message)
+    size, limit = len(job.solution.encode()), settings.limits.source_bytes
+    if size > limit:
+        message = f"The solution has {size:,} bytes; the limit is {limit:,} (source_bytes)."
+        raise JobFailed("compile_error", "source_limit", message)
+    source = clean_solution(job.solution)
+    backend = detect_backend(source)
+    if backend is None:
+        return Admitted(source, None, None)
+    if backend.jit and importlib.util.find_spec(backend.jit.package) is None:
+        command = install_command(backend.jit.package)
+        message = f"This solution needs {backend.language}, which is not installed: {command}"
+        raise JobFailed("harness_error", backend.missing_reason, message)
+    interpreted = backend.is_interpreted(machine.device.kind)
+    return Admitted(source, backend.name, backend.language if interpreted else None)

@@ -1,0 +1,1 @@
+"""The `disassembly` task. The `disassembler` reads `listings` into `machine_code`."""

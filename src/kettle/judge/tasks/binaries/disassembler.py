@@ -9,9 +9,8 @@ from kettle.common.cache import NotAFileError, copy_out
 from kettle.compiler.diagnostics.explain import without_paths
 from kettle.compiler.steps import to_file
 from kettle.judge.tasks.binaries import listings
-from kettle.judge.tasks.binaries.machine_code import MachineCode
-from kettle.judge.tasks.binaries.solution_lines import SolutionLines
-from kettle.judge.tasks.nvidia_tools import Program, Unavailable, read_left_file, require_program
+from kettle.judge.tasks.binaries.machine_code import MachineCode, SolutionLines
+from kettle.judge.tasks.nvidia_tools import NvidiaTool, Unavailable, read_left_file, require_program
 from kettle.records.analysis import Launch
 from kettle.sandbox.command import Command, Runner
 
@@ -100,7 +99,7 @@ class Disassembler:
             raise Unavailable(f"{binary.name} is not a plain file") from error
         return folder
 
-    def _output_of(self, name: Program, options: list[str], folder: Path) -> str:
+    def _output_of(self, name: NvidiaTool, options: list[str], folder: Path) -> str:
         program = require_program(name)
         argv = to_file([str(program), *options], f"{_OUTPUT} 2>&1")
         done = self._run(Command(argv, folder, self._deadline - time.monotonic(), [program]))

@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from kettle.judge.context import Context
-from kettle.judge.failure import JobFailed
-from kettle.judge.tasks.binaries.kernels import code_of, require_gpu
+from kettle.judge.context import JobContext
 from kettle.judge.tasks.binaries.machine_code import MachineCode
-from kettle.judge.tasks.nvidia_tools import Unavailable
-from kettle.judge.tasks.subject import Subject
+from kettle.judge.tasks.specimen import Specimen
 from kettle.records.analysis import Disassembly
 from kettle.records.job import Inspection
 from kettle.wire.protocol import Work
@@ -15,21 +12,14 @@ from kettle.wire.protocol import Work
 _MOST_KERNELS = 8
 
 
-def disassemble(context: Context) -> Disassembly:
-    gpu = require_gpu(context, "disassembler")
-    subject, wanted = Subject(context), context.job.inspection
-    try:
-        with subject.opened():
-            own = [work for work in subject.watched_call().work if work.own and work.shape]
-            named = [work for work in own if wanted.kernel in work.name][:_MOST_KERNELS]
-            context.progress("Disassembling")
-            with context.leaving_device():
-                found = describe_code(own, code_of(context, subject, gpu, named), wanted)
-    except JobFailed as failed:
-        found = Disassembly(failure=failed.failure)
-    except Unavailable as error:
-        found = Disassembly(failure=error.failure)
-    return found.model_copy(update={"build": subject.build})
+def disassemble(context: JobContext, specimen: Specimen) -> Disassembly:
+    gpu, wanted = specimen.require_gpu("disassembler"), context.job.inspection
+    with specimen.opened():
+        own = [work for work in specimen.watched_call().work if work.own and work.shape]
+        named = [work for work in own if wanted.kernel in work.name][:_MOST_KERNELS]
+        context.notes.progress("Disassembling")
+        with context.workers.leaving_device():
+            return describe_code(own, specimen.code_of(gpu, named), wanted)
 
 
 def describe_code(

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-Place = tuple[str, int]  # a file's name, and a line in it
+SourcePlace = tuple[str, int]  # a file's name, and a line in it
 
 _SECTION = re.compile(r"\s*\.section\s+\.text\.([^\s,]+),")
 _SASS_PLACE = re.compile(r'\s*//## File "([^"]*)", line (\d{1,9})\b')
@@ -18,7 +18,7 @@ _LONGEST_LINE = 20_000
 @dataclass(frozen=True)
 class Instruction:
     text: str
-    places: tuple[Place, ...]  # where it was written, and then each call that inlined it
+    places: tuple[SourcePlace, ...]  # where it was written, and then each call that inlined it
     labels: tuple[str, ...] = ()
     offset: int = 0
 
@@ -40,8 +40,8 @@ def parse_sass(text: str) -> dict[str, list[Instruction]]:
     """From `nvdisasm --print-code --print-line-info-inline`, by symbol."""
     functions: dict[str, list[Instruction]] = {}
     current: list[Instruction] = []
-    places: tuple[Place, ...] = ()
-    pending: list[Place] = []
+    places: tuple[SourcePlace, ...] = ()
+    pending: list[SourcePlace] = []
     labels: list[str] = []
     for line in _lines(text):
         if found := _SASS_INSTRUCTION.match(line):
@@ -80,7 +80,7 @@ def parse_ptx(text: str) -> dict[str, list[Instruction]]:
     files = {number: PurePosixPath(path).name for number, path in named}
     functions: dict[str, list[Instruction]] = {}
     current: list[Instruction] = []
-    places: tuple[Place, ...] = ()
+    places: tuple[SourcePlace, ...] = ()
     labels: list[str] = []
     for whole in _lines(text):
         line = whole.partition("//")[0].strip()

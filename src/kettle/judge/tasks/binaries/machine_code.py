@@ -1,12 +1,16 @@
 """One compiled kernel: what its instructions are, and the solution's line for each."""
 
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from kettle.judge.tasks.binaries.listings import Instruction, Place, Resources
+from kettle.compiler.diagnostics.source_lines import LineFinder
+from kettle.compiler.request import BuildRequest
+from kettle.compiler.sources import CUDA, stock_sources
+from kettle.judge.tasks.binaries.listings import Instruction, Resources, SourcePlace
 from kettle.records.analysis import Excerpt, KernelCode
 
 _EXCERPT_INSTRUCTIONS = 64
@@ -32,6 +36,9 @@ _KINDS = {
 }
 _KIND_PATTERNS = {kind: re.compile(pattern) for kind, pattern in _KINDS.items()}
 _WIDTHS = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
+_SOLUTION_FILE = "solution.py"  # as a worker names it
+_LONGEST_QUOTE = 90
+_SEARCH_BUDGET_S = 5  # a file of very many equal lines makes the search quadratic
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class MachineCode:
     resources: Resources
     sass: Sequence[Instruction]
     ptx: Sequence[Instruction]
-    find_line: Callable[[Iterable[Place]], int | None]
+    find_line: Callable[[Iterable[SourcePlace]], int | None]
 
     def has_length(self, instructions: int) -> bool:
         """With or without the padding at its end: a branch to itself, and then NOPs."""
@@ -122,3 +129,32 @@ def _main_loop(code: Sequence[Instruction]) -> slice | None:
         if index - start > 3 and not (loops and loops[-1].start >= start):
             loops.append(slice(start, index + 1))
     return max(loops, key=lambda loop: loop.stop - loop.start, default=None)
+
+
+class SolutionLines:
+    """Finds the solution's line for a place in one extension's code or, without one, Triton's."""
+
+    def __init__(self, solution: str, extension: BuildRequest | None = None) -> None:
+        self._texts = re.split(r"\r\n?|\n", solution)
+        self._cuda = stock_sources(extension).get(CUDA, "") if extension else ""
+        self._finder = LineFinder(solution, self._cuda)
+        self._searched_s = 0.0
+
+    def mentions(self, name: str) -> bool:
+        return re.search(rf"\b{re.escape(name)}\b", self._cuda) is not None
+
+    def find(self, places: Iterable[SourcePlace]) -> int | None:
+        """The first of the places that the solution's author wrote."""
+        for file, line in places:
+            if file == _SOLUTION_FILE and 1 <= line <= len(self._texts):
+                return line
+            if file == CUDA and self._searched_s < _SEARCH_BUDGET_S:
+                start = time.thread_time()
+                found = self._finder.find(line)
+                self._searched_s += time.thread_time() - start
+                if found:
+                    return found
+        return None
+
+    def quote(self, line: int) -> str:
+        return " ".join("".join(self._texts[line - 1 : line]).split())[:_LONGEST_QUOTE]

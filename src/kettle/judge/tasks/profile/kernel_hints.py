@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kettle.records.analysis import Bound, Counters, Excess, Hint, KernelTime
+from kettle.records.analysis import Bound, Counters, Excess, Hint, KernelTime, Launch, Occupancy
 from kettle.records.device import GpuSpecs
 
 _BUSY = 0.6  # of a unit's peak, from which that unit bounds the kernel
@@ -32,6 +32,8 @@ _ADVICE_FOR_PIPE = {
     "alu": "Cut index arithmetic: use 32-bit indices, and move divisions out of loops.",
     "issue": "Run fewer instructions: load 16 bytes at a time, and give each thread more outputs.",
 }
+_SCHEDULERS = 4  # each has its own quarter of the registers
+_REGISTER_UNIT = 256
 
 
 def bound_of(kernel: KernelTime, launch_floor_us: float | None) -> Bound | None:
@@ -191,3 +193,29 @@ def _waste(excess: Excess) -> float:
 
 def _at(line: int | None) -> str:
     return f", mostly at line {line}" if line else ""
+
+
+def occupancy_of(launch: Launch, gpu: GpuSpecs) -> Occupancy:
+    """How many of a multiprocessor's warps a launch can keep resident."""
+    warps = max(_units(launch.threads_per_block, gpu.warp_size), 1)
+    most_warps = gpu.max_threads_per_multiprocessor // gpu.warp_size
+    blocks = {"block size": most_warps // warps}
+    if gpu.max_blocks_per_multiprocessor:
+        blocks["blocks per SM"] = gpu.max_blocks_per_multiprocessor
+    if launch.registers:
+        per_warp = _units(launch.registers * gpu.warp_size, _REGISTER_UNIT) * _REGISTER_UNIT
+        per_scheduler = gpu.registers_per_multiprocessor // _SCHEDULERS // per_warp
+        blocks["registers"] = per_scheduler * _SCHEDULERS // warps
+    reserved = gpu.shared_bytes_per_multiprocessor - gpu.shared_bytes_per_block  # by the driver
+    if shared := launch.shared_bytes + reserved:
+        unit = 128 if reserved else 256
+        blocks["shared memory"] = gpu.shared_bytes_per_multiprocessor // (
+            _units(shared, unit) * unit
+        )
+    limit = min(blocks, key=blocks.__getitem__)
+    theoretical = blocks[limit] * warps / most_warps
+    return Occupancy(theoretical=theoretical, limited_by="nothing" if theoretical == 1 else limit)
+
+
+def _units(amount: int, unit: int) -> int:
+    return -(-amount // unit)

@@ -13,7 +13,7 @@ from kettle.judge.tasks.nvidia_tools import (
 )
 from kettle.judge.tasks.profile import counters
 from kettle.judge.tasks.profile.ncu_output import Reading, first_error, parse_readings
-from kettle.judge.tasks.subject import Probed
+from kettle.judge.tasks.specimen import Probed
 from kettle.records.device import Machine
 from kettle.sandbox.command import Wrapper
 from kettle.wire.protocol import Work

@@ -6,18 +6,16 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kettle.judge.context import Context
+from kettle.judge.context import JobContext
 from kettle.judge.failure import JobFailed
-from kettle.judge.tasks.binaries.kernels import capability_of, code_of, launch_of
-from kettle.judge.tasks.binaries.machine_code import MachineCode
-from kettle.judge.tasks.binaries.solution_lines import SolutionLines
+from kettle.judge.tasks.binaries.machine_code import MachineCode, SolutionLines
 from kettle.judge.tasks.nvidia_tools import Unavailable
 from kettle.judge.tasks.profile import counters, ncu
 from kettle.judge.tasks.profile.hints import hints_for
-from kettle.judge.tasks.profile.kernel_hints import bound_of
+from kettle.judge.tasks.profile.kernel_hints import bound_of, occupancy_of
 from kettle.judge.tasks.profile.ncu_output import Reading
-from kettle.judge.tasks.profile.occupancy import occupancy_of
-from kettle.judge.tasks.subject import Subject
+from kettle.judge.tasks.specimen import Specimen, launch_of
+from kettle.judge.timing.roofline import try_measuring_ceilings
 from kettle.judge.timing.statistics import median_interval
 from kettle.records.analysis import KernelTime, Profile
 from kettle.records.device import GpuSpecs
@@ -39,36 +37,34 @@ class _Details:
     counters_missing: str | None = None
 
 
-def profile(context: Context) -> Profile:
-    subject, of_reference = Subject(context), context.job.inspection.of_reference
-    try:
-        with subject.opened():
-            if "untimed_interpreter" in context.flags:
-                message = "Without a GPU, Triton runs in its interpreter, whose times mean nothing."
-                raise JobFailed("harness_error", "no_gpu", message)
-            return _profile(context, subject)
-    except JobFailed as failed:
-        return Profile(failure=failed.failure, build=subject.build, of_reference=of_reference)
+def profile(context: JobContext, specimen: Specimen) -> Profile:
+    try_measuring_ceilings(context.host, context.workers, context.notes)
+    with specimen.opened():
+        if language := specimen.interpreter:
+            message = (
+                f"Without a GPU, {language} runs in its interpreter, whose times mean nothing."
+            )
+            raise JobFailed("harness_error", "no_gpu", message)
+        return _profile(context, specimen)
 
 
-def _profile(context: Context, subject: Subject) -> Profile:
-    floor = subject.floor()
-    context.progress("Profiling")
+def _profile(context: JobContext, specimen: Specimen) -> Profile:
+    floor = specimen.floor()
+    context.notes.progress("Profiling")
     start = time.monotonic()
-    watched = [subject.watched_call().work]
+    watched = [specimen.watched_call().work]
     affordable = int(_TIMING_BUDGET_S / (time.monotonic() - start))
-    watched += [subject.watched_call().work for _ in range(min(affordable, _WATCHED_CALLS - 1))]
-    method, timed = subject.timed_calls(min(max(affordable, _LEAST_CALLS), _MOST_CALLS))
+    watched += [specimen.watched_call().work for _ in range(min(affordable, _WATCHED_CALLS - 1))]
+    method, timed = specimen.timed_calls(min(max(affordable, _LEAST_CALLS), _MOST_CALLS))
     works = _typical_work(watched, timed)
 
-    gpu = context.machine.device.gpu
-    details = _collect(context, subject, gpu, works) if gpu else _Details()
-    kernels = [_kernel(work, gpu, details, subject.source or "") for work in works]
+    gpu = context.host.machine.device.gpu
+    details = _collect(context, specimen, gpu, works) if gpu else _Details()
+    kernels = [_kernel(work, gpu, details, specimen.source) for work in works]
     launch_floor_us = floor.ceilings.launch_floor_us if gpu and floor else None
     times_us = [measurement.time_us for measurement in timed]
     measured = Profile(
-        build=subject.build,
-        of_reference=subject.source is None,
+        of_reference=specimen.solution is None,
         method=method,
         time_us=statistics.median(times_us),
         time_ci_us=median_interval(times_us),
@@ -99,7 +95,7 @@ def _typical_work(watched: Sequence[Sequence[Work]], timed: Sequence[Measurement
     return sorted(works, key=lambda work: -work.time_us)
 
 
-def _collect(context: Context, subject: Subject, gpu: GpuSpecs, works: list[Work]) -> _Details:
+def _collect(context: JobContext, specimen: Specimen, gpu: GpuSpecs, works: list[Work]) -> _Details:
     details, worker = _Details(), None
     try:
         if context.settings.world_size > 1:
@@ -108,20 +104,19 @@ def _collect(context: Context, subject: Subject, gpu: GpuSpecs, works: list[Work
             )
         if not (counted := ncu.worth_counting(works)):
             raise Unavailable("CUPTI saw no kernel in the call")
-        worker = context.wrapped_worker(
-            ncu.wrapper_for(counted, context.machine, capability_of(gpu))
-        )
+        wrapper = ncu.wrapper_for(counted, context.host.machine, gpu.capability)
+        worker = context.workers.take(wrapper=wrapper)
     except Unavailable as error:
         details.counters_missing = str(error)
     # That worker imports torch meanwhile. Without the code, a profile lacks only source lines.
-    with context.leaving_device(), contextlib.suppress(Unavailable):
+    with context.workers.leaving_device(), contextlib.suppress(Unavailable):
         own = [work for work in works if work.own][:_MOST_DISASSEMBLED]
-        details.code = code_of(context, subject, gpu, own) if own else {}
+        details.code = specimen.code_of(gpu, own) if own else {}
     if worker:
-        context.progress("Reading hardware counters")
+        context.notes.progress("Reading hardware counters")
         worker.seconds_left = min(worker.seconds_left, _NCU_BUDGET_S)
         try:
-            details.readings = ncu.readings_of(subject.probe(worker))
+            details.readings = ncu.readings_of(specimen.probe(worker))
         except Unavailable as error:
             details.counters_missing = str(error)
     return details
@@ -137,7 +132,7 @@ def _kernel(work: Work, gpu: GpuSpecs | None, details: _Details, source: str) ->
     if reading and gpu:
         lines = code.lines_by_offset() if code else {}
         quote = SolutionLines(source).quote
-        counted = counters.read_counters(reading, capability_of(gpu), lines, quote)
+        counted = counters.read_counters(reading, gpu.capability, lines, quote)
     return KernelTime(
         name=work.name,
         own=work.own,

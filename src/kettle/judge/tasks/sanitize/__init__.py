@@ -1,0 +1,1 @@
+"""The `sanitizer` task, and the reader of compute-sanitizer's `output`."""

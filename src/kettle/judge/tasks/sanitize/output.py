@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from kettle.judge.tasks.binaries.listings import Place
+from kettle.judge.tasks.binaries.listings import SourcePlace
 
 _PREFIX = "========="
 _LONGEST_LINE = 4000
@@ -27,19 +27,19 @@ _TROUBLE = re.compile(r"(?:Internal Sanitizer Error|Error|Fatal): (?!Race|Potent
 class Report:
     message: str
     functions: tuple[str, ...]  # the innermost first
-    accesses: tuple[tuple[Place, ...], ...]  # each with its callers; a race has several
+    accesses: tuple[tuple[SourcePlace, ...], ...]  # each with its callers; a race has several
     detail: str
     count: int
 
 
 @dataclass(frozen=True)
-class Log:
+class SanitizerLog:
     reports: tuple[Report, ...]
     has_summary: bool
     trouble: str | None  # the tool's own first complaint
 
 
-def parse_log(text: str) -> Log:
+def parse_log(text: str) -> SanitizerLog:
     lines = [
         line.removeprefix(_PREFIX)[:_LONGEST_LINE].rstrip()
         for line in text.split("\n")
@@ -52,7 +52,7 @@ def parse_log(text: str) -> Log:
         else:
             blocks.append([line.strip()])
     troubles = [found[1] for block in blocks if (found := _TROUBLE.match(block[0]))]
-    return Log(
+    return SanitizerLog(
         reports=tuple(_report(block) for block in blocks if _is_report(block)),
         has_summary=any(_SUMMARY.match(block[0]) for block in blocks),
         trouble=troubles[0][:_LONGEST_TEXT] if troubles else None,

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from kettle.judge.context import Context
-from kettle.judge.failure import JobFailed
-from kettle.judge.tasks.binaries.kernels import require_gpu
-from kettle.judge.tasks.binaries.solution_lines import SolutionLines
+from kettle.judge.context import JobContext
+from kettle.judge.tasks.binaries.machine_code import SolutionLines
 from kettle.judge.tasks.nvidia_tools import (
     Unavailable,
     read_left_file,
@@ -14,7 +12,7 @@ from kettle.judge.tasks.nvidia_tools import (
 )
 from kettle.judge.tasks.profile.hints import short_name
 from kettle.judge.tasks.sanitize.output import Report, parse_log
-from kettle.judge.tasks.subject import Subject
+from kettle.judge.tasks.specimen import Specimen
 from kettle.records.analysis import Defect, Sanitization, SanitizerRun
 from kettle.records.job import SanitizerCheck
 from kettle.records.job_record import Failure
@@ -38,29 +36,26 @@ _OPTIONS: dict[SanitizerCheck, list[str]] = {
 }
 
 
-def sanitize(context: Context) -> Sanitization:
-    require_gpu(context, "sanitizer")
-    subject, checks = Subject(context), dict.fromkeys(context.job.inspection.checks)
-    try:
-        if reason := why_a_tool_cannot_attach(context.machine.sandbox):
-            raise Unavailable(reason)
-        if context.settings.world_size > 1:
-            raise Unavailable("the sanitizer follows one rank only")
-        workers = {check: context.wrapped_worker(wrapper_for(check)) for check in checks}
-        # No call is made first: the one that is to be checked may well fault.
-        with subject.opened(call=False):
-            runs: list[SanitizerRun] = []
-            for check, worker in workers.items():
-                context.progress(f"Running {check}")
-                worker.seconds_left = min(worker.seconds_left, _CHECK_BUDGET_S)
-                probed = subject.probe(worker, warm=False)
-                log, failure = read_left_file(probed.scratch / _LOG), probed.failure
-                runs.append(read_run(check, log, failure, _sources(subject)))
-                if failure and failure.verdict != "timeout" and not any(r.defects for r in runs):
-                    return Sanitization(failure=failure, build=subject.build)
-    except (JobFailed, Unavailable) as error:
-        return Sanitization(failure=error.failure, build=subject.build)
-    return Sanitization(runs=tuple(runs), build=subject.build)
+def sanitize(context: JobContext, specimen: Specimen) -> Sanitization:
+    specimen.require_gpu("sanitizer")
+    if reason := why_a_tool_cannot_attach(context.host.machine.sandbox):
+        raise Unavailable(reason)
+    if context.settings.world_size > 1:
+        raise Unavailable("the sanitizer follows one rank only")
+    checks = dict.fromkeys(context.job.inspection.checks)
+    workers = {check: context.workers.take(wrapper=wrapper_for(check)) for check in checks}
+    # No call is made first: the one that is to be checked may well fault.
+    with specimen.opened(call=False):
+        runs: list[SanitizerRun] = []
+        for check, worker in workers.items():
+            context.notes.progress(f"Running {check}")
+            worker.seconds_left = min(worker.seconds_left, _CHECK_BUDGET_S)
+            probed = specimen.probe(worker, warm=False)
+            log, failure = read_left_file(probed.scratch / _LOG), probed.failure
+            runs.append(read_run(check, log, failure, _sources(specimen)))
+            if failure and failure.verdict != "timeout" and not any(r.defects for r in runs):
+                return Sanitization(failure=failure)
+    return Sanitization(runs=tuple(runs))
 
 
 def wrapper_for(check: SanitizerCheck) -> Wrapper:
@@ -96,9 +91,9 @@ def read_run(
     )
 
 
-def _sources(subject: Subject) -> list[SolutionLines]:
-    requests = [request for request, _ in subject.extensions]
-    return [SolutionLines(subject.source or "", request) for request in (*requests, None)]
+def _sources(specimen: Specimen) -> list[SolutionLines]:
+    requests = [request for request, _ in specimen.extensions]
+    return [SolutionLines(specimen.source, request) for request in (*requests, None)]
 
 
 def _defect(report: Report, sources: Sequence[SolutionLines]) -> Defect:
