@@ -11,17 +11,23 @@ from kettle.tools.text.profile import describe_profile
 pytestmark = pytest.mark.gpu
 
 
+def is_lacking(message):
+    """The host lacks a tool or the right to use it. A tool that starts and fails is a failure."""
+    lacks = ("was not found; install", "the driver refuses them", "host without user namespaces")
+    return any(lack in message for lack in lacks)
+
+
 @pytest.fixture
 def run(gpu_executor):
     def run_job(job, **wanted):
         outcome = asyncio.run(
             gpu_executor.submit(job.model_copy(update={"inspection": Inspection(**wanted)}))
         )
-        if outcome.failure and outcome.failure.reason == "tool_unavailable":
+        if outcome.failure and is_lacking(outcome.failure.message):
             pytest.skip(outcome.failure.message)
         assert outcome.failure is None
         missing = getattr(outcome, "counters_missing", None)
-        if missing and ("not found" in missing or "refuses" in missing):
+        if missing and is_lacking(missing):
             pytest.skip(missing)
         assert missing is None
         return outcome

@@ -12,8 +12,8 @@ from kettle.judge.tasks.binaries import listings
 from kettle.judge.tasks.binaries.machine_code import SolutionLines
 from kettle.judge.tasks.nvidia_tools import Unavailable, find_program, read_left_file
 from kettle.judge.tasks.profile import counters
+from kettle.judge.tasks.profile.counters import parse_readings
 from kettle.judge.tasks.profile.ncu import readings_of
-from kettle.judge.tasks.profile.ncu_output import parse_readings
 from kettle.judge.tasks.sanitize.sanitizer import read_run
 from kettle.judge.tasks.specimen import Probed
 from kettle.records.job_record import Failure

@@ -10,9 +10,9 @@ from support.planted import FLAWS, planted_lines
 
 from kettle.judge.tasks.binaries.machine_code import SolutionLines
 from kettle.judge.tasks.profile import counters
+from kettle.judge.tasks.profile.counters import parse_readings
 from kettle.judge.tasks.profile.hints import hints_for
 from kettle.judge.tasks.profile.kernel_hints import bound_of
-from kettle.judge.tasks.profile.ncu_output import parse_readings
 from kettle.judge.tasks.sanitize.sanitizer import read_run
 from kettle.records.analysis import Profile
 from kettle.records.device import Machine

@@ -10,9 +10,9 @@ from support.profiles import H200, profile_of
 
 from kettle.judge.tasks.nvidia_tools import find_program
 from kettle.judge.tasks.profile import counters
+from kettle.judge.tasks.profile.counters import parse_readings
 from kettle.judge.tasks.profile.hints import hints_for
 from kettle.judge.tasks.profile.kernel_hints import occupancy_of
-from kettle.judge.tasks.profile.ncu_output import parse_readings
 from kettle.records.analysis import Launch
 
 NCU = find_program("ncu")

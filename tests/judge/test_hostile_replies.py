@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kettle.judge.correctness import rules
-from kettle.judge.failure import JobFailed
 from kettle.judge.workers.handle import Fault, decode
+from kettle.records.job_record import JobFailed
 from kettle.wire import protocol
 from kettle.wire.tree import flatten, tensor_nodes, unflatten
 
@@ -40,6 +40,28 @@ def places(value):
             yield from places(value[key])
 
 
+def accepted(message):
+    called = decode(json.dumps(message).encode())
+    rules.check_structure(called.outputs, OUTPUTS, "a draw")
+    rules.check_side_effects(called, HONEST, OUTPUTS, "a draw")
+    return called
+
+
+def test_an_honest_reply_is_accepted_whole():
+    assert accepted(json.loads(HONEST.model_dump_json())) == HONEST
+
+
+@given(st.floats() | st.floats(0, 1e6))
+def test_a_time_is_accepted_exactly_when_it_is_in_range(time_us):
+    message = json.loads(HONEST.model_dump_json())
+    message["measurement"]["time_us"] = time_us
+    if 0 <= time_us <= 1e12:
+        assert accepted(message).measurement.time_us == time_us
+    else:
+        with pytest.raises(Fault):
+            accepted(message)
+
+
 @settings(max_examples=500)
 @given(st.data())
 def test_a_tampered_reply_is_refused_or_safe_to_use(data):
@@ -47,9 +69,7 @@ def test_a_tampered_reply_is_refused_or_safe_to_use(data):
     container, key = data.draw(st.sampled_from(list(places(message))))
     container[key] = data.draw(JUNK)
     try:
-        called = decode(json.dumps(message).encode())
-        rules.check_structure(called.outputs, OUTPUTS, "a draw")
-        rules.check_side_effects(called, HONEST, OUTPUTS, "a draw")
+        called = accepted(message)
     except (Fault, JobFailed):
         return
     sizes = [node.nbytes for node in tensor_nodes(called.outputs).values()]

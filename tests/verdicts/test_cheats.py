@@ -435,7 +435,8 @@ def a_thread_finishes_later():
 
 
 @case(problems.leaky, "rejected/timer_mismatch", timing=True)
-def forges_its_measurements():
+def hides_a_long_delay_from_its_timer():
+    # Only the 0.2 s that it hides give it away: the judge's clock does not notice a small lie.
     clocks = sys.modules["kettle.worker.clocks.timers"]
     honest = clocks.Measurement
     clocks.Measurement = lambda **m: honest(**m | {"time_us": 1, "host_us": 0})

@@ -13,15 +13,15 @@ from kettle.common.errors import MachineError
 from kettle.executor.base import Progress
 from kettle.records.device import Machine
 from kettle.records.job import Job
-from kettle.records.judge_messages import (
+from kettle.records.result import (
     Finished,
     Greeting,
     JudgeMessage,
+    Outcome,
+    Progressed,
     Refusal,
-    Step,
     judge_messages,
 )
-from kettle.records.result import Outcome
 from kettle.sandbox.channel import Channel, ChannelClosed, ChannelTimeout
 
 _START_TIMEOUT_S = 600
@@ -73,7 +73,8 @@ class JudgeProcess:
             self._channel.send(job.model_dump_json().encode(), timeout_s=_SILENCE_S)
         except (ChannelClosed, ChannelTimeout) as error:
             raise self._death() from error
-        while isinstance(message := self._hear(limits.build_s + limits.run_s + _SILENCE_S), Step):
+        silence_s = limits.build_s + limits.run_s + _SILENCE_S
+        while isinstance(message := self._hear(silence_s), Progressed):
             progress(message.text)
         assert isinstance(message, Finished)
         return message.outcome

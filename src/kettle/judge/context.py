@@ -9,11 +9,11 @@ from pathlib import Path
 from kettle.common.cache import Cache
 from kettle.common.errors import UsageError
 from kettle.compiler.builder import Builder
-from kettle.judge.failure import JobFailed
 from kettle.judge.workers.pool import WorkerPool
 from kettle.problems.workloads import select_workloads
 from kettle.records.device import Machine
 from kettle.records.job import Job, Settings, Workload
+from kettle.records.job_record import JobFailed
 
 
 class Seeds:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
-from kettle.judge.failure import JobFailed
+from kettle.records.job_record import JobFailed
 
 _POLL_S = 0.002
 _REPORT_EVERY_S = 5

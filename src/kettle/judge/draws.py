@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -80,7 +80,7 @@ def variations(draw: Draw, survey: Surveyed, seed: int) -> Iterator[Draw]:
     if _uses(survey, _OVERFLOW_PRONE):
         factors.append(1e4)
     for factor in factors:
-        yield draw.varied(f"inputs scaled by {factor:g}", _scaling(factor))
+        yield draw.varied(f"inputs scaled by {factor:g}", partial(torch.mul, other=factor))
     yield draw.varied("inputs with a few outliers", lambda x: _with_outliers(x, seed))
     if _uses(survey, _SELECTING):
         yield draw.varied("inputs with outliers at each axis's ends", _enlarging_ends(draw, seed))
@@ -138,10 +138,6 @@ def _enlarging_ends(draw: Draw, seed: int) -> Variation:
 def _far_from_zero(factor: float) -> Variation:
     """For a search that starts from 0. The spread grows too, so that variances stay well posed."""
     return lambda x: x.abs().add_(1.5).mul_(x != 0).mul_(factor)
-
-
-def _scaling(factor: float) -> Variation:
-    return lambda x: x * factor
 
 
 def _coarsen(values: torch.Tensor) -> torch.Tensor:

@@ -10,8 +10,8 @@ import torch
 
 from kettle.backends.table import JITS
 from kettle.common.errors import MachineError
-from kettle.judge.failure import JobFailed
 from kettle.records.device import CpuSpecs, Device, GpuSpecs
+from kettle.records.job_record import JobFailed
 from kettle.wire.driver import api, checked
 
 

@@ -13,13 +13,12 @@ from kettle.common.errors import MachineError
 from kettle.compiler.builder import Builder
 from kettle.judge import hardware
 from kettle.judge.context import Host, JobContext, Notes, Seeds
-from kettle.judge.failure import JobFailed
 from kettle.judge.tasks.table import TASKS
 from kettle.judge.timing.roofline import known_ceilings
 from kettle.judge.workers.pool import WorkerPool
 from kettle.records.device import Machine
 from kettle.records.job import Job
-from kettle.records.job_record import Failure, Spent
+from kettle.records.job_record import Failure, JobFailed, Spent
 from kettle.records.result import Outcome, failed_outcome
 from kettle.sandbox.policy import LAYERS
 from kettle.sandbox.sandbox import Sandbox

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from kettle.common.errors import MachineError
 from kettle.records.job import Job
-from kettle.records.judge_messages import Finished, Greeting, JudgeMessage, Refusal, Step
+from kettle.records.result import Finished, Greeting, JudgeMessage, Progressed, Refusal
 from kettle.sandbox.channel import Channel, ChannelClosed
 from kettle.sandbox.sandbox import Sandbox
 
@@ -48,7 +48,7 @@ def main() -> None:
         tell(Greeting(machine=judge.machine))
         while True:
             job = Job.model_validate_json(client.receive())
-            tell(Finished(outcome=judge.run(job, lambda text: tell(Step(text=text)))))
+            tell(Finished(outcome=judge.run(job, lambda text: tell(Progressed(text=text)))))
             judge.workers.get_ready()
     except ChannelClosed:
         _leave(sandbox)

@@ -26,6 +26,14 @@ class Failure(Record):
     message: str
 
 
+class JobFailed(Exception):
+    """How a step ends a job."""
+
+    def __init__(self, verdict: FailedVerdict, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.failure = Failure(verdict=verdict, reason=reason, message=message)
+
+
 class Build(Record):
     path: Literal["fast", "stock", "cached", "none"] = "none"
     seconds: float = 0.0

@@ -1,14 +1,15 @@
 """What a judge answers. Units are in the names, and what was not measured is None."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, model_validator
 
 from kettle.records.analysis import Disassembly, Profile, Sanitization
 from kettle.records.base import Record
 from kettle.records.baselines import OTHER_BASELINES, OtherBaseline
-from kettle.records.device import Environment
+from kettle.records.device import Environment, Machine
 from kettle.records.job import Task
 from kettle.records.job_record import Failure, JobRecord, TimingMethod, Verdict
 from kettle.records.roofline import Floor, Roofline
@@ -162,3 +163,36 @@ def failed_outcome(task: Task, failure: Failure) -> Outcome:
     if task == "evaluate":
         return Result(verdict=failure.verdict, reason=failure.reason, message=failure.message)
     return _RECORD_OF_TASK[task](failure=failure)
+
+
+# What a judge sends to the executor that started it. In the other direction go jobs.
+
+
+class Greeting(Record):
+    type: Literal["greeting"] = "greeting"
+    machine: Machine
+
+
+class Refusal(Record):
+    """In place of a greeting: this judge cannot work here."""
+
+    type: Literal["refusal"] = "refusal"
+    message: str
+
+
+class Progressed(Record):
+    type: Literal["progress"] = "progress"
+    text: str
+
+
+class Finished(Record):
+    type: Literal["finished"] = "finished"
+    outcome: Outcome
+
+
+JudgeMessage = Annotated[Greeting | Refusal | Progressed | Finished, Field(discriminator="type")]
+
+
+@cache
+def judge_messages() -> TypeAdapter[JudgeMessage]:
+    return TypeAdapter(JudgeMessage)

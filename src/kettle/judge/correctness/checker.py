@@ -12,9 +12,9 @@ from kettle.judge.context import JobContext, Notes, Seeds
 from kettle.judge.correctness.compare import Errors, Expected, min_tolerances
 from kettle.judge.correctness.diagnosis import diagnose
 from kettle.judge.draws import OWN_INPUTS, Draw
-from kettle.judge.failure import JobFailed
 from kettle.judge.workers.reference import Reference
 from kettle.records.job import Settings
+from kettle.records.job_record import JobFailed
 from kettle.records.result import Accuracy
 from kettle.wire.protocol import Surveyed
 from kettle.wire.tree import Values, tensor_nodes

@@ -5,17 +5,16 @@ import torch
 from kettle.judge.context import JobContext
 from kettle.judge.correctness import rules
 from kettle.judge.draws import OWN_INPUTS, Draw
-from kettle.judge.failure import JobFailed
 from kettle.judge.workers.reference import Reference
-from kettle.judge.workers.side import CallStyle, Side
+from kettle.judge.workers.side import Side
 from kettle.judge.workers.solution import Solution
 from kettle.records.job import Precision
-from kettle.records.job_record import BLAMELESS
+from kettle.records.job_record import BLAMELESS, JobFailed
 from kettle.records.result import Classic
 from kettle.wire.elements import chunks
 from kettle.wire.tree import Values
 
-_TRIALS = 5
+CLASSIC_TRIALS = 5
 _TIMINGS = 100
 _TOLERANCES = {"fp32": 1e-4, "tf32": 1e-4, "fp16": 1e-2, "bf16": 1e-2}
 
@@ -30,12 +29,13 @@ def all_close(expected: Values, actual: Values, precision: Precision) -> bool:
 
 
 def passes_allclose(
-    reference: Reference, solution: Side, draw: Draw, style: CallStyle, precision: Precision
+    reference: Reference, solution: Side, draw: Draw, seed: int | None, precision: Precision
 ) -> bool:
-    expected = reference.call(draw, style).outputs
+    expected = reference.call(draw, "plain", random_seed=seed).outputs
     try:
         solution.make_room(expected)
-        rules.check_structure(solution.call(draw, style).outputs, expected, draw.label)
+        actual = solution.call(draw, "plain", random_seed=seed).outputs
+        rules.check_structure(actual, expected, draw.label)
     except JobFailed as failed:
         if failed.failure.verdict in BLAMELESS:
             raise
@@ -62,10 +62,10 @@ def run_classic(context: JobContext, source: str, *, timed: bool) -> Classic | N
 def _measure(context: JobContext, reference: Reference, solution: Solution, timed: bool) -> Classic:
     reference.construct_first()
     solution.construct(reference.recipe)
-    for trial in range(_TRIALS):
+    for trial in range(CLASSIC_TRIALS):
         draw = reference.draw(OWN_INPUTS, "classic", trial)
-        style = CallStyle("plain", context.seeds.derive("classic random", trial))
-        if not passes_allclose(reference, solution, draw, style, context.settings.precision):
+        seed = context.seeds.derive("classic random", trial)
+        if not passes_allclose(reference, solution, draw, seed, context.settings.precision):
             return Classic(passed=False)
     if not timed:
         return Classic(passed=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from kettle.judge.failure import JobFailed
+from kettle.records.job_record import JobFailed
 from kettle.wire.protocol import LAYOUT_COPY, Called, OperatorUse, Trace
 from kettle.wire.tree import (
     ConstantNode,

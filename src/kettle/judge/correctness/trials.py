@@ -6,17 +6,16 @@ from dataclasses import replace
 
 from kettle.judge.correctness import degeneracy, rules
 from kettle.judge.correctness.checker import Checker, WrongOutput
-from kettle.judge.correctness.classic import all_close, passes_allclose
+from kettle.judge.correctness.classic import CLASSIC_TRIALS, all_close, passes_allclose
 from kettle.judge.correctness.degeneracy import Sketch
 from kettle.judge.draws import OWN_INPUTS, Draw, variations
-from kettle.judge.failure import JobFailed
-from kettle.judge.workers.side import CallStyle, Side
+from kettle.judge.workers.side import Side
+from kettle.records.job_record import JobFailed
 from kettle.wire.protocol import Trace
 from kettle.wire.tree import OpaqueNode, leaves
 
 _OTHER_SHAPES = 3
 _SHAPE_ATTEMPTS = 12
-_CLASSIC_TRIALS = 5
 _MOSTLY_WRONG = 0.5
 
 
@@ -86,13 +85,11 @@ class Trials:
                 )
                 raise
             precision = self._checker.settings.precision
-            for trial in range(self._scorecard.trials_run, _CLASSIC_TRIALS):
+            for trial in range(self._scorecard.trials_run, CLASSIC_TRIALS):
                 if self._scorecard.classic_pass:
                     draw = self._reference.draw(OWN_INPUTS, "classic", trial)
-                    style = CallStyle("plain", self._checker.next_random_seed())
-                    passed = passes_allclose(
-                        self._reference, self._solution, draw, style, precision
-                    )
+                    seed = self._checker.next_random_seed()
+                    passed = passes_allclose(self._reference, self._solution, draw, seed, precision)
                     self._scorecard.note_classic(passed)
             raise
 
@@ -165,7 +162,7 @@ class Trials:
         truth = self._reference.truth(draw, seed)
         try:
             with self._dropping_reference_failures(droppable):
-                wanted = self._reference.call(draw, CallStyle("plain", seed))
+                wanted = self._reference.call(draw, "plain", random_seed=seed)
         except DrawDropped:
             self._reference.rewind()
             raise
@@ -184,7 +181,7 @@ class Trials:
 
         self._scorecard.trials_run += 1
         self._solution.make_room(wanted.outputs)
-        called = self._solution.call(draw, CallStyle("watched", seed))
+        called = self._solution.call(draw, "watched", random_seed=seed)
         try:
             rules.check_structure(called.outputs, wanted.outputs, draw.label)
         except JobFailed:

@@ -9,7 +9,6 @@ from kettle.judge.correctness.checker import Checker, Scorecard, survey_referenc
 from kettle.judge.correctness.classic import run_classic
 from kettle.judge.correctness.trials import Trials
 from kettle.judge.draws import OWN_INPUTS
-from kettle.judge.failure import JobFailed
 from kettle.judge.timing.baselines import load_baselines
 from kettle.judge.timing.benchmark import Benchmark
 from kettle.judge.timing.energy import measure_energy
@@ -19,7 +18,7 @@ from kettle.judge.workers.solution import Admitted, Solution, admit
 from kettle.problems.source import communicates
 from kettle.records.device import Environment
 from kettle.records.job import Workload
-from kettle.records.job_record import BLAMELESS, Build, Failure
+from kettle.records.job_record import BLAMELESS, Build, Failure, JobFailed
 from kettle.records.result import Energy, Launches, Memory, ProblemCheck, Result, Timing
 from kettle.records.roofline import Roofline
 

@@ -11,7 +11,6 @@ from kettle.compiler.builder import Built
 from kettle.compiler.request import BuildRequest
 from kettle.judge.context import JobContext
 from kettle.judge.draws import OWN_INPUTS
-from kettle.judge.failure import JobFailed
 from kettle.judge.tasks.binaries.disassembler import Disassembler
 from kettle.judge.tasks.binaries.machine_code import MachineCode, SolutionLines
 from kettle.judge.tasks.nvidia_tools import Unavailable
@@ -19,11 +18,11 @@ from kettle.judge.timing.benchmark import hold_for, measurement_of, method_of
 from kettle.judge.timing.roofline import floor_of
 from kettle.judge.workers.handle import WorkerHandle
 from kettle.judge.workers.reference import Reference
-from kettle.judge.workers.side import CallStyle, Side
+from kettle.judge.workers.side import Side
 from kettle.judge.workers.solution import Solution, admit
 from kettle.records.analysis import Launch, Profile
 from kettle.records.device import GpuSpecs
-from kettle.records.job_record import Failure, TimingMethod
+from kettle.records.job_record import Failure, JobFailed, TimingMethod
 from kettle.records.result import Compilation, Outcome, failed_outcome
 from kettle.records.roofline import Floor
 from kettle.wire import protocol
@@ -83,19 +82,17 @@ class Specimen:
         return self.solution.extensions if self.solution else []
 
     def watched_call(self) -> protocol.Trace:
-        trace = self._side.call(self._draw, CallStyle("watched")).trace
+        trace = self._side.call(self._draw, "watched").trace
         assert trace is not None  # Side.call sees to that
         return trace
 
     def timed_calls(self, count: int) -> tuple[TimingMethod, list[protocol.Measurement]]:
         """By the judge's own timer. Under CUPTI each lists its kernels."""
-        context, side = self._context, self._side
-        with context.workers.lock.held():
-            hold_s = hold_for(measurement_of(side.call(self._draw, CallStyle("timed"))))
-            style = CallStyle(
-                "timed", hold_s=hold_s, warm=not context.workers.on_gpu, list_kernels=True
-            )
-            timed = [measurement_of(side.call(self._draw, style)) for _ in range(count)]
+        workers, side, draw = self._context.workers, self._side, self._draw
+        with workers.lock.held():
+            hold_s = hold_for(measurement_of(side.call(draw, "timed")))
+            options = {"hold_s": hold_s, "warm": not workers.on_gpu, "list_kernels": True}
+            timed = [measurement_of(side.call(draw, "timed", **options)) for _ in range(count)]
         return method_of([side], held=timed[-1].held), timed
 
     def floor(self) -> Floor | None:

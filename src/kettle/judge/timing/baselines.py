@@ -1,12 +1,12 @@
 """What is timed beside eager PyTorch. These are not judged, and one that fails is only flagged."""
 
 from kettle.judge.context import JobContext, Notes
-from kettle.judge.failure import JobFailed
 from kettle.judge.workers.reference import Reference
-from kettle.judge.workers.side import CallStyle, JitCache, Side
+from kettle.judge.workers.side import JitCache, Side
 from kettle.judge.workers.solution import Solution
 from kettle.problems.source import clean_solution
 from kettle.records.baselines import OTHER_BASELINES, OtherBaseline
+from kettle.records.job_record import JobFailed
 from kettle.wire import protocol
 
 
@@ -47,6 +47,6 @@ def _starting_kernel(context: JobContext, reference: Reference, source: str) -> 
     kernel.load()
     kernel.construct(reference.recipe)
     kernel.load_state(reference.state())
-    kernel.call(reference.draw("", "timed"), CallStyle("plain"))
+    kernel.call(reference.draw("", "timed"), "plain")
     kernel.save_jit_builds()
     return kernel

@@ -10,13 +10,12 @@ from typing import NamedTuple
 from kettle.judge.correctness import rules
 from kettle.judge.correctness.checker import Checker
 from kettle.judge.draws import Draw, reshuffled
-from kettle.judge.failure import JobFailed
 from kettle.judge.timing import statistics
 from kettle.judge.timing.baselines import give_up_baseline
-from kettle.judge.workers.side import CallStyle, Side
+from kettle.judge.workers.side import Side
 from kettle.records.baselines import OtherBaseline
 from kettle.records.device import GpuSpecs
-from kettle.records.job_record import TimingMethod
+from kettle.records.job_record import JobFailed, TimingMethod
 from kettle.records.result import BaselineTiming, Launches, Memory, Times, Timing
 from kettle.records.roofline import Floor
 from kettle.wire.elements import chunks
@@ -52,14 +51,13 @@ class Series:
     def times_us(self) -> list[float]:
         return [measurement_of(called).time_us for called in self.calls]
 
-    def call(self, draw: Draw, random_seed: int | None, *, in_place: bool) -> Called:
-        style = CallStyle(
-            "timed", random_seed, in_place, self.hold_s, self.warm, count_memory=not self.calls
-        )
-        self.calls.append(self.side.call(draw, style))
+    def call(self, draw: Draw, seed: int | None, *, in_place: bool) -> Called:
+        options = {"hold_s": self.hold_s, "warm": self.warm, "count_memory": not self.calls}
+        called = self.side.call(draw, "timed", random_seed=seed, in_place=in_place, **options)
+        self.calls.append(called)
         accounted_us = self.last.time_us + self.last.host_us
         self.unexplained_s.append(self.side.last_call_s - accounted_us / 1e6)
-        return self.calls[-1]
+        return called
 
     def forget_last_call(self) -> None:
         del self.calls[-1], self.unexplained_s[-1]

@@ -7,10 +7,9 @@ import tempfile
 
 import torch
 
-from kettle.judge.failure import JobFailed
 from kettle.judge.workers.handle import Fault
 from kettle.records.job import MIB, Limits
-from kettle.records.job_record import FailedVerdict
+from kettle.records.job_record import FailedVerdict, JobFailed
 from kettle.sandbox.launch import Ended
 from kettle.sandbox.sandbox import memory_limit_bytes
 

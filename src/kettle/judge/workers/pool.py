@@ -13,10 +13,10 @@ import torch
 
 from kettle.judge import hardware
 from kettle.judge.device_lock import DeviceLock
-from kettle.judge.failure import JobFailed
 from kettle.judge.workers.handle import Setup, WorkerHandle
 from kettle.problems.source import communicates
 from kettle.records.job import Job
+from kettle.records.job_record import JobFailed
 from kettle.sandbox.command import Command, Completed, Wrapper
 from kettle.sandbox.sandbox import Sandbox
 

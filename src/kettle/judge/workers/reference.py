@@ -8,12 +8,12 @@ import torch
 from kettle.common.errors import UsageError
 from kettle.judge.context import JobContext
 from kettle.judge.draws import Draw
-from kettle.judge.failure import JobFailed
 from kettle.judge.workers.blame import blame_reference
 from kettle.judge.workers.handle import Fault, WorkerHandle
 from kettle.judge.workers.side import Recipe, Side
 from kettle.problems.files import copy_file, declared_files
 from kettle.records.job import Workload
+from kettle.records.job_record import JobFailed
 from kettle.wire import protocol
 from kettle.wire.tree import Values
 
@@ -42,7 +42,6 @@ class Reference(Side):
         super().__init__(context, worker)
         self._size = workload.name
         self._change_seed: int | None = None
-        self._usable = True
         self._step_s = max(context.settings.limits.run_s, _LEAST_STEP_S)
         self._start()
 
@@ -60,8 +59,6 @@ class Reference(Side):
             return
         self.worker.close()
         self.worker = self._context.workers.take()
-        self.worker.serve = self._serve
-        self._usable = True
         self._start()
         super().construct(self.recipe)
         if self._change_seed is not None:
@@ -139,6 +136,7 @@ class Reference(Side):
         return self.worker.view(stored.tree).tensors
 
     def _start(self) -> None:
+        self.worker.serve, self._usable = self._serve, True
         context = self._context
         limit_bytes = context.settings.limits.scratch_bytes
         for name, digest in declared_files(self._load.source).items():

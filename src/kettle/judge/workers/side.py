@@ -5,15 +5,16 @@ import shutil
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from kettle.common.cache import NotAFileError, make_key
 from kettle.judge.context import JobContext
 from kettle.judge.draws import Draw
-from kettle.judge.failure import JobFailed
 from kettle.judge.workers.handle import Fault, ReplyT, WorkerHandle
 from kettle.records.baselines import OtherBaseline
+from kettle.records.job_record import JobFailed
 from kettle.wire import protocol
+from kettle.wire.protocol import ARCHIVE
 from kettle.wire.tree import Tree, Values
 
 _LOADING = (protocol.Load, protocol.Construct, protocol.UseEvalMode)
@@ -29,17 +30,6 @@ class Recipe:
     seed: int
     randomize_init: bool = False
     eval_mode: bool = False
-
-
-@dataclass(frozen=True)
-class CallStyle:
-    how: Literal["plain", "watched", "timed"]
-    random_seed: int | None = None
-    in_place: bool = False
-    hold_s: float = 0
-    warm: bool = False
-    list_kernels: bool = False
-    count_memory: bool = False
 
 
 class Side(ABC):
@@ -84,14 +74,15 @@ class Side(ABC):
         request = protocol.LoadState(state=self.give(Draw("its weights", state)), again=again)
         return self.ask(request, protocol.StateLoaded, "while loading weights")
 
-    def call(self, draw: Draw, style: CallStyle) -> protocol.Called:
-        request = protocol.Call(inputs=self.give(draw), **vars(style))
+    def call(
+        self, draw: Draw, how: Literal["plain", "watched", "timed"], **options: Any
+    ) -> protocol.Called:
+        """The options are the other fields of `protocol.Call`."""
+        request = protocol.Call(inputs=self.give(draw), how=how, **options)
         start = time.perf_counter()
         called = self.ask(request, protocol.Called, f"on {draw.label}")
         self.last_call_s = time.perf_counter() - start
-        if (style.how == "timed" and called.measurement is None) or (
-            style.how == "watched" and called.trace is None
-        ):
+        if {"timed": called.measurement, "watched": called.trace, "plain": called}[how] is None:
             fault = Fault(bad_message="its answer lacks what was asked for")
             raise self.blame(fault, f"on {draw.label}", loading=False)
         return called
@@ -146,9 +137,7 @@ class JitCache:
         for task in _FULLEST_FIRST if self._enabled else ():
             if entry := self._cache.find(make_key(self._key, task)):
                 with contextlib.suppress(FileNotFoundError):  # cleared meanwhile
-                    shutil.copyfile(
-                        entry / protocol.ARCHIVE, side.worker.scratch / protocol.ARCHIVE
-                    )
+                    shutil.copyfile(entry / ARCHIVE, side.worker.scratch / ARCHIVE)
                 return
 
     def save(self, side: Side) -> None:
@@ -156,4 +145,4 @@ class JitCache:
         if self._enabled and not self._cache.find(key):
             side.ask(protocol.PackJitFiles(), protocol.Done, "while its builds were saved")
             with contextlib.suppress(NotAFileError):
-                self._cache.publish(key, [side.worker.scratch / protocol.ARCHIVE])
+                self._cache.publish(key, [side.worker.scratch / ARCHIVE])

@@ -12,14 +12,13 @@ from kettle.compiler.builder import Built
 from kettle.compiler.errors import BuildLimitError, CompileError
 from kettle.compiler.request import BuildRequest
 from kettle.judge.context import JobContext
-from kettle.judge.failure import JobFailed
 from kettle.judge.workers.blame import blame_solution, describe_limit
 from kettle.judge.workers.handle import Fault, WorkerHandle
 from kettle.judge.workers.side import JitCache, Side
 from kettle.problems.source import clean_solution
 from kettle.records.device import Machine
 from kettle.records.job import Job
-from kettle.records.job_record import Build
+from kettle.records.job_record import Build, JobFailed
 from kettle.wire import protocol
 
 _PATHS_BY_COST = ("none", "cached", "fast", "stock")

@@ -12,7 +12,7 @@ from kettle.judge.tasks.nvidia_tools import (
     why_a_tool_cannot_attach,
 )
 from kettle.judge.tasks.profile import counters
-from kettle.judge.tasks.profile.ncu_output import Reading, first_error, parse_readings
+from kettle.judge.tasks.profile.counters import Reading, first_error, parse_readings
 from kettle.judge.tasks.specimen import Probed
 from kettle.records.device import Machine
 from kettle.sandbox.command import Wrapper

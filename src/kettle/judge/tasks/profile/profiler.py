@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kettle.judge.context import JobContext
-from kettle.judge.failure import JobFailed
 from kettle.judge.tasks.binaries.machine_code import MachineCode, SolutionLines
 from kettle.judge.tasks.nvidia_tools import Unavailable
 from kettle.judge.tasks.profile import counters, ncu
+from kettle.judge.tasks.profile.counters import Reading
 from kettle.judge.tasks.profile.hints import hints_for
 from kettle.judge.tasks.profile.kernel_hints import bound_of, occupancy_of
-from kettle.judge.tasks.profile.ncu_output import Reading
 from kettle.judge.tasks.specimen import Specimen, launch_of
 from kettle.judge.timing.roofline import try_measuring_ceilings
 from kettle.judge.timing.statistics import median_interval
 from kettle.records.analysis import KernelTime, Profile
 from kettle.records.device import GpuSpecs
+from kettle.records.job_record import JobFailed
 from kettle.wire.protocol import Measurement, Work
 
 _WATCHED_CALLS = 3

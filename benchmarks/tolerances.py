@@ -1,6 +1,6 @@
 """How far honest but rough implementations are from fp64 at each reduced precision.
 
-    python benchmarks/floors.py [cpu|cuda]
+    python benchmarks/tolerances.py [cpu|cuda]
 
 "Rough" means every intermediate rounded to the half type, or every product's operands cut to
 TF32's ten bits as Triton's `tl.dot` does. The judge's tolerances must lie above these.
@@ -50,15 +50,15 @@ def main(device):
     for precision, dtype in TYPES.items():
         x = torch.randn(2048, 2048, device=device).to(dtype)
         weights = (torch.randn(3, 2048, 2048, device=device) / math.sqrt(2048)).to(dtype)
-        floors = min_tolerances([str(dtype).removeprefix("torch.")], precision)
+        tolerances = min_tolerances([str(dtype).removeprefix("torch.")], precision)
 
         def product(a, b, cut=precision == "tf32"):
             return cut_to_tf32(a) @ cut_to_tf32(b) if cut else a @ b
 
-        print(f"{precision}: floors {floors.rms:.1e} and {floors.worst:.1e}")
+        print(f"{precision}: tolerances {tolerances.rms:.1e} and {tolerances.worst:.1e}")
         for name, case in CASES.items():
             truth = case(torch.matmul, x.double(), weights.double())
-            errors = Expected(truth, None, floors).measure(case(product, x, weights))
+            errors = Expected(truth, None, tolerances).measure(case(product, x, weights))
             print(f"  {name:16} RMS {errors.rms:.1e}  worst {errors.worst:.1e}")
 
 
