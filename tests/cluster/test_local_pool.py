@@ -10,8 +10,8 @@ from support import small_problems as problems
 from kettle.common.errors import MachineError, UsageError
 from kettle.executor import local_pool
 from kettle.executor.gpus import Gpu, visible_gpus
+from kettle.executor.host import host_limits, judges_for
 from kettle.executor.opening import open_executor
-from kettle.executor.sizing import host_limits, judges_for
 from kettle.records.device import Device, Machine
 from kettle.records.job import Job, Settings
 from kettle.records.result import ProblemCheck

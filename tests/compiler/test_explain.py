@@ -9,7 +9,7 @@ from kettle.compiler.diagnostics.hints import hint
 from kettle.compiler.diagnostics.parsing import Diagnostic, last_words, parse_diagnostics
 from kettle.compiler.diagnostics.source_lines import LineFinder
 from kettle.compiler.errors import CompileError
-from kettle.compiler.fast.error_triage import Context, certain_errors
+from kettle.compiler.fast.error_triage import UnitContext, certain_errors
 
 CUDA = """#include <torch/extension.h>
 void run() {
@@ -112,7 +112,7 @@ namespace at { namespace cuda { struct Known { int member; }; } }
     ],
 )
 def test_an_error_is_certain_unless_something_dropped_could_explain_it(message, line, certain):
-    context = Context(line, [range(1, 2)], {"dropped"}, lambda: scan_names(HEADERS))
+    context = UnitContext(line, [range(1, 2)], {"dropped"}, lambda: scan_names(HEADERS))
     assert bool(certain_errors([Diagnostic(message, "cuda.cu", 1)], context)) == certain
 
 

@@ -1,6 +1,10 @@
 """Turns the arguments of a `load_inline` call into a library, by the quickest way that is true."""
 
 import errno
+import json
+import shutil
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,13 +15,15 @@ from typing import Literal
 from kettle.common.cache import Cache
 from kettle.common.errors import MachineError
 from kettle.compiler.diagnostics.explain import without_paths
-from kettle.compiler.errors import NeedsStockBuild
+from kettle.compiler.diagnostics.parsing import last_words, parse_diagnostics
+from kettle.compiler.errors import CompileError, NeedsStockBuild
 from kettle.compiler.fast.build import FastBuild
-from kettle.compiler.fast.shared import Shared
+from kettle.compiler.fast.recipes import LIBRARY
+from kettle.compiler.fast.shared import SharedParts
+from kettle.compiler.flags import arch_list, line_flags
 from kettle.compiler.request import BuildRequest
-from kettle.compiler.sources import without_name
-from kettle.compiler.steps import StepRunner
-from kettle.compiler.stock import build_stock
+from kettle.compiler.sources import stock_sources, without_name
+from kettle.compiler.steps import BuildStep, StepFailed, StepRunner, native
 from kettle.compiler.toolchain import Toolchain, find_toolchain
 from kettle.sandbox.command import Command, Completed, Runner
 
@@ -42,6 +48,7 @@ class Builder:
         self._scratch_root = scratch_root
         self._run = run
         self._capability = capability
+        self._indexed: set[tuple[bool, bool]] = set()
 
     def build(
         self,
@@ -59,24 +66,21 @@ class Builder:
             ran.append(command)
             return self._run(command)
 
-        steps = self._steps(run)
+        steps = StepRunner(self._cache, self._scratch_root, run, self._toolchain)
         with _disk_faults():
             reason = None
             try:
                 if stock:
                     raise NeedsStockBuild("a setting that asks for it")
-                shared = Shared(steps, progress)
+                shared = SharedParts(steps, progress, self._indexed)
                 library = FastBuild(request, shared, self._capability).run(timeout_s)
             except NeedsStockBuild as fallback:
                 reason = without_paths(" ".join(str(fallback).split())[:300])
                 progress(f"Using the stock build, which is slow, because of {reason}")
                 ran.clear()
-                library = build_stock(request, steps, self._capability, timeout_s)
+                library = _build_stock(request, steps, self._capability, timeout_s)
         name = f"kettle_{library.parent.name}.{request.name}"
         return Built(library, name, "cached" if not ran else "stock" if reason else "fast", reason)
-
-    def _steps(self, run: Runner) -> StepRunner:
-        return StepRunner(self._cache, self._scratch_root, run, self._toolchain)
 
     @cached_property
     def _toolchain(self) -> Toolchain:
@@ -91,3 +95,24 @@ def _disk_faults() -> Iterator[None]:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full" if full else str(error)
         raise MachineError(f"A build could not use its files: {cause}.") from error
+
+
+def _build_stock(
+    request: BuildRequest, steps: StepRunner, capability: tuple[int, int] | None, timeout_s: float
+) -> Path:
+    """By torch's own `load_inline`, in a confined process."""
+    if shutil.which("ninja", path=steps.toolchain.env["PATH"]) is None:
+        raise MachineError("The stock build needs ninja, which was not found: pip install ninja.")
+    arguments = request.model_dump(mode="json", exclude={"arch_list"})
+    arguments["extra_cuda_cflags"][:0] = line_flags(request)
+    step = BuildStep(
+        programs=[[sys.executable, "stock.py", LIBRARY]],
+        products=[LIBRARY],
+        texts=native("stock.py") | {"arguments.json": json.dumps(arguments)},
+        env={"TORCH_CUDA_ARCH_LIST": arch_list(request, capability), "CUDA_VISIBLE_DEVICES": ""},
+    )
+    try:
+        return steps.make(step, time.monotonic() + timeout_s) / LIBRARY
+    except StepFailed as failure:
+        diagnostics = parse_diagnostics(str(failure)) or [last_words(str(failure))]
+        raise CompileError(diagnostics, stock_sources(request)) from failure

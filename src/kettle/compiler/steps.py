@@ -18,7 +18,7 @@ from kettle.sandbox.command import Command, Runner
 
 
 @dataclass(frozen=True)
-class Step:
+class BuildStep:
     """Programs that run in turn in a folder of their own, and the files that they make there.
 
     Flags can run code, so no two steps share a folder, and a step's key covers all that it is
@@ -35,9 +35,7 @@ class Step:
 
 
 class StepFailed(Exception):
-    def __init__(self, output: str) -> None:
-        super().__init__(output)
-        self.output = output
+    """The message is the programs' output."""
 
 
 def native(*names: str) -> dict[str, str]:
@@ -57,12 +55,12 @@ class StepRunner:
     run: Runner
     toolchain: Toolchain
 
-    def key(self, step: Step) -> str:
+    def key(self, step: BuildStep) -> str:
         texts = step.texts if step.essence is None else step.essence
         inputs = (step.programs, step.products, texts, step.copies, step.readable, step.env)
         return make_key(self.toolchain.identity, inputs)
 
-    def make(self, step: Step, deadline: float) -> Path:
+    def make(self, step: BuildStep, deadline: float) -> Path:
         """The cached folder of the step's products. `deadline` is on the monotonic clock."""
         key = self.key(step)
         if entry := self.cache.find(key):

@@ -1,1 +1,4 @@
-"""What this machine has and lacks, and how to get it."""
+"""What this machine has and lacks, and how to get it.
+
+examination.py runs each check.py of host.py and software.py, for which probe.py asks torch.
+"""

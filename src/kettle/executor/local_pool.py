@@ -15,10 +15,9 @@ from pathlib import Path
 from kettle.common.errors import MachineError
 from kettle.executor.base import Progress
 from kettle.executor.gpus import Gpu, visible_gpus
-from kettle.executor.host import require_supported_system
+from kettle.executor.host import host_limits, judges_for, require_supported_system
 from kettle.executor.local import LocalExecutor
 from kettle.executor.pool import Pool
-from kettle.executor.sizing import host_limits, judges_for
 from kettle.records.device import Machine
 from kettle.records.job import Job
 from kettle.records.result import Outcome

@@ -18,7 +18,7 @@ _TYPE_KEYWORDS = frozenset(["struct", "class", "union", "enum"])
 
 
 @dataclass(frozen=True)
-class Shape:
+class Extent:
     """Where the parts of one declaration are, as indices into the tokens that were scanned."""
 
     end: int  # one past its last token
@@ -47,7 +47,7 @@ class Declaration:
         return identifiers(outer[: ends[0]] if ends else outer)
 
 
-def scan(tokens: Sequence[Token], start: int) -> Shape:
+def scan(tokens: Sequence[Token], start: int) -> Extent:
     """Reads the declaration that `start` is the beginning of, or one of the qualifiers of."""
     name = body = None
     assigns = False
@@ -55,7 +55,7 @@ def scan(tokens: Sequence[Token], start: int) -> Shape:
     for index in _outer(tokens, start):
         text, before = tokens[index].text, tokens[index - 1] if index > start else None
         if text in (";", "}"):
-            return Shape(index + (text == ";"), name)
+            return Extent(index + (text == ";"), name)
         if text == "operator" and not assigns:
             name = index
         elif text == "=" and name is None:
@@ -71,9 +71,9 @@ def scan(tokens: Sequence[Token], start: int) -> Shape:
         # After a constructor's colon, a brace that follows a name starts a member's value.
         elif text == "{" and name is not None and (body is None or tokens[previous].text in "({"):
             end = min(closing(tokens, index) + 1, len(tokens))
-            return Shape(end, name, index if body is None else body)
+            return Extent(end, name, index if body is None else body)
         previous = index
-    return Shape(len(tokens), name)
+    return Extent(len(tokens), name)
 
 
 def parse(tokens: Sequence[Token]) -> list[Declaration]:
@@ -96,14 +96,14 @@ def parse(tokens: Sequence[Token]) -> list[Declaration]:
             own = tokens[start : closing(tokens, start + 1) + 1 if called else start + 1]
             declaration = Declaration("expansion", own, frozenset(identifiers(own[1:])))
         else:
-            shape = scan(tokens, start)
-            own = tokens[start : shape.end]
-            if shape.name is None:
+            extent = scan(tokens, start)
+            own = tokens[start : extent.end]
+            if extent.name is None:
                 declaration = Declaration("other", own, frozenset(_declared(own)))
             else:
-                names = frozenset([tokens[shape.name].text]) - {"operator"}
-                body = None if shape.body is None else shape.body - start
-                declaration = Declaration("function", own, names, shape.name - start, body)
+                names = frozenset([tokens[extent.name].text]) - {"operator"}
+                body = None if extent.body is None else extent.body - start
+                declaration = Declaration("function", own, names, extent.name - start, body)
         declarations.append(declaration)
         start += len(declaration.tokens)
     return declarations

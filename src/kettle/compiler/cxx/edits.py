@@ -53,19 +53,19 @@ def strip_device_bodies(
     while index < len(tokens):
         token = tokens[index]
         marks = expanded({token.text}) if token.kind == "identifier" else set()
-        shape = scan(tokens, index) if marks & {"__global__", "__device__"} else None
-        if shape is None or shape.name is None or shape.body is None or shape.name == index:
+        extent = scan(tokens, index) if marks & {"__global__", "__device__"} else None
+        if extent is None or extent.name is None or extent.body is None or extent.name == index:
             result.append(token)
             index += 1
             start = index if token.text in (";", "{", "}") else start
             continue
-        qualifiers = expanded(identifiers(tokens[start : shape.name]))
-        own = tokens[index : shape.end]
+        qualifiers = expanded(identifiers(tokens[start : extent.name]))
+        own = tokens[index : extent.end]
         if qualifiers & {"__host__", "constexpr"}:
             result += own
         else:
             if "__global__" not in qualifiers:
                 result.append(inserted("KETTLE_DEVICE_ONLY", token))
-            result += without_body(own, shape.body - index)
-        start = index = shape.end
+            result += without_body(own, extent.body - index)
+        start = index = extent.end
     return result

@@ -14,16 +14,15 @@ from kettle.compiler.cxx.split import Split, needs_torch
 from kettle.compiler.cxx.tokens import code_tokens
 from kettle.compiler.diagnostics.parsing import parse_diagnostics
 from kettle.compiler.errors import CompileError, NeedsStockBuild
-from kettle.compiler.fast.error_triage import Context, certain_errors
-from kettle.compiler.fast.mistakes import unloadable, unmatched
+from kettle.compiler.fast.error_triage import UnitContext, certain_errors, unmatched
 from kettle.compiler.fast.recipes import LIBRARY, NAMES, OBJECT, Recipes
-from kettle.compiler.fast.shared import Shared
-from kettle.compiler.fast.symbols import kernel_instances, read_symbols
+from kettle.compiler.fast.shared import SharedParts
+from kettle.compiler.fast.symbols import kernel_instances, read_symbols, unloadable
 from kettle.compiler.fast.units import Unit, device_unit, host_unit
 from kettle.compiler.flags import sort_flags
 from kettle.compiler.request import BuildRequest
 from kettle.compiler.sources import CUDA, MAIN, stock_sources
-from kettle.compiler.steps import Step, StepFailed
+from kettle.compiler.steps import BuildStep, StepFailed
 
 T = TypeVar("T")
 
@@ -34,7 +33,7 @@ class FastBuild:
     """One request's build. Raises `NeedsStockBuild` wherever it cannot be sure of the outcome."""
 
     def __init__(
-        self, request: BuildRequest, shared: Shared, capability: tuple[int, int] | None
+        self, request: BuildRequest, shared: SharedParts, capability: tuple[int, int] | None
     ) -> None:
         if request.cuda_sources and request.with_cuda is False:
             raise NeedsStockBuild("CUDA sources with with_cuda=False")
@@ -82,12 +81,15 @@ class FastBuild:
         objects = [entry / OBJECT for entries in self._side_by_side(jobs) for entry in entries]
         return self._link([*objects, self._shared.binding()] if bound else objects)
 
-    def _host_step(self, unit: Unit) -> Step:
+    def _host_step(self, unit: Unit) -> BuildStep:
         return self._recipes.host(unit, self._flags.main if unit.file == MAIN else self._flags.host)
 
     def _index_torch(self, unit: Unit) -> None:
         """Beside the precompiling it adds no wait, and the first error would wait seconds."""
-        self._shared.once(self._recipes.names(includes.WIDEST, by_nvcc=unit.file == CUDA))
+        kind = self._recipes.with_cuda, unit.file == CUDA
+        if kind not in self._shared.indexed:
+            self._shared.once(self._recipes.names(includes.WIDEST, by_nvcc=unit.file == CUDA))
+            self._shared.indexed.add(kind)
 
     def _compile_host(self, unit: Unit, then_device: bool) -> list[Path]:
         host = self._compile(unit, self._host_step(unit))
@@ -104,21 +106,19 @@ class FastBuild:
         unit = device_unit(tokens, instances, whole=self._split is None)
         return self._compile(unit, self._recipes.device(unit, self._flags.device), on_device=True)
 
-    def _compile(self, unit: Unit, step: Step, on_device: bool = False) -> Path:
+    def _compile(self, unit: Unit, step: BuildStep, on_device: bool = False) -> Path:
         try:
             return self._shared.steps.make(step, self._deadline)
         except StepFailed as failure:
             split = self._split if unit.file == CUDA else None
-            context = Context(
+            context = UnitContext(
                 source=self._sources[unit.file],
                 intact=split.bodies(on_device) if split else None,
                 dropped_names=split.dropped_names(unit.tokens) if split else set(),
                 header_names=cache(partial(self._header_names, unit)),
             )
-            part = (
-                MAIN if unit.file == MAIN else "the device half" if on_device else "the host half"
-            )
-            raise self._verdict(failure, context, part) from failure
+            half = "the device half" if on_device else "the host half"
+            raise self._verdict(failure, context, MAIN if unit.file == MAIN else half) from failure
 
     def _header_names(self, unit: Unit) -> Names:
         headers = includes.headers_of(self._tokens[unit.file])
@@ -147,11 +147,11 @@ class FastBuild:
             raise CompileError(faults, self._sources)
         return entry / LIBRARY
 
-    def _verdict(self, failure: StepFailed, context: Context | None, part: str) -> Exception:
-        diagnostics = parse_diagnostics(failure.output)
+    def _verdict(self, failure: StepFailed, context: UnitContext | None, part: str) -> Exception:
+        diagnostics = parse_diagnostics(str(failure))
         if certain := certain_errors(diagnostics, context):
             return CompileError(certain, self._sources)
-        first = diagnostics[0].message if diagnostics else failure.output
+        first = diagnostics[0].message if diagnostics else str(failure)
         return NeedsStockBuild(f"{part}: {first}")
 
     def _side_by_side(self, jobs: Sequence[Callable[[], T]]) -> list[T]:

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from kettle.compiler.cxx.header_names import GLOBAL, Names
+from kettle.compiler.cxx.lexer import Token, directive_tokens
+from kettle.compiler.cxx.tokens import unmatched_bracket
 from kettle.compiler.diagnostics.parsing import Diagnostic, unknown_name
+from kettle.compiler.errors import NeedsStockBuild
+from kettle.compiler.sources import CUDA
 
 _CERTAIN_ANYWHERE = re.compile(
     r"No such file or directory|unrecognized command.line option|C\+\+\d+ or later"
@@ -27,7 +31,7 @@ _SELF_CONTAINED = {"std", "nvcuda", "cooperative_groups"}
 
 
 @dataclass(frozen=True)
-class Context:
+class UnitContext:
     """What one compiled unit lacks, beside the file that the stock build would have compiled."""
 
     source: str
@@ -47,12 +51,28 @@ class Context:
         return any(name in names.get(scope, ()) for scope in scopes)
 
 
-def certain_errors(diagnostics: list[Diagnostic], context: Context | None) -> list[Diagnostic]:
+def certain_errors(diagnostics: list[Diagnostic], context: UnitContext | None) -> list[Diagnostic]:
     """Those that the stock build gives too, up to the first that is in doubt."""
     return list(takewhile(lambda diagnostic: _is_certain(diagnostic, context), diagnostics))
 
 
-def _is_certain(diagnostic: Diagnostic, context: Context | None) -> bool:
+def unmatched(tokens: Sequence[Token]) -> list[Diagnostic]:
+    """An open quote or bracket in cuda.cu, which then cannot be split."""
+    quotes = (t for t in tokens if t.kind in ("string", "char"))
+    token = next((t for t in quotes if len(t.text) < 2 or t.text[-1] not in "\"'"), None)
+    message = "missing closing quote"
+    if token is None and (token := unmatched_bracket(tokens)):
+        message = f'this "{token.text}" has no partner, or a bracket near it has none'
+    if token is None:
+        return []
+    directives = [directive_tokens(t) for t in tokens if t.kind == "directive"]
+    conditional = any(words and words[0].text.startswith("if") for words in directives)
+    if conditional or any(map(unmatched_bracket, directives)):
+        raise NeedsStockBuild("brackets that may match only after preprocessing")
+    return [Diagnostic(message, CUDA, token.line)]
+
+
+def _is_certain(diagnostic: Diagnostic, context: UnitContext | None) -> bool:
     text = " ".join([diagnostic.message, *diagnostic.notes])
     if _CERTAIN_ANYWHERE.search(text):
         return True

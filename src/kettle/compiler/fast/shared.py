@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kettle.common.errors import MachineError
 from kettle.compiler.cxx import includes
 from kettle.compiler.errors import BuildLimitError
 from kettle.compiler.flags import header_flags
-from kettle.compiler.steps import Step, StepFailed, StepRunner, native
+from kettle.compiler.steps import BuildStep, StepFailed, StepRunner, native
 
 TIMEOUT_S = 600.0
 HEADER = "precompiled.h"
@@ -19,9 +19,11 @@ _ALSO_PRECOMPILED = ("cmath", "math.h", "cfloat", "unistd.h")
 
 
 @dataclass(frozen=True)
-class Shared:
+class SharedParts:
     steps: StepRunner
     progress: Callable[[str], None]
+    indexed: set[tuple[bool, bool]]  # each `with_cuda` and `by_nvcc` that an earlier build indexed
+    _announced: set[str] = field(default_factory=set)  # two units may wait for one header
 
     def compiler(self, with_cuda: bool) -> list[str]:
         toolchain = self.steps.toolchain
@@ -37,9 +39,9 @@ class Shared:
         check = "#if defined(__clang__) || !defined(__GNUC__)\nother\n#endif\n"
         argv = [*self.steps.toolchain.compiler, "-E", "-P", "check.cpp", "-o", "check.txt"]
         try:
-            entry = self.once(Step([argv], ["check.txt"], {"check.cpp": check}))
+            entry = self.once(BuildStep([argv], ["check.txt"], {"check.cpp": check}))
         except StepFailed as failure:
-            raise MachineError(f"The C++ compiler does not work: {failure.output[:300]}") from None
+            raise MachineError(f"The C++ compiler does not work: {str(failure)[:300]}") from None
         return "other" not in (entry / "check.txt").read_text()
 
     def header(self, headers: Sequence[str], flags: list[str]) -> Path:
@@ -57,7 +59,7 @@ class Shared:
         texts = native("host.h") if with_cuda else {}
         texts[HEADER] = "\n".join([*lines, "#pragma kettle instantiate\n"])
         with_plugin_if_it_works = '"$@" -fplugin=./instantiate.so 2>/dev/null || exec "$@"'
-        step = Step(
+        step = BuildStep(
             programs=[plugin, ["/bin/sh", "-c", with_plugin_if_it_works, "sh", *argv]],
             products=[*texts, f"{HEADER}.gch"],
             texts=texts | native("instantiate.cpp"),
@@ -67,7 +69,7 @@ class Shared:
 
     def binding(self) -> Path:
         argv = [*self.compiler(False), "-O1", "-fvisibility=hidden", "-c", "binding.cpp"]
-        step = Step([argv], ["binding.o"], native("binding.cpp", "bridge.h"))
+        step = BuildStep([argv], ["binding.o"], native("binding.cpp", "bridge.h"))
         return self.once(step, "Compiling the Python binding (once)") / "binding.o"
 
     def stubs(self, libraries: Sequence[str]) -> Path:
@@ -75,13 +77,14 @@ class Shared:
         link = [*self.steps.toolchain.compiler, "-shared", "-nostdlib", "empty.cpp"]
         files = [f"lib{name}.so" for name in libraries]
         programs = [[*link, f"-Wl,-soname,{file}", "-o", file] for file in files]
-        return self.once(Step(programs, files, {"empty.cpp": ""}))
+        return self.once(BuildStep(programs, files, {"empty.cpp": ""}))
 
-    def once(self, step: Step, announcement: str | None = None) -> Path:
+    def once(self, step: BuildStep, announcement: str | None = None) -> Path:
         key = self.steps.key(step)
         if entry := self.steps.cache.find(key):
             return entry
-        if announcement:
+        if announcement and announcement not in self._announced:
+            self._announced.add(announcement)
             self.progress(announcement)
         with self.steps.cache.lock(key, TIMEOUT_S):
             try:
