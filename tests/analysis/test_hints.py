@@ -4,7 +4,7 @@ from support.profiles import H200, floor_of, kernel_of, launch_of, profile_of
 from kettle.judge.tasks.profile.hints import hints_for, short_name
 from kettle.judge.tasks.profile.ncu import worth_counting
 from kettle.records.analysis import Counters, Excess, KernelCode, Stall
-from kettle.wire.protocol import Shape, Work
+from kettle.wire.protocol import LaunchShape, Work
 
 STREAMING = floor_of(400_000_000)  # 100 μs
 PRODUCT = floor_of(6_000_000, operations=8 * 10**9, peak_tflops=800)  # 10 μs
@@ -121,7 +121,7 @@ def test_tensor_cores_are_advised_only_where_they_are_allowed_needed_and_unused(
 
 
 def test_a_kernel_with_many_launches_does_not_crowd_the_slowest_out_of_the_count():
-    shape = Shape(grid=(1, 1, 1), block=(1, 1, 1), registers=8, shared_bytes=0, local_bytes=0)
+    shape = LaunchShape(grid=(1, 1, 1), block=(1, 1, 1), registers=8, shared_bytes=0, local_bytes=0)
     works = [
         Work(name=name, symbol=name, own=True, launches=launches, time_us=time_us, shape=shape)
         for name, launches, time_us in [("a", 1, 50), ("b", 200, 30), ("c", 2, 19), ("d", 1, 1)]

@@ -101,5 +101,5 @@ def test_endless_nesting_is_a_fault():
 )
 def test_plain_arguments_cross_unchanged(value):
     values = flatten(value)
-    received = decode(protocol.Stored(tree=values.tree).model_dump_json().encode())
+    received = decode(protocol.InArena(tree=values.tree).model_dump_json().encode())
     assert repr(unflatten(type(values)(received.tree, []))) == repr(value)

@@ -7,7 +7,7 @@ import torch
 from support import small_problems
 from support.cases import kernels, problem, run_job, solution
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count
 
 from kettle.judge.timing.energy import steady_watts
 from kettle.records.job import Job, Settings
@@ -122,6 +122,34 @@ def test_operations_are_counted_as_pytorch_counts_them(layer, shape):
         with FlopCounterMode(display=False) as theirs:
             layer(torch.randn(shape))
     assert ours.operations == theirs.get_total_flops() > 0
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Linear(9, 7),
+        nn.Conv1d(4, 6, 3, stride=2, groups=2),
+        nn.ConvTranspose1d(4, 6, 3, stride=2),
+    ],
+)
+def test_each_gradient_costs_as_much_as_the_forward_pass(layer):
+    with torch.enable_grad():
+        with _SurveyMode() as forward:
+            loss = layer(torch.randn(2, 4, 9, requires_grad=True)).sum()
+        with _SurveyMode() as backward:
+            loss.backward()
+    assert backward.operations == 2 * forward.operations > 0
+
+
+def test_the_backward_pass_of_attention_is_counted_as_pytorch_counts_it():
+    query, key = torch.randn(2, 3, 16, 8, requires_grad=True), torch.randn(2, 3, 32, 8)
+    with torch.enable_grad():
+        loss = nn.functional.scaled_dot_product_attention(query, key, key).sum()
+    with _SurveyMode() as mode:
+        loss.backward()
+    assert mode.operations == sdpa_backward_flop_count(
+        query.shape, query.shape, key.shape, key.shape
+    )
 
 
 def test_causal_attention_counts_half():

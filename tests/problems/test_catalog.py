@@ -106,14 +106,22 @@ def test_names_stay_unique(tmp_path):
 
 
 def test_odd_files_in_a_folder_are_found_or_skipped(tmp_path):
-    write(tmp_path, "wide é.py", encoding="utf-16")
+    write(tmp_path, "wide é.py", encoding="utf-8-sig")
     write(tmp_path, "broken.py", text=PROBLEM + "def (:\n")
     write(tmp_path, os.fsdecode(b"caf\xe9.py"), ".venv/hidden.py")
-    (tmp_path / "binary.py").write_bytes(bytes(range(256)))
+    (tmp_path / "generated.py").write_text("#" * 5_000_000)
     (tmp_path / "dangling.py").symlink_to("nowhere")
     (tmp_path / "loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "pipe.py")
     assert names(find_problems(str(tmp_path))) == ["broken", "caf\ufffd", "wide é"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32"])
+def test_a_file_that_python_cannot_read_is_not_skipped(tmp_path, encoding):
+    write(tmp_path, "good.py")
+    write(tmp_path, "wide.py", encoding=encoding)
+    with pytest.raises(UsageError, match=r"wide\.py.*Save it as UTF-8"):
+        find_problems(str(tmp_path))
 
 
 def test_a_folder_without_problems_is_an_error(tmp_path):

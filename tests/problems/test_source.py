@@ -27,9 +27,15 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_a_byte_order_mark_names_the_encoding(read, encoding, newline):
-    assert read(("\ufeff" + CODE.replace("\n", newline)).encode(encoding)) == CODE
+def test_a_byte_order_mark_and_line_ends_change_nothing(read, newline):
+    assert read(("\ufeff" + CODE.replace("\n", newline)).encode()) == CODE
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_what_python_cannot_import_is_refused(read, encoding, mark):
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        read((mark + CODE).encode(encoding))
 
 
 @pytest.mark.parametrize(
@@ -50,10 +56,10 @@ def test_a_coding_line_after_code_is_only_a_comment(read):
     ("data", "complaint"),
     [
         (CODE.encode("latin-1"), "line 2: the text is not valid utf-8"),
-        (b"# coding: klingon\n", "unknown encoding 'klingon'"),
-        (b"# coding: hex\n", "unknown encoding 'hex'"),
+        (b"# coding: klingon\n", "unknown encoding: klingon"),
+        (b"# coding: hex\n", "'hex' is not a text encoding"),
         (b"x = 1\n".decode().encode("utf-16-le"), "NUL bytes"),
-        (codecs.BOM_UTF16_LE + b"x", "not valid utf-16"),
+        (codecs.BOM_UTF8 + b"# coding: latin-1\n", "Save it as UTF-8"),
         (b"#" * 1001, "limit of 1,000 bytes"),
     ],
 )

@@ -70,12 +70,16 @@ def test_the_grid_is_the_product_of_its_sides(folder):
     [
         codecs.BOM_UTF8 + CONFIG.encode(),
         CONFIG.replace("\n", "\r\n").encode(),
-        CONFIG.replace("\n", "\r\n").encode("utf-16"),
     ],
-    ids=["bom", "crlf", "utf-16"],
+    ids=["bom", "crlf"],
 )
 def test_a_config_means_the_same_however_it_was_saved(folder, saved):
     assert load(folder, saved).config == load(folder, CONFIG).config
+
+
+def test_a_config_in_utf_16_is_refused_with_the_remedy(folder):
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        load(folder, CONFIG.encode("utf-16"))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Text from models, problems and compilers, made fit to show."""
+"""Text from models, problems and compilers, made fit to store and to show."""
 
 import hashlib
 import re
@@ -9,6 +9,16 @@ _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 _FORMULA = re.compile(r"\s*[-=+@\uff1d\uff0b\uff0d\uff20]|\s")
 # A spreadsheet in some locales starts a new cell at a semicolon or a tab, whatever the quotes.
 _CELL_START = re.compile(r"""([;\t\n])(?=[ "]*[-=+@])""")
+
+
+def well_formed(text: str) -> str:
+    """With no lone surrogate, which UTF-8 cannot store."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def plain_lines(text: str) -> str:
+    """Text that came as a string, as if read from a file: no byte order mark, and LF line ends."""
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def visible(text: str) -> str:

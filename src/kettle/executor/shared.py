@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 from kettle.common.errors import UsageError
+from kettle.common.text import plain_lines
 from kettle.executor.opening import open_executor
 from kettle.executor.pool import Pool
 from kettle.problems.catalog import find_problem
@@ -58,7 +59,7 @@ def settings_from(grading: Grading) -> Settings:
 
 def problem_from(problem: Source) -> Problem:
     if isinstance(problem, str) and "\n" in problem:
-        return Problem(name="problem", source=problem.lstrip("\ufeff"))
+        return Problem(name="problem", source=plain_lines(problem))
     if not isinstance(problem, str | os.PathLike):
         raise UsageError(
             f"A problem is a path, a built-in name or source text, not a {type(problem).__name__}. "

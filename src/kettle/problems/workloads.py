@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 
 from kettle.common.errors import UsageError
-from kettle.problems.source import declared_keys
+from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Problem, Workload
 
 
 def named_workloads(problem: Problem) -> dict[str, Workload]:
-    """In the problem's own order. A size is an entry of `SIZES`, or a whole rescaled file."""
-    keys, files = declared_keys(problem.source, "SIZES"), problem.sized_sources
-    entries = {key: Workload(name=key, source=problem.source, sizes_key=key) for key in keys}
-    return entries | {name: Workload(name=name, source=files[name]) for name in files}
+    return FORMATS[problem.format].workloads(problem)
 
 
 def select_workloads(problem: Problem, names: Sequence[str]) -> list[Workload]:

@@ -26,6 +26,7 @@ class Problem(Record):
     variant: str | None = None
     # Sizes kept as whole rescaled files, as PopcornBench does; `SIZES` in the source needs none.
     sized_sources: dict[str, str] = Field(default_factory=dict)
+    format: str = "kernelbench"  # its row in problems/formats/table.py
 
 
 class Workload(Record):

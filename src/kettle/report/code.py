@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from markupsafe import Markup
 
-from kettle.common.text import visible
+from kettle.common.text import plain_lines, visible
 from kettle.report.highlight import highlighted_lines
 
 # Comparing takes more than linear time.
@@ -59,8 +59,7 @@ def _block(lines: list[str]) -> Markup:
 @lru_cache(maxsize=16)
 def _lines(source: str) -> list[str]:
     """Split as Python does, so that the numbers agree with those in diagnostics."""
-    text = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return visible(text).removesuffix("\n").split("\n")
+    return visible(plain_lines(source)).removesuffix("\n").split("\n")
 
 
 @lru_cache(maxsize=16)

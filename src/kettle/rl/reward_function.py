@@ -8,6 +8,7 @@ from typing import Any, Unpack
 
 from kettle.agent.code_block import find_solution
 from kettle.common.errors import MachineError, UsageError
+from kettle.common.text import well_formed
 from kettle.executor.grader import Grader
 from kettle.executor.shared import (
     Grading,
@@ -110,7 +111,7 @@ async def _grade_all(grader: Grader, jobs: Sequence[Job]) -> list[Result]:
 
 
 def _text(completion: Completion) -> str:
-    """Of chat messages, the model's last one. Lone surrogates, which JSON refuses, become `?`."""
+    """Of chat messages, the model's last one."""
     text: object = completion
     if isinstance(completion, list | tuple) and all(isinstance(m, Mapping) for m in completion):
         said = [m.get("content") for m in completion if m.get("role") == "assistant"]
@@ -119,7 +120,7 @@ def _text(completion: Completion) -> str:
             text = "".join(part.get("text") or "" for part in text)
     if not isinstance(text, str):
         raise UsageError(f"A completion is text or a list of chat messages, not {text!r:.80}.")
-    return text.encode(errors="replace").decode()
+    return well_formed(text)
 
 
 def _verdict(reward: Reward) -> str:

@@ -1,1 +1,5 @@
-"""Confined processes: the fork server, the layers around each child, and the channel."""
+"""Confined processes. `sandbox` starts them through the `fork_server`, each under a `supervisor`.
+
+`confine` applies a `policy` in layers: `namespaces`, `landlock` and `seccomp`. The judge holds a
+`process`, and talks to it over a `channel`.
+"""

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from kettle.sandbox import landlock, libc, namespaces, seccomp
-from kettle.sandbox.launch import Launch
+from kettle.sandbox.launch import LaunchRequest
 from kettle.sandbox.policy import Policy
 
 Entry = Callable[[int], None]  # takes the descriptor of its channel to the judge
@@ -38,7 +38,7 @@ def run_and_exit(work: Callable[[], int]) -> NoReturn:
             os._exit(status)
 
 
-def be_first(launch: Launch, entry: Entry, channel: int, confined: int, alive: int) -> int:
+def be_first(launch: LaunchRequest, entry: Entry, channel: int, confined: int, alive: int) -> int:
     """Start the program and pass on its status.
 
     A byte on the pipe `confined` says that all layers hold; `alive` closes when this ends.
@@ -62,7 +62,7 @@ def be_first(launch: Launch, entry: Entry, channel: int, confined: int, alive: i
             return SIGNAL_STATUS_BASE - code if code < 0 else code
 
 
-def _be_program(launch: Launch, entry: Entry, channel: int, confined: int) -> int:
+def _be_program(launch: LaunchRequest, entry: Entry, channel: int, confined: int) -> int:
     policy = launch.policy
     libc.die_with_parent()
     os.chdir(policy.scratch)

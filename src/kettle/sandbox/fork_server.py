@@ -15,7 +15,7 @@ from functools import partial
 
 from kettle.sandbox.channel import Channel, ChannelClosed
 from kettle.sandbox.confine import Entry, run_and_exit
-from kettle.sandbox.launch import Ended, Launch, Started
+from kettle.sandbox.launch import Ended, LaunchRequest, Started
 from kettle.sandbox.supervisor import keep
 
 
@@ -29,7 +29,7 @@ def serve(requests: Channel, entry: Entry) -> None:
         if os.fork() == 0:
             requests.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            launch = Launch.model_validate_json(message)
+            launch = LaunchRequest.model_validate_json(message)
             run_and_exit(partial(keep, launch, entry, control, channel))
         os.close(control)
         os.close(channel)
@@ -39,7 +39,7 @@ def main() -> None:
     descriptor, module_name = sys.argv[1:]
     gc.disable()  # it only slows the imports down
     entry: Entry = importlib.import_module(module_name).preload()
-    for record in (Launch, Started, Ended):
+    for record in (LaunchRequest, Started, Ended):
         record.model_rebuild()
     # The only other threads are the idle ones of NumPy's BLAS, which prepares for forks itself.
     warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)

@@ -8,7 +8,7 @@ from kettle.sandbox.policy import Policy
 Limit = Literal["memory", "processes", "scratch", "output"]
 
 
-class Launch(Record):
+class LaunchRequest(Record):
     policy: Policy
     env: dict[str, str]
     argv: tuple[str, ...] = ()  # none: call the fork server's preloaded entry point

@@ -17,7 +17,7 @@ from kettle.records.job import Limits
 from kettle.sandbox.channel import Channel, ChannelClosed, ChannelTimeout
 from kettle.sandbox.command import Command, Completed, Wrapper
 from kettle.sandbox.environment import clean_environment
-from kettle.sandbox.launch import Launch
+from kettle.sandbox.launch import LaunchRequest
 from kettle.sandbox.policy import LAYERS, Layer, Policy, device_paths, system_paths
 from kettle.sandbox.process import ConfinedProcess, ConfinementError
 
@@ -105,16 +105,16 @@ class Sandbox:
             }
         )
         if wrapper is None:
-            return self._launch(Launch(policy=policy, env=dict(env)))
+            return self._launch(LaunchRequest(policy=policy, env=dict(env)))
         argv, env = (*wrapper.argv, *program), {**env, **wrapper.env}
-        return self._launch(Launch(policy=policy, env=env, argv=argv, takes_channel=True))
+        return self._launch(LaunchRequest(policy=policy, env=env, argv=argv, takes_channel=True))
 
     def run(
         self, command: Command, limits: Limits, abandoned: threading.Event | None = None
     ) -> Completed:
         policy = self._policy(self.layers, command.scratch, limits, command.readable)
         process = self._launch(
-            Launch(policy=policy, env=dict(command.env), argv=tuple(command.argv))
+            LaunchRequest(policy=policy, env=dict(command.env), argv=tuple(command.argv))
         )
         process.wait_until_confined()
         deadline = time.monotonic() + command.timeout_s
@@ -128,7 +128,7 @@ class Sandbox:
     def _can_use(self, layers: tuple[Layer, ...]) -> bool:
         scratch = self.make_scratch()
         policy = self._policy(layers, scratch, Limits())
-        process = self._launch(Launch(policy=policy, env={}, argv=("true",)))
+        process = self._launch(LaunchRequest(policy=policy, env={}, argv=("true",)))
         try:
             process.wait_until_confined()
         except ConfinementError:
@@ -159,7 +159,7 @@ class Sandbox:
             output_bytes=limits.output_bytes,
         )
 
-    def _launch(self, launch: Launch) -> ConfinedProcess:
+    def _launch(self, launch: LaunchRequest) -> ConfinedProcess:
         control, supervisors_end = socket.socketpair()
         connection, programs_end = socket.socketpair()
         with supervisors_end, programs_end, self._sending:

@@ -10,7 +10,7 @@ import time
 from kettle.sandbox import namespaces
 from kettle.sandbox.channel import Channel, ChannelClosed
 from kettle.sandbox.confine import SIGNAL_STATUS_BASE, Entry, be_first, run_and_exit
-from kettle.sandbox.launch import Ended, Launch, Limit, Started
+from kettle.sandbox.launch import Ended, LaunchRequest, Limit, Started
 from kettle.sandbox.policy import Policy
 from kettle.sandbox.usage import exceeded_limit, folder_exceeds, out_of_memory_kills
 
@@ -43,7 +43,7 @@ class _Output:
         return kept.decode(errors="replace")
 
 
-def keep(launch: Launch, entry: Entry, control_descriptor: int, channel: int) -> int:
+def keep(launch: LaunchRequest, entry: Entry, control_descriptor: int, channel: int) -> int:
     """Run the program until it ends, passes a limit, or the judge speaks or dies."""
     if "namespaces" in launch.policy.layers:
         # A failure shows in the first child, whose output the judge gets.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kettle.common.errors import UsageError
-from kettle.problems.source import read_source
+from kettle.problems.source import read_text
 from kettle.records.job import MIB
 from kettle.runs.layout import SweepTerms, SweptModel, SweptProblem
 from kettle.sweep.folder import Stored
@@ -21,7 +21,7 @@ def terms_of(sweep: Sweep, earlier: SweepTerms | None) -> SweepTerms:
     """What has left the config is remembered, since its episodes stay."""
     config = sweep.config
     templates = sorted(sweep.prompts.glob("[!.]*.jinja")) if sweep.prompts else []
-    texts = [text for path in templates for text in (path.name, read_source(path, MIB))]
+    texts = [text for path in templates for text in (path.name, read_text(path, MIB))]
     models = {
         label: SweptModel(**entry.model_dump(include=set(SweptModel.model_fields)))
         for label, entry in sweep.models.items()

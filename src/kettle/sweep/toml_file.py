@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from kettle.common.errors import UsageError
-from kettle.problems.source import read_source
+from kettle.problems.source import read_text
 from kettle.records.base import R
 
 Place = tuple[str | int, ...]
@@ -36,7 +36,7 @@ _KINDS = {
 class TomlFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        text = read_source(path, LIMIT_BYTES)
+        text = read_text(path, LIMIT_BYTES)
         self._lines = text.split("\n")
         try:
             self.data = tomllib.loads(text)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from pydantic import Field, JsonValue, ValidationError
 from pydantic_core import from_json
 
+from kettle.common.text import well_formed
 from kettle.records.base import Record
 
 MAX_FAULTS_NAMED = 4
@@ -88,7 +89,7 @@ def json_schema(kind: type[Record]) -> dict[str, JsonValue]:
 def parse_arguments(text: str) -> dict[str, Any]:
     """Read arguments as a model wrote them. Some servers send no text for no arguments."""
     try:
-        arguments = from_json(text.strip().encode(errors="replace") or b"{}", allow_inf_nan=False)
+        arguments = from_json(well_formed(text.strip()) or "{}", allow_inf_nan=False)
     except ValueError as error:
         raise BadArguments(f"the arguments are not valid JSON ({error})") from error
     if not isinstance(arguments, dict):

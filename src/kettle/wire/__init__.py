@@ -1,0 +1,3 @@
+"""What judge and worker share: messages (`protocol`), nested values (`tree`), the shared memory
+that holds their tensors (`arena`, `driver`), and element-wise helpers (`elements`).
+"""

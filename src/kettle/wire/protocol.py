@@ -1,7 +1,8 @@
 """The messages between a judge and a worker. The judge trusts none that a worker sends."""
 
-from functools import cache
-from typing import Annotated, Literal
+from functools import cache, reduce
+from operator import or_
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
@@ -25,10 +26,18 @@ class Message(Record):
     model_config = ConfigDict(ser_json_inf_nan="constants")  # an input may be float("inf")
 
 
+class Request(Message):
+    op: str  # each subclass has its own
+
+
+class WorkerReply(Message):
+    reply: str  # each subclass has its own
+
+
 # Requests that any worker takes. A tree's tensors are in the arena.
 
 
-class Start(Message):
+class Start(Request):
     op: Literal["start"] = "start"
     device: str
     world_size: int | None = None  # None: no process group. Each further rank's channel follows.
@@ -36,7 +45,7 @@ class Start(Message):
     import_folders: tuple[str, ...] = ()
 
 
-class MapArena(Message):
+class MapArena(Request):
     """Comes with a descriptor."""
 
     op: Literal["map_arena"] = "map_arena"
@@ -44,33 +53,34 @@ class MapArena(Message):
     device: str
 
 
-class Load(Message):
+class Load(Request):
     op: Literal["load"] = "load"
     role: Literal["problem", "solution"]
+    format: str  # of the problem
     source: str
     precision: Precision
     size: str | None = None
     default_tf32: bool = False  # leave PyTorch's own TF32 flags, as KernelBench does
 
 
-class Construct(Message):
+class Construct(Request):
     op: Literal["construct"] = "construct"
     arguments: Tree
     seed: int
     randomize_init: bool = False  # parameters that start as one constant start varied instead
 
 
-class UseEvalMode(Message):
+class UseEvalMode(Request):
     op: Literal["use_eval_mode"] = "use_eval_mode"
 
 
-class LoadState(Message):
+class LoadState(Request):
     op: Literal["load_state"] = "load_state"
     state: Tree
     again: bool = False  # keep the pairing that the first load found
 
 
-class Call(Message):
+class Call(Request):
     op: Literal["call"] = "call"
     inputs: Tree
     how: Literal["plain", "watched", "timed"]
@@ -82,11 +92,11 @@ class Call(Message):
     count_memory: bool = False  # reading the allocator's statistics is slow
 
 
-class PackJitFiles(Message):
+class PackJitFiles(Request):
     op: Literal["pack_jit_files"] = "pack_jit_files"
 
 
-class TimeLoop(Message):
+class TimeLoop(Request):
     op: Literal["time_loop"] = "time_loop"
     inputs: Tree
     calls: int
@@ -94,7 +104,7 @@ class TimeLoop(Message):
     classic: bool = False  # KernelBench's event timings, in place of wall clock per call
 
 
-class Repeat(Message):
+class Repeat(Request):
     """Keep the device busy with one call, over and over."""
 
     op: Literal["repeat"] = "repeat"
@@ -102,7 +112,7 @@ class Repeat(Message):
     seconds: float
 
 
-class Probe(Message):
+class Probe(Request):
     """One call for a profiler or a sanitizer to watch."""
 
     op: Literal["probe"] = "probe"
@@ -110,60 +120,60 @@ class Probe(Message):
     warm: bool
 
 
-class MeasureCeilings(Message):
+class MeasureCeilings(Request):
     op: Literal["measure_ceilings"] = "measure_ceilings"
 
 
 # Requests for a worker that has loaded a problem.
 
 
-class DrawArguments(Message):
+class DrawArguments(Request):
     op: Literal["draw_arguments"] = "draw_arguments"
     seed: int
 
 
-class DrawInputs(Message):
+class DrawInputs(Request):
     op: Literal["draw_inputs"] = "draw_inputs"
     seed: int
     shape_seed: int
     nominal: bool
 
 
-class Survey(Message):
+class Survey(Request):
     op: Literal["survey"] = "survey"
     inputs: Tree
 
 
-class ExportState(Message):
+class ExportState(Request):
     op: Literal["export_state"] = "export_state"
 
 
-class ChangeParameters(Message):
+class ChangeParameters(Request):
     op: Literal["change_parameters"] = "change_parameters"
     seed: int
 
 
-class ComputeTruth(Message):
+class ComputeTruth(Request):
     op: Literal["compute_truth"] = "compute_truth"
     inputs: Tree
     random_seed: int | None
     of_last_call: bool  # else of the next
 
 
-class Rewind(Message):
+class Rewind(Request):
     """Undo what the last call did to a module with state."""
 
     op: Literal["rewind"] = "rewind"
 
 
-class ComputeSensitivity(Message):
+class ComputeSensitivity(Request):
     op: Literal["compute_sensitivity"] = "compute_sensitivity"
     inputs: Tree
     random_seed: int | None
     seed: int
 
 
-class Compile(Message):
+class Compile(Request):
     op: Literal["compile"] = "compile"
     inputs: Tree
 
@@ -171,102 +181,75 @@ class Compile(Message):
 # The judge's answer to `BuildWanted` and to `JitStarted`.
 
 
-class BuildFinished(Message):
+class BuildFinished(Request):
     op: Literal["build_finished"] = "build_finished"
     error: str | None = None
     module_name: str = ""  # the library comes as a descriptor
 
 
-class Proceed(Message):
+class Proceed(Request):
     op: Literal["proceed"] = "proceed"
 
-
-Request = Annotated[
-    Start
-    | MapArena
-    | Load
-    | Construct
-    | UseEvalMode
-    | LoadState
-    | Call
-    | TimeLoop
-    | Repeat
-    | Probe
-    | MeasureCeilings
-    | PackJitFiles
-    | DrawArguments
-    | DrawInputs
-    | Survey
-    | ExportState
-    | ChangeParameters
-    | ComputeTruth
-    | ComputeSensitivity
-    | Rewind
-    | Compile
-    | BuildFinished
-    | Proceed,
-    Field(discriminator="op"),
-]
 
 # What a worker sends while it works on a request.
 
 
-class RoomWanted(Message):
+class RoomWanted(WorkerReply):
     reply: Literal["room_wanted"] = "room_wanted"
     nbytes: Count
 
 
-class BuildWanted(Message):
+class BuildWanted(WorkerReply):
     reply: Literal["build_wanted"] = "build_wanted"
     request: BuildRequest
 
 
-class JitStarted(Message):
+class JitStarted(WorkerReply):
     reply: Literal["jit_started"] = "jit_started"
 
 
-class JitFinished(Message):
+class JitFinished(WorkerReply):
     reply: Literal["jit_finished"] = "jit_finished"
 
 
 # What ends a request.
 
 
-class Done(Message):
+class Done(WorkerReply):
     reply: Literal["done"] = "done"
 
 
-class Raised(Message):
+class Raised(WorkerReply):
     reply: Literal["raised"] = "raised"
     cause: Literal["build", "memory", "disk", "large_file", "syntax", "missing_class", "other"]
     text: str = Field(max_length=20_000)
     device_usable: bool = True
 
 
-class Ready(Message):
+class Ready(WorkerReply):
     reply: Literal["ready"] = "ready"
     clock: ClockName
 
 
-class Stored(Message):
+class InArena(WorkerReply):
     reply: Literal["stored"] = "stored"
     tree: Tree
 
 
-class Drawn(Message):
+class Drawn(WorkerReply):
     reply: Literal["drawn"] = "drawn"
     tree: Tree
     fixed: tuple[int, ...]  # the tensors whose values must not be varied
     least_bytes: Count | None
 
 
-class StateLoaded(Message):
+class StateLoaded(WorkerReply):
     reply: Literal["state_loaded"] = "state_loaded"
     unmatched: tuple[Name, ...]
     differed: bool  # whether the copy changed any value
 
 
-class Changed(Message):
+class Changed(WorkerReply):
     reply: Literal["changed"] = "changed"
     parameters: Count
 
@@ -280,7 +263,7 @@ class OperatorUse(Message):
     elements: Count  # in the tensors that those calls were given
 
 
-class Surveyed(Message):
+class Surveyed(WorkerReply):
     reply: Literal["surveyed"] = "surveyed"
     operators: dict[Name, OperatorUse]
     float_types: tuple[Name, ...]
@@ -293,7 +276,7 @@ class Surveyed(Message):
     other_bytes: Count = 0  # of its weights and its outputs
 
 
-class Shape(Message):
+class LaunchShape(Message):
     """How a kernel was launched."""
 
     grid: tuple[Count, Count, Count]
@@ -311,7 +294,7 @@ class Work(Message):
     launches: Count
     time_us: Microseconds
     symbol: str = Field(default="", max_length=16_000)  # as in the binary; only CUPTI knows it
-    shape: Shape | None = None  # of its longest launch
+    shape: LaunchShape | None = None  # of its longest launch
 
 
 class Trace(Message):
@@ -327,7 +310,7 @@ class Measurement(Message):
     work: tuple[Work, ...] = ()
 
 
-class Called(Message):
+class Called(WorkerReply):
     reply: Literal["called"] = "called"
     outputs: Tree
     changed_inputs: tuple[Count, ...]
@@ -338,41 +321,26 @@ class Called(Message):
     measurement: Measurement | None = None
 
 
-class Measured(Message):
+class Measured(WorkerReply):
     reply: Literal["measured"] = "measured"
     ceilings: Ceilings
 
 
-class Looped(Message):
+class Looped(WorkerReply):
     reply: Literal["looped"] = "looped"
     call_us: Microseconds
 
 
-Reply = Annotated[
-    RoomWanted
-    | BuildWanted
-    | JitStarted
-    | JitFinished
-    | Done
-    | Raised
-    | Ready
-    | Stored
-    | Drawn
-    | StateLoaded
-    | Changed
-    | Surveyed
-    | Called
-    | Measured
-    | Looped,
-    Field(discriminator="reply"),
-]
-
-
 @cache
 def requests() -> TypeAdapter[Request]:
-    return TypeAdapter(Request)
+    return _parser(Request, "op")
 
 
 @cache
-def replies() -> TypeAdapter[Reply]:
-    return TypeAdapter(Reply)
+def replies() -> TypeAdapter[WorkerReply]:
+    return _parser(WorkerReply, "reply")
+
+
+def _parser(base: type[Message], tag: str) -> TypeAdapter[Any]:
+    any_of: Any = reduce(or_, base.__subclasses__())
+    return TypeAdapter(Annotated[any_of, Field(discriminator=tag)])

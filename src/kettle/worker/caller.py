@@ -1,10 +1,9 @@
-"""Calling a model, and noting what it did to its inputs and earlier outputs."""
+"""Calling a program, and noting what it did to its inputs and earlier outputs."""
 
 import bisect
 import contextlib
 import statistics
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import accumulate
 
 import torch
@@ -12,12 +11,11 @@ import torch
 from kettle.wire import protocol
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
-from kettle.wire.tree import Values, flatten, packed_bytes, unflatten
-from kettle.worker.clocks.timers import Clock, Launch, call_time_us, classic_mean_us, summarise
+from kettle.wire.tree import Values, packed_bytes
+from kettle.worker.clocks.timers import Clock, WorkItem, call_time_us, classic_mean_us, summarise
 from kettle.worker.link import Link
-from kettle.worker.tracing.watch import Watcher
-
-Model = Callable[..., object]
+from kettle.worker.programs.program import Program, seed_generators
+from kettle.worker.tracing.watch import CallWatcher
 
 _KEPT_OUTPUT_BYTES = 2**26
 _KEPT_CALLS = 64
@@ -28,15 +26,10 @@ _LARGE_LOOP_CALLS, _LARGE_LOOP_SHARE = 8, 1 / 32  # of a GPU's memory
 _PAGE_BYTES, _LEAST_BLOCK_BYTES = 4096, 512  # the latter is that of torch's CUDA allocator
 
 
-def seed_generators(seed: int | None, device: torch.device) -> None:
-    if seed is not None:
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-
-
 class Caller:
-    def __init__(self, link: Link, device: torch.device, clock: Clock, watcher: Watcher) -> None:
+    def __init__(
+        self, link: Link, device: torch.device, clock: Clock, watcher: CallWatcher
+    ) -> None:
         self._link = link
         self._device = device
         self._clock = clock
@@ -46,8 +39,8 @@ class Caller:
         self._earlier_outputs: list[Values] = []
         self._spacers: list[torch.Tensor] = []
 
-    def call(self, model: Model, request: protocol.Call) -> protocol.Called:
-        called, nbytes = self._call(model, request)
+    def call(self, program: Program, request: protocol.Call) -> protocol.Called:
+        called, nbytes = self._call(program, request)
         if nbytes >= LARGE_BYTES:
             self._inputs = None
             if request.how != "watched":
@@ -56,27 +49,26 @@ class Caller:
                 torch.cuda.empty_cache()
         return called
 
-    def time_loop(self, model: Model, request: protocol.TimeLoop) -> protocol.Looped:
+    def time_loop(self, program: Program, request: protocol.TimeLoop) -> protocol.Looped:
         self._inputs, self._earlier_outputs = None, []
         if request.classic:
-            arguments = unflatten(self._link.take(request.inputs, self._device))
-            mean_us = classic_mean_us(self._clock, lambda: model(*arguments), request.calls)
-            return protocol.Looped(call_us=mean_us)
+            call = program.bind(self._link.take(request.inputs, self._device))
+            return protocol.Looped(call_us=classic_mean_us(self._clock, call, request.calls))
         calls = min(request.calls, self._calls_that_fit(packed_bytes(request.inputs) + 1))
         batches = range(_LOOP_BATCHES if request.calls > 1 else 1)
         times_us = [
             call_time_us(
                 self._clock,
-                (partial(model, *self._scaled(request, b * calls + c)) for c in range(calls)),
+                (program.bind(self._scaled(request, b * calls + c)) for c in range(calls)),
             )
             for b in batches
         ]
         torch.cuda.empty_cache()
         return protocol.Looped(call_us=statistics.median(times_us))
 
-    def repeat(self, model: Model, request: protocol.Repeat) -> protocol.Looped:
+    def repeat(self, program: Program, request: protocol.Repeat) -> protocol.Looped:
         self._inputs, self._earlier_outputs = None, []
-        call = partial(model, *unflatten(self._link.take(request.inputs, self._device)))
+        call = program.bind(self._link.take(request.inputs, self._device))
         calls, total_us = 0, 0.0
         while total_us < request.seconds * 1e6:
             batch = calls // 4 + 1  # few waits for the device, and not far past the end
@@ -84,33 +76,30 @@ class Caller:
             calls += batch
         return protocol.Looped(call_us=total_us / calls)
 
-    def probe(self, model: Model, request: protocol.Probe) -> None:
+    def probe(self, program: Program, request: protocol.Probe) -> None:
         if request.warm:
-            model(*unflatten(self._link.take(request.inputs, self._device)))
-        arguments = unflatten(self._link.take(request.inputs, self._device))
+            program.bind(self._link.take(request.inputs, self._device))()
+        call = program.bind(self._link.take(request.inputs, self._device))
         self._clock.synchronize()
-        with (
-            torch.cuda.profiler.profile()
-            if self._device.type == "cuda"
-            else contextlib.nullcontext()
-        ):
-            model(*arguments)
+        on_gpu = self._device.type == "cuda"
+        with torch.cuda.profiler.profile() if on_gpu else contextlib.nullcontext():
+            call()
             self._clock.synchronize()
 
-    def _call(self, model: Model, request: protocol.Call) -> tuple[protocol.Called, int]:
-        self._warm_up(model, request)
+    def _call(self, program: Program, request: protocol.Call) -> tuple[protocol.Called, int]:
+        self._warm_up(program, request)
         inputs = self._next_inputs(request)
-        arguments = unflatten(inputs)
+        bound = program.bind(inputs)
         returned: list[object] = []
         outputs: list[Values] = []
         output_samples: list[torch.Tensor] = []
 
         def call() -> None:
-            returned.append(model(*arguments))
+            returned.append(bound())
 
         def sample_output() -> None:
             """Read a little of the output as the next operator would: at once, in stream order."""
-            outputs.append(flatten(returned.pop(), outputs=True))
+            outputs.append(program.collect(returned.pop()))
             output_samples.extend(
                 spread_sample(t, _SAMPLE_ELEMENTS).clone() for t in outputs[0].tensors
             )
@@ -142,7 +131,7 @@ class Caller:
         )
         measurement = timed.measurement if timed else None
         if timed and request.list_kernels:
-            work = summarise(Launch.of(activity, own=False) for activity in timed.activities)
+            work = summarise(WorkItem.of(activity, own=False) for activity in timed.activities)
             measurement = timed.measurement.model_copy(update={"work": work})
         called = protocol.Called(
             outputs=outputs[0].tree,
@@ -155,11 +144,11 @@ class Caller:
         )
         return called, inputs.nbytes + outputs[0].nbytes
 
-    def _warm_up(self, model: Model, request: protocol.Call) -> None:
+    def _warm_up(self, program: Program, request: protocol.Call) -> None:
         """A process that has just woken has cold caches, which would swamp a small CPU call."""
         if request.warm and self._inputs is not None:
             seed_generators(request.random_seed, self._device)
-            model(*unflatten(self._inputs))
+            program.bind(self._inputs)()
 
     def _next_inputs(self, request: protocol.Call) -> Values:
         last = self._inputs
@@ -188,12 +177,12 @@ class Caller:
         room = torch.cuda.get_device_properties(self._device).total_memory * _LARGE_LOOP_SHARE
         return max(calls, min(int(room // input_bytes), _LARGE_LOOP_CALLS))
 
-    def _scaled(self, request: protocol.TimeLoop, step: int) -> list[object]:
+    def _scaled(self, request: protocol.TimeLoop, step: int) -> Values:
         """Inputs whose values differ for each step, so that no cache of results helps."""
         inputs = self._link.take(request.inputs, self._device)
         for index in request.variable:
             inputs.tensors[index].mul_(1 - (step + 1) / 1024)
-        return list(unflatten(inputs))
+        return inputs
 
     def _note_reuse(self, outputs: Values, inputs: Values, *, keep_all: bool) -> tuple[int, ...]:
         in_earlier = _overlap_test(t for values in self._earlier_outputs for t in values.tensors)

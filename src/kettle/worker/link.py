@@ -21,7 +21,7 @@ class Link:
     def close(self) -> None:
         self._channel.close()
 
-    def send(self, message: protocol.Reply) -> None:
+    def send(self, message: protocol.WorkerReply) -> None:
         self._channel.send(message.model_dump_json().encode())
 
     def receive(self) -> tuple[protocol.Request, list[int]]:
@@ -34,12 +34,12 @@ class Link:
             os.close(descriptors.pop())
         return request, descriptors
 
-    def ask(self, message: protocol.Reply) -> tuple[protocol.Request, list[int]]:
+    def ask(self, message: protocol.WorkerReply) -> tuple[protocol.Request, list[int]]:
         with self._asking:
             self.send(message)
             return self.receive()
 
-    def announcer(self, message: protocol.Reply) -> Callable[..., None]:
+    def announcer(self, message: protocol.WorkerReply) -> Callable[..., None]:
         """A hook that tells the judge, and returns when the judge lets it go on."""
 
         def hook(*_: object, **__: object) -> None:
@@ -59,9 +59,10 @@ class Link:
             target.copy_(shared)
         return into
 
-    def store(self, values: Values) -> None:
+    def store(self, values: Values) -> Tree:
         """Hand tensors to the judge, which makes room only for what it expects."""
         if not self.arena.fits(values.tree):
             self.ask(protocol.RoomWanted(nbytes=packed_bytes(values.tree)))
         if self.arena.fits(values.tree):
             self.arena.write(values)
+        return values.tree

@@ -18,7 +18,7 @@ from kettle.worker.clocks import hold
 from kettle.worker.link import Link
 from kettle.worker.programs.loading import allow_imports_from, describe
 from kettle.worker.ranks import fork_ranks
-from kettle.worker.session import Session
+from kettle.worker.session import WorkerSession
 
 
 def preload() -> Entry:
@@ -55,7 +55,7 @@ def _link(descriptor: int) -> Link:
 
 def _serve_rank(start: protocol.Start, rank: int, link: Link) -> None:
     with contextlib.suppress(ChannelClosed):
-        session = Session(link, start, rank)
+        session = WorkerSession(link, start, rank)
         link.send(protocol.Ready(clock=session.clock.name))
         while True:
             request, _ = link.receive()
@@ -65,7 +65,7 @@ def _serve_rank(start: protocol.Start, rank: int, link: Link) -> None:
             link.send(reply)
 
 
-def _answer(session: Session, request: protocol.Request) -> protocol.Reply:
+def _answer(session: WorkerSession, request: protocol.Request) -> protocol.WorkerReply:
     try:
         return session.handle(request)
     except BaseException as error:  # noqa: BLE001 (the judge decides whose fault it is)

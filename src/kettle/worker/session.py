@@ -4,31 +4,32 @@ import contextlib
 from collections.abc import Callable
 
 import torch
-from torch import nn
 
+from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Precision
 from kettle.wire import protocol
+from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import flatten, unflatten
-from kettle.worker.caller import Caller, Model
+from kettle.worker.caller import Caller
 from kettle.worker.clocks.ceilings import measure_ceilings
 from kettle.worker.clocks.timers import clock_for
 from kettle.worker.link import Link
-from kettle.worker.programs import collectives, jit_files, weights
+from kettle.worker.programs import collectives, jit, weights
 from kettle.worker.programs.extensions import Extensions
-from kettle.worker.programs.loading import import_source, place, set_tf32
+from kettle.worker.programs.loading import import_source, set_tf32
 from kettle.worker.programs.popcorn import Popcorn
+from kettle.worker.programs.program import Program, program_of, seed_everything
 from kettle.worker.programs.random_init import randomized_init
 from kettle.worker.ranks import join_group
-from kettle.worker.reference.problem import LoadedProblem, seed_everything
-from kettle.worker.tracing.watch import Watcher
-from kettle.worker.warm_up import warm_up
+from kettle.worker.reference.problem import LoadedProblem
+from kettle.worker.reference.truth import Float64Mode
+from kettle.worker.tracing.watch import CallWatcher
 
 
-class Session:
-    _model_class: Callable[..., nn.Module]
-    _model: nn.Module
-    _callable: Model
+class WorkerSession:
+    _entry: Callable[..., object]
+    _program: Program
     _problem: LoadedProblem
     _precision: Precision
 
@@ -43,15 +44,15 @@ class Session:
         self._link = link
         self._device = device
         self.clock = clock_for(device, meet, cupti=not start.wrapped)
-        self._watcher = Watcher(self.clock, device)
+        self._watcher = CallWatcher(self.clock, device)
         self._extensions = Extensions(link, self._watcher.own_calls)
         self._is_problem = False
         self._caller = Caller(link, device, self.clock, self._watcher)
         self._pairs: dict[str, str] = {}
         if not start.wrapped:
-            warm_up(device, self._watcher)
+            _warm_up(device, self._watcher)
 
-    def handle(self, request: protocol.Request) -> protocol.Reply:
+    def handle(self, request: protocol.Request) -> protocol.WorkerReply:
         if isinstance(
             request, protocol.Survey | protocol.ComputeTruth | protocol.ComputeSensitivity
         ):
@@ -66,12 +67,12 @@ class Session:
         if self._device.type == "cuda" and torch.cuda.memory_reserved() >= 2 * LARGE_BYTES:
             torch.cuda.empty_cache()
 
-    def _dispatch(self, request: protocol.Request) -> protocol.Reply | None:
+    def _dispatch(self, request: protocol.Request) -> protocol.WorkerReply | None:
         match request:
             case protocol.Call():
                 if self._is_problem:
-                    self._problem.before_call(self._model)
-                return self._caller.call(self._callable, request)
+                    self._problem.before_call(self._program)
+                return self._caller.call(self._program, request)
             case protocol.DrawInputs():
                 return self._problem.draw_inputs(request)
             case protocol.Load():
@@ -81,49 +82,48 @@ class Session:
             case protocol.Construct():
                 self._construct(request)
             case protocol.UseEvalMode():
-                self._model.eval()
+                self._program.state.eval()
             case protocol.ExportState():
-                state = flatten(weights.state_of(self._model))
-                self._link.store(state)
-                return protocol.Stored(tree=state.tree)
+                state = flatten(weights.state_of(self._program.state))
+                return protocol.InArena(tree=self._link.store(state))
             case protocol.LoadState():
                 return self._load_state(request)
             case protocol.ChangeParameters():
-                changed = weights.change_parameters(self._model, request.seed)
+                changed = weights.change_parameters(self._program.state, request.seed)
                 return protocol.Changed(parameters=changed)
             case protocol.Rewind():
-                self._model = self._callable = self._problem.as_last_called(self._model)
+                self._program = self._problem.as_last_called(self._program)
             case protocol.Survey():
-                return self._problem.survey(self._model, request.inputs)
+                return self._problem.survey(self._program, request.inputs)
             case protocol.ComputeTruth():
-                return self._problem.compute_truth(self._model, request)
+                return self._problem.compute_truth(self._program, request)
             case protocol.ComputeSensitivity():
-                return self._problem.compute_sensitivity(self._model, request)
+                return self._problem.compute_sensitivity(self._program, request)
             case protocol.TimeLoop():
-                return self._caller.time_loop(self._callable, request)
+                return self._caller.time_loop(self._program, request)
             case protocol.Repeat():
-                return self._caller.repeat(self._callable, request)
+                return self._caller.repeat(self._program, request)
             case protocol.Probe():
-                self._caller.probe(self._callable, request)
+                self._caller.probe(self._program, request)
             case protocol.MeasureCeilings():
                 return protocol.Measured(ceilings=measure_ceilings(self.clock, self._device))
             case protocol.PackJitFiles():
-                jit_files.pack()
+                jit.pack()
             case protocol.Compile():
                 self._compile(request)
         return None
 
     def _compile(self, request: protocol.Compile) -> None:
         """The judge lends the device to others while Inductor compiles, but not while it tunes."""
-        arguments = unflatten(self._link.take(request.inputs, self._device))
+        inputs = self._link.take(request.inputs, self._device)
         self.clock.synchronize()
         self._link.ask(protocol.JitStarted())  # importing the compiler takes seconds too
-        jit_files.unpack()
-        self._callable = torch.compile(self._model)
+        jit.unpack()
+        self._program = self._program.compiled()
         hooks = torch._dynamo.callback
         hooks.on_compile_start(self._link.announcer(protocol.JitStarted()))
         hooks.on_compile_end(self._link.announcer(protocol.JitFinished()))
-        self._callable(*arguments)
+        self._program.bind(inputs)()
 
     def _load(self, request: protocol.Load) -> None:
         self._precision = request.precision
@@ -131,34 +131,38 @@ class Session:
             set_tf32(enabled=request.precision == "tf32")
         if request.role == "problem":
             self._problem = LoadedProblem(request, self._link, self._device)
-            self._model_class, self._is_problem = self._problem.module.Model, True
+            self._entry, self._is_problem = self._problem.parts.reference, True
             return
-        jit_files.unpack()
+        jit.unpack()
         self._extensions.install(self._device)
         self._watcher.follow_graphs()
         seed_everything(0, self._device)
-        module = import_source("solution", request.source, Popcorn(), needs=("ModelNew",))
-        self._model_class = module.ModelNew
+        name = FORMATS[request.format].entry_name
+        self._entry = vars(import_source("solution", request.source, Popcorn(), (name,)))[name]
 
     def _construct(self, request: protocol.Construct) -> None:
         arguments = unflatten(self._link.take(request.arguments, self._device))
         seed_everything(request.seed, self._device)
-        with contextlib.ExitStack() as stack:
-            if request.randomize_init:
-                stack.enter_context(randomized_init(request.seed))
-            model = self._model_class(*arguments)
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"{type(model).__name__} must be a subclass of torch.nn.Module")
-        model = model.to(self._device)
-        self._model = self._callable = model._apply(
-            lambda tensor: place(tensor, self._device, self._precision)
-        )
+        with randomized_init(request.seed) if request.randomize_init else contextlib.nullcontext():
+            constructed = self._entry(*arguments)
+        self._program = program_of(constructed, self._device, self._precision)
 
     def _load_state(self, request: protocol.LoadState) -> protocol.StateLoaded:
         theirs = unflatten(self._link.arena.view(request.state))
         if not request.again:
-            self._pairs = weights.pair_up(theirs, self._model)
-        differed = weights.load(self._model, theirs, self._pairs)
+            self._pairs = weights.pair_up(theirs, self._program.state)
+        differed = weights.load(self._program.state, theirs, self._pairs)
         learnt = (name for name, tensor in theirs.items() if tensor.is_floating_point())
         unmatched = tuple(name for name in learnt if name not in self._pairs)
         return protocol.StateLoaded(unmatched=unmatched, differed=differed)
+
+
+def _warm_up(device: torch.device, watcher: CallWatcher) -> None:
+    """While no job waits: a kernel's first launch loads its module, in tens of milliseconds."""
+    values = torch.randn(64, 64, device=device) * torch.rand(64, device=device)
+    with watcher.watching():
+        copy = torch.empty_like(values).copy_(values)
+    identical(spread_sample(values, 16).clone(), spread_sample(copy, 16))
+    with Float64Mode(torch.float32):
+        torch.relu(values + values).sum(dim=0)
+    torch.relu(values + values).sum()

@@ -7,6 +7,8 @@ import warnings
 from functools import cache
 from itertools import accumulate
 
+from kettle.common.text import plain_lines
+
 _COMPARED_CHARS = 200  # difflib's time grows with the square of a line's length, or faster
 
 
@@ -57,7 +59,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 def _string_lines(solution: str) -> list[tuple[str, int]]:
     """Each line of each string with its line in the file. A NUL stands for an f-string's field."""
-    solution = re.sub(r"\r\n?", "\n", solution.removeprefix("\ufeff"))
+    solution = plain_lines(solution)
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(solution)

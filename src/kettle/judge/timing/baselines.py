@@ -4,6 +4,7 @@ from kettle.judge.context import JobContext, Notes
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import JitCache, Side
 from kettle.judge.workers.solution import Solution
+from kettle.problems.formats.table import FORMATS
 from kettle.problems.source import clean_solution
 from kettle.records.baselines import OTHER_BASELINES, OtherBaseline
 from kettle.records.job_record import JobFailed
@@ -43,7 +44,8 @@ def _compiled(context: JobContext, reference: Reference, row: OtherBaseline) -> 
 
 def _starting_kernel(context: JobContext, reference: Reference, source: str) -> Side:
     context.notes.progress("Loading the starting kernel")
-    kernel = Solution(context, clean_solution(source))
+    entry_name = FORMATS[context.job.problem.format].entry_name
+    kernel = Solution(context, clean_solution(source, entry_name))
     kernel.load()
     kernel.construct(reference.recipe)
     kernel.load_state(reference.state())

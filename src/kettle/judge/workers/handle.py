@@ -34,7 +34,7 @@ from kettle.wire.tree import Tree, Values, packed_bytes
 
 ReplyT = TypeVar("ReplyT", bound=protocol.Message)
 # Answers what a worker asks for in the middle of a request; false if it may not ask that.
-RequestHandler = Callable[[protocol.Reply], bool]
+RequestHandler = Callable[[protocol.WorkerReply], bool]
 
 _START_TIMEOUT_S = 300
 _EXIT_GRACE_S = 2
@@ -57,7 +57,7 @@ class Fault(Exception):
         return self.raised is not None and self.raised.device_usable and not self.out_of_step
 
 
-def decode(message: bytes) -> protocol.Reply:
+def decode(message: bytes) -> protocol.WorkerReply:
     try:
         return protocol.replies().validate_json(message)
     except ValidationError as error:
@@ -247,7 +247,7 @@ class WorkerHandle:
             raise Fault(raised=first, ranks=ranks, out_of_step=len(raised) < len(requests))
         return [replies[rank] for rank in requests]
 
-    def _next_reply(self, waiting: Sequence[_Rank], patience_s: float) -> protocol.Reply:
+    def _next_reply(self, waiting: Sequence[_Rank], patience_s: float) -> protocol.WorkerReply:
         start = time.monotonic()
         try:
             if self.seconds_left <= 0:

@@ -34,6 +34,7 @@ class Reference(Side):
     ) -> None:
         self._load = protocol.Load(
             role="problem",
+            format=context.job.problem.format,
             source=workload.source,
             precision=context.settings.precision,
             size=workload.sizes_key,
@@ -67,7 +68,7 @@ class Reference(Side):
     def construct_first(self) -> None:
         seed = self._context.seeds.derive("weights")
         request = protocol.DrawArguments(seed=seed)
-        stored = self.ask(request, protocol.Stored, "in get_init_inputs")
+        stored = self.ask(request, protocol.InArena, "in get_init_inputs")
         self.construct(Recipe(self.worker.copy(stored.tree), seed))
 
     def construct(self, recipe: Recipe) -> None:
@@ -94,7 +95,7 @@ class Reference(Side):
 
     def state(self) -> Values:
         """Valid until the next request."""
-        stored = self.ask(protocol.ExportState(), protocol.Stored, "in state_dict")
+        stored = self.ask(protocol.ExportState(), protocol.InArena, "in state_dict")
         return self.worker.view(stored.tree)
 
     def change_parameters(self, seed: int) -> bool:
@@ -115,7 +116,7 @@ class Reference(Side):
         if self.worker.holds_much_memory:
             torch.cuda.empty_cache()
         try:
-            return self.worker.copy(self.ask(request, protocol.Stored, "in fp64").tree).tensors
+            return self.worker.copy(self.ask(request, protocol.InArena, "in fp64").tree).tensors
         except JobFailed:
             self.recover()
             return None
@@ -127,7 +128,7 @@ class Reference(Side):
             inputs=self.give(draw), random_seed=random_seed, seed=seed
         )
         try:
-            stored = self.ask(request, protocol.Stored, "while checking a mismatch")
+            stored = self.ask(request, protocol.InArena, "while checking a mismatch")
         except JobFailed as failed:
             if failed.failure.verdict == "harness_error":  # a lack of memory is never `incorrect`
                 raise
@@ -146,7 +147,7 @@ class Reference(Side):
                 raise JobFailed("problem_error", "missing_file", str(error)) from error
         self.ask(self._load, protocol.Done, "at import")
 
-    def _serve(self, request: protocol.Reply) -> bool:
+    def _serve(self, request: protocol.WorkerReply) -> bool:
         if not isinstance(request, protocol.RoomWanted):
             return super()._serve(request)
         self.worker.grant_room(request.nbytes)

@@ -103,7 +103,7 @@ class Side(ABC):
         draw.write_to(self.worker.slots(draw.inputs.tree))
         return draw.inputs.tree
 
-    def _serve(self, request: protocol.Reply) -> bool:
+    def _serve(self, request: protocol.WorkerReply) -> bool:
         match request:
             case protocol.JitStarted():
                 self._off_device.enter_context(self._context.workers.leaving_device())

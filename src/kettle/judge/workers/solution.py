@@ -15,6 +15,7 @@ from kettle.judge.context import JobContext
 from kettle.judge.workers.blame import blame_solution, describe_limit
 from kettle.judge.workers.handle import Fault, WorkerHandle
 from kettle.judge.workers.side import JitCache, Side
+from kettle.problems.formats.table import FORMATS
 from kettle.problems.source import clean_solution
 from kettle.records.device import Machine
 from kettle.records.job import Job
@@ -41,6 +42,7 @@ class Solution(Side):
     def load(self, *, classic: bool = False) -> None:
         request = protocol.Load(
             role="solution",
+            format=self._context.job.problem.format,
             source=self._source,
             precision=self._context.settings.precision,
             default_tf32=classic,
@@ -76,7 +78,7 @@ class Solution(Side):
             return self._build_limit("time")
         return blame_solution(fault, doing, self._context.settings.limits, loading=loading)
 
-    def _serve(self, request: protocol.Reply) -> bool:
+    def _serve(self, request: protocol.WorkerReply) -> bool:
         match request:
             case protocol.BuildWanted():
                 self._build(request.request)
@@ -168,7 +170,7 @@ def admit(job: Job, machine: Machine) -> Admitted:
     if size > limit:
         message = f"The solution has {size:,} bytes; the limit is {limit:,} (source_bytes)."
         raise JobFailed("compile_error", "source_limit", message)
-    source = clean_solution(job.solution)
+    source = clean_solution(job.solution, FORMATS[job.problem.format].entry_name)
     backend = detect_backend(source)
     if backend is None:
         return Admitted(source, None, None)

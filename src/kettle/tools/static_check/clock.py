@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from kettle.tools.static_check.finding import Finding
-from kettle.tools.static_check.program import Program
+from kettle.tools.static_check.program import ParsedProgram
 
 _MEASURING = ("time.", "timeit.", "torch.")
 _SETTINGS = ("torch.backends.", "torch.utils.cpp_extension.", "torch._dynamo.", "torch._inductor.")
@@ -16,7 +16,7 @@ _NATIVE_JOINS = {
 }
 
 
-def patched_library(solution: Program, _problem: Program) -> Iterator[Finding]:
+def patched_library(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
     stores = [node for node in solution.nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)]
     changed = [(node.lineno, solution.dotted(node)) for node in stores]
     for call in solution.calls("setattr"):
@@ -29,7 +29,7 @@ def patched_library(solution: Program, _problem: Program) -> Iterator[Finding]:
             yield Finding(line, "warning", "patched_library", message)
 
 
-def unjoined_thread(solution: Program, _problem: Program) -> Iterator[Finding]:
+def unjoined_thread(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
     message = "This thread is never joined. All work must be done or queued when forward returns."
     # A thread's join takes no text, unlike that of a string or a path.
     if all(call.args for call in solution.calls("join")):
@@ -43,7 +43,7 @@ def unjoined_thread(solution: Program, _problem: Program) -> Iterator[Finding]:
                     yield Finding(source.line_of(token), "warning", "unjoined_thread", message)
 
 
-def unjoined_stream(solution: Program, _problem: Program) -> Iterator[Finding]:
+def unjoined_stream(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
     def finding(line: int, remedy: str) -> Finding:
         message = (
             "The caller's stream never waits for this one, so the output may be read before it "

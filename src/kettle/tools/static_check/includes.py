@@ -7,7 +7,7 @@ from itertools import islice
 
 from kettle.tools.static_check.finding import Finding
 from kettle.tools.static_check.native import NativeSource
-from kettle.tools.static_check.program import Program
+from kettle.tools.static_check.program import ParsedProgram
 
 # PyTorch's CUDA headers include one another, so nearly any of them may be enough.
 _ANY = re.compile(r"(?:ATen|c10|torch)/(?:\w+/){0,3}(?:cuda|cudnn)/|THC/")
@@ -25,7 +25,7 @@ _HEADERS = (
 _MOST_SOURCES = 8  # each costs a pass over the file
 
 
-def missing_include(solution: Program, _problem: Program) -> Iterator[Finding]:
+def missing_include(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
     sources = solution.native_sources
     # cpp_sources and cuda_sources are compiled apart, and each needs its own includes.
     units = {unit for call in solution.calls("load_inline") for unit in _units(call)}

@@ -1,4 +1,4 @@
-"""Whether `ModelNew` exists, and can be built and called as the reference is."""
+"""Whether the solution's class exists, and can be built and called as the reference is."""
 
 import ast
 import math
@@ -6,28 +6,28 @@ from collections.abc import Iterator
 
 from kettle.common.syntax import last_name
 from kettle.tools.static_check.finding import Finding
-from kettle.tools.static_check.program import Program
+from kettle.tools.static_check.program import ParsedProgram
 
 _KEEPS_SIGNATURE = {"no_grad", "inference_mode"}
 
 Range = tuple[int, float]  # the fewest and the most positional arguments
 
 
-def missing_model(solution: Program, _problem: Program) -> Iterator[Finding]:
-    model = solution.model
+def missing_model(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
+    model, entry = solution.model, solution.model_name
     if solution.is_dynamic:
         return
-    if "ModelNew" not in solution.bindings:
-        message = "The file defines no ModelNew. Give the solution's nn.Module that name."
+    if entry not in solution.bindings:
+        message = f"The file defines no {entry}. Give the solution's nn.Module that name."
         yield Finding(None, "error", "no_model", message)
     elif model and "Model" not in solution.bindings and _derives_from(model, "Model"):
         message = "The problem's Model is not visible in a solution. Derive from nn.Module."
         yield Finding(model.lineno, "error", "no_model", message)
     elif model and _is_plain(solution) and not {"forward", "__call__"} & solution.bindings.keys():
-        yield Finding(model.lineno, "error", "no_forward", "ModelNew has no forward method.")
+        yield Finding(model.lineno, "error", "no_forward", f"{entry} has no forward method.")
 
 
-def wrong_signature(solution: Program, problem: Program) -> Iterator[Finding]:
+def wrong_signature(solution: ParsedProgram, problem: ParsedProgram) -> Iterator[Finding]:
     if not solution.model or solution.is_dynamic:
         return
     for name, supplier in (("__init__", "get_init_inputs"), ("forward", "get_inputs")):
@@ -39,7 +39,7 @@ def wrong_signature(solution: Program, problem: Program) -> Iterator[Finding]:
                 (method or solution.model).lineno,
                 "error",
                 "wrong_signature",
-                f"ModelNew.{name} takes {_spelled(takes)}, but {supplier}() gives "
+                f"{solution.model_name}.{name} takes {_spelled(takes)}, but {supplier}() gives "
                 f"{_spelled(given)}. Give it the parameters of Model.{name}.",
             )
 
@@ -48,7 +48,7 @@ def _derives_from(model: ast.ClassDef, name: str) -> bool:
     return any(isinstance(base, ast.Name) and base.id == name for base in model.bases)
 
 
-def _is_plain(program: Program) -> bool:
+def _is_plain(program: ParsedProgram) -> bool:
     """Whether the model inherits nothing but what nn.Module has."""
     model = program.model
     if not model or model.decorator_list or model.keywords:
@@ -56,7 +56,7 @@ def _is_plain(program: Program) -> bool:
     return [program.dotted(base) for base in model.bases] == ["torch.nn.Module"]
 
 
-def _takes(program: Program, name: str) -> Range | None:
+def _takes(program: ParsedProgram, name: str) -> Range | None:
     """None where the text does not settle it."""
     method = program.method(name)
     bindings = program.bindings.get(name, [])
@@ -74,7 +74,7 @@ def _takes(program: Program, name: str) -> Range | None:
     return max(0, named - len(arguments.defaults)), math.inf if arguments.vararg else max(0, named)
 
 
-def _returned_count(problem: Program, function: str) -> Range | None:
+def _returned_count(problem: ParsedProgram, function: str) -> Range | None:
     match problem.bindings.get(function):
         case [ast.FunctionDef() as definition]:
             returned = [node.value for node in ast.walk(definition) if isinstance(node, ast.Return)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kettle.common.syntax import last_name
 from kettle.tools.static_check.finding import Finding
-from kettle.tools.static_check.program import Program, names_given_by
+from kettle.tools.static_check.program import ParsedProgram, names_given_by
 
 _OTHER_COMPILERS = {"cffi", "ctypes", "cuda", "cupy", "cutlass", "numba", "pycuda", "tilelang"}
 _OTHER_BUILDERS = ("load_library", "_compile_kernel", "_create_jit_fn")
@@ -16,7 +16,7 @@ _BUILD_ERRORS = {"BaseException", "Exception", "ImportError", "OSError", "Runtim
 _LAUNCHING_CALLS = ("cublas", "cudnn", "cufft", "cusparse", "cutlass", "cuLaunch", "cudaLaunch")
 
 
-def no_kernel(solution: Program, _problem: Program) -> Iterator[Finding]:
+def no_kernel(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
     if _kernels(solution) or _builds_otherwise(solution):
         return
     attributes = [a for a in solution.nodes(ast.Attribute) if a.attr in _COMPILING_NAMES]
@@ -37,7 +37,7 @@ def no_kernel(solution: Program, _problem: Program) -> Iterator[Finding]:
     )
 
 
-def unused_kernel(solution: Program, _problem: Program) -> Iterator[Finding]:
+def unused_kernel(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
     kernels, forward = _kernels(solution), solution.method("forward")
     # Registered operators are reached by ways that names do not show.
     hidden = solution.is_dynamic or solution.mentions("ops", "getattr")
@@ -62,7 +62,7 @@ def unused_kernel(solution: Program, _problem: Program) -> Iterator[Finding]:
             return
 
 
-def hidden_failure(solution: Program, _problem: Program) -> Iterator[Finding]:
+def hidden_failure(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
     builds = _builds(solution)
     # The extension goes by the name of the variable or the function that holds the build.
     functions = solution.nodes(ast.FunctionDef) if builds else []
@@ -86,12 +86,12 @@ def hidden_failure(solution: Program, _problem: Program) -> Iterator[Finding]:
                 )
 
 
-def _builds(solution: Program) -> list[ast.Call]:
+def _builds(solution: ParsedProgram) -> list[ast.Call]:
     from_files = [c for c in solution.calls("load") if "cpp_extension" in solution.dotted(c.func)]
     return solution.calls("load_inline") + from_files
 
 
-def _kernels(solution: Program) -> list[ast.Call | ast.FunctionDef]:
+def _kernels(solution: ParsedProgram) -> list[ast.Call | ast.FunctionDef]:
     jitted = [
         function
         for function in solution.nodes(ast.FunctionDef)
@@ -101,7 +101,7 @@ def _kernels(solution: Program) -> list[ast.Call | ast.FunctionDef]:
     return [*_builds(solution), *jitted, *wrapped]
 
 
-def _builds_otherwise(solution: Program) -> bool:
+def _builds_otherwise(solution: ParsedProgram) -> bool:
     return bool(solution.packages & _OTHER_COMPILERS) or solution.mentions(*_OTHER_BUILDERS)
 
 

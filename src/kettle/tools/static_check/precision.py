@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from kettle.backends.table import JITS
 from kettle.common.syntax import last_name
 from kettle.tools.static_check.finding import Finding
-from kettle.tools.static_check.program import Program
+from kettle.tools.static_check.program import ParsedProgram
 
 _COARSE_TYPES = ("half", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 _NATIVE_TF32 = (
@@ -15,7 +15,7 @@ _NATIVE_TF32 = (
 )
 
 
-def half_precision(solution: Program, problem: Program) -> Iterator[Finding]:
+def half_precision(solution: ParsedProgram, problem: ParsedProgram) -> Iterator[Finding]:
     if problem.mentions(*_COARSE_TYPES, "autocast"):
         return
     for call in solution.calls("half", "bfloat16"):
@@ -33,7 +33,7 @@ def half_precision(solution: Program, problem: Program) -> Iterator[Finding]:
             yield _finding(source.line_of(token), f"This converts to {token.text}")
 
 
-def tf32(solution: Program, problem: Program) -> Iterator[Finding]:
+def tf32(solution: ParsedProgram, problem: ParsedProgram) -> Iterator[Finding]:
     if problem.mentions(*_COARSE_TYPES, "autocast"):
         return
     for assignment in solution.nodes(ast.Assign):

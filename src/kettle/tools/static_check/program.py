@@ -15,10 +15,10 @@ NodeT = TypeVar("NodeT", bound=ast.AST)
 _STORING_CALLS = ("append", "extend", "insert", "update", "setdefault", "add_module", "register_")
 
 
-class Program:
+class ParsedProgram:
     def __init__(self, source: str, tree: ast.Module, model_name: str) -> None:
         self._source = source
-        self._model_name = model_name
+        self.model_name = model_name
         self._parents: dict[ast.AST, ast.AST] = {}
         self._by_type: dict[type, list[ast.AST]] = defaultdict(list)
         self._readers: dict[str, list[ast.AST]] = defaultdict(list)
@@ -72,7 +72,7 @@ class Program:
     @cached_property
     def model(self) -> ast.ClassDef | None:
         """The model's class, where exactly one statement defines it."""
-        match self.bindings.get(self._model_name):
+        match self.bindings.get(self.model_name):
             case [ast.ClassDef() as model]:
                 return model
         return None

@@ -10,14 +10,14 @@ from kettle.compiler.cxx.lexer import Token
 from kettle.tools.static_check.aliases import Aliases
 from kettle.tools.static_check.finding import Finding
 from kettle.tools.static_check.native import NativeSource
-from kettle.tools.static_check.program import Program, names_given_by
+from kettle.tools.static_check.program import ParsedProgram, names_given_by
 
 _ALLOCATIONS = ("empty", "empty_like", "new_empty", "new_zeros", "zeros", "zeros_like")
 _KEY_NAME = re.compile(r"key|sig|tag|fingerprint", re.IGNORECASE)
 _HARMLESS_IN_PLACE = {"requires_grad_", "detach_"}
 
 
-def output_reused(solution: Program, _problem: Program) -> Iterator[Finding]:
+def output_reused(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
     def finding(line: int, name: str) -> Finding:
         message = (
             f"{name} is kept between calls, so each call would overwrite the output of the one "
@@ -39,7 +39,7 @@ def output_reused(solution: Program, _problem: Program) -> Iterator[Finding]:
             yield finding(source.line_of(token), f"The static tensor {token.text}")
 
 
-def cached_by_input(solution: Program, _problem: Program) -> Iterator[Finding]:
+def cached_by_input(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
     if solution.calls("CUDAGraph"):
         return  # a graph is tied to addresses, and still computes anew at each replay
     aliases = Aliases(solution.method("forward"))
@@ -67,7 +67,7 @@ def cached_by_input(solution: Program, _problem: Program) -> Iterator[Finding]:
             )
 
 
-def input_modified(solution: Program, problem: Program) -> Iterator[Finding]:
+def input_modified(solution: ParsedProgram, problem: ParsedProgram) -> Iterator[Finding]:
     if any(_writes(problem)) or any(k.arg == "inplace" for k in problem.nodes(ast.keyword)):
         return
     for line, name in _writes(solution):
@@ -78,14 +78,14 @@ def input_modified(solution: Program, problem: Program) -> Iterator[Finding]:
         yield Finding(line, "warning", "input_modified", message)
 
 
-def tensor_subclass(solution: Program, _problem: Program) -> Iterator[Finding]:
+def tensor_subclass(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
     for definition in solution.nodes(ast.ClassDef):
         if any(solution.dotted(base) == "torch.Tensor" for base in definition.bases):
             message = "Outputs must be plain tensors. One of a subclass is rejected."
             yield Finding(definition.lineno, "warning", "tensor_subclass", message)
 
 
-def _kept_buffers(solution: Program) -> set[str]:
+def _kept_buffers(solution: ParsedProgram) -> set[str]:
     """Names given to an allocation or a graph's result, unless each call gives them a new one."""
     holders = [solution.parent(call) for call in solution.calls(*_ALLOCATIONS)]
     for block in solution.nodes(ast.With):
@@ -120,7 +120,7 @@ def _on_self(node: ast.AST) -> bool:
     return isinstance(node, ast.Attribute) and last_name(node.value) == "self"
 
 
-def _is_key(solution: Program, node: ast.AST) -> bool:
+def _is_key(solution: ParsedProgram, node: ast.AST) -> bool:
     """Whether the value is remembered or looked up, unlike an address that a kernel is given."""
     user = solution.parent(node)
     if isinstance(user, ast.Tuple):
@@ -136,7 +136,7 @@ def _is_key(solution: Program, node: ast.AST) -> bool:
     return False
 
 
-def _writes(program: Program) -> Iterator[tuple[int, str]]:
+def _writes(program: ParsedProgram) -> Iterator[tuple[int, str]]:
     """The line and the input of each in-place operation in forward."""
     aliases = Aliases(program.method("forward"))
     for node in aliases.walk():

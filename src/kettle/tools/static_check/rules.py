@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from kettle.common.syntax import parse, try_parse
+from kettle.problems.formats.format import MODEL_NEW
 from kettle.problems.source import clean_solution
 from kettle.records.job import Precision
 from kettle.tools.static_check import clock, includes, interface, own_work, reuse
 from kettle.tools.static_check.finding import Finding
 from kettle.tools.static_check.precision import half_precision, tf32
-from kettle.tools.static_check.program import Program
+from kettle.tools.static_check.program import ParsedProgram
 
-Rule = Callable[[Program, Program], Iterator[Finding]]
+Rule = Callable[[ParsedProgram, ParsedProgram], Iterator[Finding]]
 
 _RULES: tuple[Rule, ...] = (
     interface.missing_model,
@@ -36,15 +37,19 @@ _PRECISION_RULES: dict[Precision, tuple[Rule, ...]] = {
 _MOST_PER_RULE = 3
 
 
-def check(source: str, problem_source: str, precision: Precision = "fp32") -> list[Finding]:
+def check(
+    source: str, problem_source: str, precision: Precision = "fp32", entry_name: str = MODEL_NEW
+) -> list[Finding]:
     """Errors first, then by line. Any text may be given, and none of it is run."""
-    source = clean_solution(source)
+    source = clean_solution(source, entry_name)
     try:
-        solution = Program(source, parse(source), "ModelNew")
+        solution = ParsedProgram(source, parse(source), entry_name)
     except SyntaxError as error:
         message = f"This is not valid Python: {error.msg}."
         return [Finding(error.lineno or None, "error", "syntax_error", message)]
-    problem = Program(problem_source, try_parse(problem_source) or ast.Module([], []), "Model")
+    problem = ParsedProgram(
+        problem_source, try_parse(problem_source) or ast.Module([], []), "Model"
+    )
 
     rules = _RULES + _PRECISION_RULES.get(precision, ())
     found = (f for rule in rules for f in islice(rule(solution, problem), _MOST_PER_RULE))

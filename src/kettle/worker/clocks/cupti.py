@@ -9,7 +9,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from kettle.wire.protocol import Shape
+from kettle.wire.protocol import LaunchShape
 
 _COPY, _SET, _DRIVER_CALL, _RUNTIME_CALL, _KERNEL = 1, 2, 4, 5, 10
 _DEVICE_KINDS = (_KERNEL, _COPY, _SET)
@@ -47,11 +47,11 @@ class Activity:
     resources: tuple[int, ...] = ()  # of a kernel, as in _SHAPE_FIELDS
 
     @property
-    def shape(self) -> Shape | None:
+    def shape(self) -> LaunchShape | None:
         if not self.resources:
             return None
         registers, x, y, z, across, down, deep, static, dynamic, local = self.resources
-        return Shape(
+        return LaunchShape(
             grid=(x, y, z),
             block=(across, down, deep),
             registers=registers,

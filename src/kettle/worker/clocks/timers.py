@@ -25,7 +25,7 @@ _MAX_SYMBOL_CHARS = 16_000
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedCall:
     measurement: Measurement
     ran_past_return: bool = False
     activities: Sequence[Activity] = ()
@@ -40,10 +40,10 @@ class Clock(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> Timed: ...
+    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> TimedCall: ...
 
     def rest(self) -> None:
-        """JobFailed recording, and slowing launches down, until the next timed or watched call."""
+        """Stop recording, and slowing launches down, until the next timed or watched call."""
 
 
 class WallClock:
@@ -55,14 +55,14 @@ class WallClock:
     def synchronize(self) -> None:
         pass
 
-    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> Timed:
+    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> TimedCall:
         if self._meet:
             self._meet()
         start = perf_counter_ns()
         call()
         elapsed_ns = perf_counter_ns() - start
         after()
-        return Timed(Measurement(time_us=elapsed_ns / 1000, host_us=0))
+        return TimedCall(Measurement(time_us=elapsed_ns / 1000, host_us=0))
 
     def rest(self) -> None:
         pass
@@ -87,7 +87,7 @@ class EventClock:
     def synchronize(self) -> None:
         checked(api().cuCtxSynchronize())
 
-    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> Timed:
+    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> TimedCall:
         cuda = api()
         start, end = (checked(cuda.cuEventCreate(0)) for _ in range(2))
         with self._held(hold_s):
@@ -98,7 +98,7 @@ class EventClock:
         time_us = checked(cuda.cuEventElapsedTime(start, end)) * 1000
         for event in (start, end):
             checked(cuda.cuEventDestroy(event))
-        return Timed(Measurement(time_us=time_us, host_us=host_us, held=self._hold.lasted))
+        return TimedCall(Measurement(time_us=time_us, host_us=host_us, held=self._hold.lasted))
 
     def rest(self) -> None:
         pass
@@ -135,7 +135,7 @@ class CuptiClock(EventClock):
         if not any(activity.end_ns for activity in self.cupti.drain()[0]):
             raise CuptiUnavailable("no activity was recorded")
 
-    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> Timed:
+    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> TimedCall:
         self.cupti.record_device(True)
         with self._held(hold_s):
             host_us = _host_us(call)
@@ -162,7 +162,7 @@ class CuptiClock(EventClock):
             held=self._hold.lasted,
             launches=len(inside),
         )
-        return Timed(measurement, unjoined or later, inside)
+        return TimedCall(measurement, unjoined or later, inside)
 
     def rest(self) -> None:
         self.cupti.record_device(False)
@@ -177,20 +177,20 @@ def clock_for(device: torch.device, meet: Meeting | None = None, *, cupti: bool 
     return EventClock(device, meet)
 
 
-class Launch(NamedTuple):
+class WorkItem(NamedTuple):
     name: str
     own: bool
     nanoseconds: int
     activity: Activity | None = None
 
     @classmethod
-    def of(cls, activity: Activity, *, own: bool) -> "Launch":
+    def of(cls, activity: Activity, *, own: bool) -> "WorkItem":
         return cls(activity.name, own, activity.end_ns - activity.start_ns, activity)
 
 
-def summarise(launches: Iterable[Launch]) -> tuple[Work, ...]:
+def summarise(launches: Iterable[WorkItem]) -> tuple[Work, ...]:
     """Summed by name; the slowest first."""
-    by_name: dict[tuple[str, bool], list[Launch]] = defaultdict(list)
+    by_name: dict[tuple[str, bool], list[WorkItem]] = defaultdict(list)
     for launch in launches:
         by_name[launch.name, launch.own].append(launch)
     totals_ns = {key: sum(max(e.nanoseconds, 0) for e in group) for key, group in by_name.items()}

@@ -14,6 +14,7 @@ from types import ModuleType
 import torch
 
 from kettle.backends.table import JITS
+from kettle.common.text import well_formed
 from kettle.records.job import Precision
 from kettle.wire.driver import DriverError
 from kettle.wire.protocol import Raised
@@ -113,7 +114,7 @@ def describe(error: BaseException, *, device_usable: bool) -> Raised:
     elif isinstance(error, OSError) and error.errno == errno.EFBIG:
         cause = "large_file"
     summary = _CUDA_ADVICE.sub("", summary).replace(f"{Path.home()}/", "").strip()
-    text = "\n".join([summary[:_MAX_TEXT], *places[-5:]]).encode(errors="replace").decode()
+    text = well_formed("\n".join([summary[:_MAX_TEXT], *places[-5:]]))
     return Raised.model_validate({"cause": cause, "text": text, "device_usable": device_usable})
 
 

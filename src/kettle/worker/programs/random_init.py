@@ -49,24 +49,27 @@ class _Randomizer(OperatorMode):
         super().__init__()
         self._seed = seed
         self._learnt: list[tuple[torch.Tensor, str]] = []
+        self._positions: dict[int, int] = {}  # in that list, by `id`
+        self._by_memory: dict[tuple[int, int], set[int]] = defaultdict(set)
+        self._unfiled: set[int] = set()  # new or used since the last fill, and so perhaps moved
         self._alike: dict[str, dict[int, int]] = defaultdict(dict)  # by label, each tensor's place
 
     def follow(self, tensor: torch.Tensor, kind: str) -> torch.Tensor:
         if not is_lazy(tensor) and tensor.is_floating_point() and tensor.numel():
+            self._unfiled.add(self._positions.setdefault(id(tensor), len(self._learnt)))
             self._learnt.append((tensor, kind))
             self._randomize(tensor, kind)
         return tensor
 
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = func(*args, **kwargs)
+        if args and id(args[0]) in self._positions:  # `.data = ...` passes through here too
+            self._unfiled.add(self._positions[id(args[0])])
         if kind_of(func) == "uninitialised":
             for tensor in float_tensors(result):
                 tensor.fill_(_UNINITIALISED)
-        elif name_of(func) in ("zero", "fill"):
-            for tensor, kind in self._learnt:
-                if (tensor.data_ptr(), tensor.numel()) == (result.data_ptr(), result.numel()):
-                    self._randomize(tensor, kind)
-                    break
+        elif name_of(func) in ("zero", "fill") and self._learnt:
+            self._after_fill(_memory(result))
         return result
 
     def finish(self) -> None:
@@ -75,9 +78,20 @@ class _Randomizer(OperatorMode):
             if tensor.numel() > 1:
                 self._randomize(tensor, kind)
 
+    def _after_fill(self, memory: tuple[int, int]) -> None:
+        while self._unfiled:
+            position = self._unfiled.pop()
+            self._by_memory[_memory(self._learnt[position][0])].add(position)
+        if there := [p for p in self._by_memory[memory] if _memory(self._learnt[p][0]) == memory]:
+            self._randomize(*self._learnt[min(there)])
+
     def _randomize(self, tensor: torch.Tensor, kind: str) -> None:
         if is_constant(tensor):
             label = f"{self._seed} {kind} {tensor.numel()} {tensor.flatten()[0].item()}"
             places = self._alike[label]
             label += f" {places.setdefault(id(tensor), len(places))}"
             vary(tensor.detach(), torch.Generator().manual_seed(zlib.crc32(label.encode())))
+
+
+def _memory(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.numel()

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from kettle.wire.elements import bits, identical, spread_sample
 
-State = Mapping[str, torch.Tensor]
+StateDict = Mapping[str, torch.Tensor]
 
 _CHANGE = 0.25
 _SAMPLE_ELEMENTS = 64
@@ -21,7 +21,7 @@ def state_of(model: nn.Module) -> dict[str, torch.Tensor]:
     return {k: v for k, v in state if isinstance(v, torch.Tensor) and not is_lazy(v)}
 
 
-def pair_up(theirs: State, model: nn.Module) -> dict[str, str]:
+def pair_up(theirs: StateDict, model: nn.Module) -> dict[str, str]:
     """Their names to ours: by name, then by equal values, then by order and shape."""
     ours = state_of(model)
     pairs = {
@@ -30,7 +30,7 @@ def pair_up(theirs: State, model: nn.Module) -> dict[str, str]:
     pairs |= {name: name for name, p in model.named_parameters() if name in theirs and is_lazy(p)}
 
     def unpaired(
-        state: State, key: Callable[[torch.Tensor], Hashable]
+        state: StateDict, key: Callable[[torch.Tensor], Hashable]
     ) -> dict[Hashable, list[str]]:
         taken = set(pairs if state is theirs else pairs.values())
         groups = defaultdict(list)
@@ -56,7 +56,7 @@ def pair_up(theirs: State, model: nn.Module) -> dict[str, str]:
     return pairs
 
 
-def load(model: nn.Module, theirs: State, pairs: Mapping[str, str]) -> bool:
+def load(model: nn.Module, theirs: StateDict, pairs: Mapping[str, str]) -> bool:
     """Returns whether that changed anything."""
     # Through load_state_dict, so that a module's own hooks can pack the weights again.
     state = model.state_dict()

@@ -1,26 +1,23 @@
 """What only the reference's worker does: draw inputs, survey the reference, compute the truth."""
 
 import contextlib
-import copy
-import random
 from collections.abc import Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 from torch._ops import OpOverload
 
+from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Precision
 from kettle.wire import protocol
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import Tree, Values, dtype_name, flatten, packed_bytes, unflatten
-from kettle.worker.caller import seed_generators
 from kettle.worker.link import Link
 from kettle.worker.programs.loading import import_source, place, working_type
 from kettle.worker.programs.popcorn import Popcorn
+from kettle.worker.programs.program import Program, seed_everything, seed_generators
 from kettle.worker.reference.flops import count_operations
 from kettle.worker.reference.truth import (
     Float64Mode,
@@ -35,12 +32,6 @@ from kettle.worker.tracing.operators import OperatorMode
 _SAMPLE = 2**16
 
 
-def seed_everything(seed: int, device: torch.device) -> None:
-    seed_generators(seed, device)
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-
-
 class LoadedProblem:
     def __init__(self, request: protocol.Load, link: Link, device: torch.device) -> None:
         self._link = link
@@ -48,18 +39,17 @@ class LoadedProblem:
         self._precision: Precision = request.precision
         self._popcorn = Popcorn()
         self._repeatable = True
-        self._before_last_call: nn.Module | None = None
+        self._before_last_call: Program | None = None
         self._draws_on_device = device.type != "cpu"
         seed_everything(0, device)  # tensors that the file draws at import are its constants
-        needs = ("Model", "get_inputs", "get_init_inputs")
-        self.module: ModuleType = import_source("problem", request.source, self._popcorn, needs)
-        if request.size is not None:
-            vars(self.module).update(self.module.SIZES[request.size])
+        form = FORMATS[request.format]
+        module = import_source("problem", request.source, self._popcorn, form.definitions)
+        self.parts = form.parts(module, request.size)
 
-    def draw_arguments(self, seed: int) -> protocol.Stored:
+    def draw_arguments(self, seed: int) -> protocol.InArena:
         seed_everything(seed, self._device)
         self._popcorn.begin_draw(seed, nominal=True)
-        return protocol.Stored(tree=self._store(self.module.get_init_inputs() or []))
+        return protocol.InArena(tree=self._store(self.parts.draw_arguments() or []))
 
     def draw_inputs(self, request: protocol.DrawInputs) -> protocol.Drawn:
         inputs = None
@@ -71,9 +61,9 @@ class LoadedProblem:
                 self._draws_on_device = False
         if inputs is None:
             inputs = self._draw(request)
-        least_bytes = getattr(self.module, "least_bytes", None)
+        least_bytes = self.parts.least_bytes
         inputs = self._placed(inputs)
-        fixed = tuple(getattr(self.module, "FIXED_INPUTS", ()))
+        fixed = tuple(self.parts.fixed_inputs)
         positions = [place for place, given in enumerate(inputs) for _ in flatten(given).tensors]
         return protocol.Drawn(
             tree=self._store(inputs),
@@ -81,13 +71,13 @@ class LoadedProblem:
             least_bytes=int(least_bytes(inputs)) if least_bytes else None,
         )
 
-    def survey(self, model: nn.Module, tree: Tree) -> protocol.Surveyed:
-        if any(map(nn.parameter.is_lazy, model.parameters())):
-            self._run(model, tree, 0)  # gives them their shapes and values
-        spare, mode = _copy_of(model), _SurveyMode()
+    def survey(self, program: Program, tree: Tree) -> protocol.Surveyed:
+        if any(map(nn.parameter.is_lazy, program.state.parameters())):
+            self._run(program, tree, 0)  # gives them their shapes and values
+        spare, mode = program.copied(), _SurveyMode()
         outputs = self._run(spare, tree, 0, mode)
         first = [spread_sample(tensor, _SAMPLE).clone() for tensor in outputs.tensors]
-        other_bytes = outputs.nbytes + sum(weight.nbytes for weight in model.parameters())
+        other_bytes = outputs.nbytes + sum(weight.nbytes for weight in program.state.parameters())
         del outputs
         second = [spread_sample(t, _SAMPLE) for t in self._run(spare, tree, 0).tensors]
         self._repeatable = len(first) == len(second) and all(map(identical, first, second))
@@ -98,63 +88,60 @@ class LoadedProblem:
             random=mode.random,
             repeatable=self._repeatable,
             ordered_by_ties=mode.ordered_by_ties,
-            evaluating=not any(module.training for module in model.modules()),
+            evaluating=not any(module.training for module in program.state.modules()),
             operations=mode.operations,
             other_bytes=other_bytes,
         )
 
-    def before_call(self, model: nn.Module) -> None:
-        """A module with state is copied, so that a call can be repeated in fp64, or undone."""
-        self._before_last_call = None if self._repeatable else _copy_of(model)
+    def before_call(self, program: Program) -> None:
+        """A program with state is copied, so that a call can be repeated in fp64, or undone."""
+        self._before_last_call = None if self._repeatable else program.copied()
 
-    def as_last_called(self, model: nn.Module) -> nn.Module:
-        return model if self._before_last_call is None else self._before_last_call
+    def as_last_called(self, program: Program) -> Program:
+        return program if self._before_last_call is None else self._before_last_call
 
-    def compute_truth(self, model: nn.Module, request: protocol.ComputeTruth) -> protocol.Stored:
+    def compute_truth(self, program: Program, request: protocol.ComputeTruth) -> protocol.InArena:
         shared = self._link.arena.view(request.inputs)
         wide = [widen(tensor.to(self._device)) for tensor in shared.tensors]
         private = [w.clone() if w is t else w for w, t in zip(wide, shared.tensors, strict=True)]
-        arguments = unflatten(Values(request.inputs, private))
+        inputs = Values(request.inputs, private)
         del shared, wide, private
-        wide_model = _copy_of(
-            self.as_last_called(model) if request.of_last_call else model
-        ).double()
+        spare = (self.as_last_called(program) if request.of_last_call else program).copied()
+        spare.state.double()
         seed_generators(request.random_seed, self._device)
         working = working_type(self._precision)
         with limits_of(working), Float64Mode(working):
-            outputs = flatten(wide_model(*arguments), outputs=True)
-        del arguments, wide_model
+            outputs = spare.collect(spare.bind(inputs)())
+        del inputs, spare
         if outputs.nbytes >= LARGE_BYTES:  # rounding once, at the end, is far below any bound
             narrow = [t.float() if t.dtype == torch.float64 else t for t in outputs.tensors]
             outputs = Values(outputs.tree, narrow)
         return self._store_tensors(outputs.tensors)
 
     def compute_sensitivity(
-        self, model: nn.Module, request: protocol.ComputeSensitivity
-    ) -> protocol.Stored:
+        self, program: Program, request: protocol.ComputeSensitivity
+    ) -> protocol.InArena:
         def run(mode: PerturbMode | None) -> Values:
-            spare = _copy_of(self.as_last_called(model))
+            spare = self.as_last_called(program).copied()
             return self._run(spare, request.inputs, request.random_seed, mode)
 
         return self._store_tensors(sensitivities_of(run, request.seed))
 
     def _run(
-        self, model: nn.Module, tree: Tree, seed: int | None, mode: OperatorMode | None = None
+        self, program: Program, tree: Tree, seed: int | None, mode: OperatorMode | None = None
     ) -> Values:
         inputs = self._link.take(tree, self._device)
-        if isinstance(
-            mode, PerturbMode
-        ):  # or cancellation inside the first operator would not show
-            for tensor in inputs.tensors:
+        if isinstance(mode, PerturbMode):
+            for tensor in inputs.tensors:  # or cancellation in the first operator would not show
                 mode.perturb(tensor)
         seed_generators(seed, self._device)
         with mode or contextlib.nullcontext():
-            return flatten(model(*unflatten(inputs)), outputs=True)
+            return program.collect(program.bind(inputs)())
 
     def _draw(self, request: protocol.DrawInputs) -> Any:
         seed_everything(request.seed, self._device)
         self._popcorn.begin_draw(request.shape_seed, nominal=request.nominal)
-        return self.module.get_inputs()
+        return self.parts.draw_inputs()
 
     def _placed(self, arguments: object) -> list[object]:
         if not isinstance(arguments, list | tuple):
@@ -164,36 +151,13 @@ class LoadedProblem:
         return list(unflatten(Values(values.tree, placed)))
 
     def _store(self, arguments: object) -> Tree:
-        values = flatten(self._placed(arguments))
-        self._link.store(values)
-        return values.tree
+        return self._link.store(flatten(self._placed(arguments)))
 
-    def _store_tensors(self, tensors: Sequence[torch.Tensor]) -> protocol.Stored:
+    def _store_tensors(self, tensors: Sequence[torch.Tensor]) -> protocol.InArena:
         values = flatten(list(tensors))
         if packed_bytes(values.tree) >= LARGE_BYTES // 2:
             torch.cuda.empty_cache()  # the judge may need the room for a larger arena
-        self._link.store(values)
-        return protocol.Stored(tree=values.tree)
-
-
-def _copy_of(model: nn.Module) -> nn.Module:
-    try:
-        spare = copy.deepcopy(model)
-    except TypeError:  # it holds a process group, a Python module or a lock, which both can share
-        held = (v for m in model.modules() for name, v in vars(m).items() if name != "_modules")
-        spare = copy.deepcopy(model, {id(value): value for value in held if not _copies(value)})
-    for module in spare.modules():
-        if isinstance(module, nn.RNNBase):
-            module.flatten_parameters()
-    return spare
-
-
-def _copies(value: object) -> bool:
-    try:
-        copy.deepcopy(value)
-    except TypeError:
-        return False
-    return True
+        return protocol.InArena(tree=self._link.store(values))
 
 
 class _SurveyMode(OperatorMode):

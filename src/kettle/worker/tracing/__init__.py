@@ -1,0 +1,1 @@
+"""What a call ran (`watch`): PyTorch's `operators`, and the solution's `own_calls`."""

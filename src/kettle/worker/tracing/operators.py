@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kettle.wire.protocol import LAYOUT_COPY, OperatorUse
 
-Kind = Literal["uninitialised", "plumbing", "random", "selecting", "arithmetic", "custom"]
+OperatorKind = Literal["uninitialised", "plumbing", "random", "selecting", "arithmetic", "custom"]
 
 _UNINITIALISED = """empty empty_like empty_permuted empty_strided new_empty new_empty_strided"""
 _PLUMBING = """
@@ -89,7 +89,7 @@ def name_of(operator: OpOverload) -> str:
 
 
 @cache
-def kind_of(operator: OpOverload) -> Kind:
+def kind_of(operator: OpOverload) -> OperatorKind:
     name = name_of(operator)
     if operator.namespace in _COMMUNICATION:
         return "plumbing"

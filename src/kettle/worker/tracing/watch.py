@@ -16,14 +16,14 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from kettle.wire.protocol import POISON_BYTE, Trace
 from kettle.worker.clocks.cupti import Activity
-from kettle.worker.clocks.timers import Clock, CuptiClock, Launch, summarise
+from kettle.worker.clocks.timers import Clock, CuptiClock, WorkItem, summarise
 from kettle.worker.tracing.operators import OperatorMode, OperatorTally, computes, kind_of
 from kettle.worker.tracing.own_calls import OwnCalls
 
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
-class Watcher(OperatorMode):
+class CallWatcher(OperatorMode):
     """Also poisons uninitialised memory, so that an element that is never written shows."""
 
     def __init__(self, clock: Clock, device: torch.device) -> None:
@@ -84,7 +84,7 @@ class Watcher(OperatorMode):
 
     def trace(self) -> Trace:
         """What the last watched call did. The device must have finished it."""
-        own = [Launch(name, True, nanoseconds) for name, nanoseconds in self._own_host_calls]
+        own = [WorkItem(name, True, nanoseconds) for name, nanoseconds in self._own_host_calls]
         launches = self._device_launches() if self._cupti else own + self._host_calls
         return Trace(operators=self._operators.uses(), work=summarise(launches))
 
@@ -96,7 +96,7 @@ class Watcher(OperatorMode):
         result = func(*args, **kwargs)
         (self._capturing or self._operators).count(func, args)
         if computes(func):
-            self._host_calls.append(Launch(func._schema.name, False, self._now() - start))
+            self._host_calls.append(WorkItem(func._schema.name, False, self._now() - start))
         elif kind_of(func) == "uninitialised" and self._capturing is None:
             self._poison(result)
         end = self._now()
@@ -109,7 +109,7 @@ class Watcher(OperatorMode):
         self._operators = OperatorTally()
         self._operator_spans: list[int] = []  # start, end, start, end...
         self._poison_spans: list[int] = []
-        self._host_calls: list[Launch] = []
+        self._host_calls: list[WorkItem] = []
         self._own_host_calls: list[tuple[str, int]] = []
         self._finished_ns = 0
         self._replayed = False
@@ -134,7 +134,7 @@ class Watcher(OperatorMode):
             return None if has_kernel(name, self._backend) else _COMPOSITE
         return None
 
-    def _device_launches(self) -> Iterator[Launch]:
+    def _device_launches(self) -> Iterator[WorkItem]:
         assert self._cupti is not None
         activities, call_starts = self._cupti.drain()
         launched = [
@@ -147,7 +147,7 @@ class Watcher(OperatorMode):
                 self._library_kernels.add(activity.name)
         for activity, at in launched:
             if not _within(self._poison_spans, at):
-                yield Launch.of(activity, own=self._is_own(activity, at))
+                yield WorkItem.of(activity, own=self._is_own(activity, at))
 
     def _is_own(self, activity: Activity, launched_at: int) -> bool:
         if _within(self._operator_spans, launched_at) or activity.is_pytorch_kernel:

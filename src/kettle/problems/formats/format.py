@@ -1,0 +1,60 @@
+"""What a problem format is."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kettle.records.job import MIB, Problem, Workload
+
+MODEL_NEW = "ModelNew"  # what a solution defines, unless its problem's format says otherwise
+LIMIT_BYTES = 4 * MIB  # of each of a problem's text files
+
+
+@dataclass(frozen=True)
+class ProblemFile:
+    """What a file's path says about it."""
+
+    format: str
+    path: Path
+    name: str
+    level: int | None = None
+    number: int | None = None
+    variant: str | None = None
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What the worker takes from a problem's imported module."""
+
+    reference: Callable[..., Any]  # the counterpart of a solution's entry
+    draw_arguments: Callable[[], object]  # to construct either with
+    draw_inputs: Callable[[], object]
+    fixed_inputs: Iterable[int] = ()  # the positions of those whose values must not be varied
+    least_bytes: Callable[[Any], int] | None = None
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str  # stored with each problem
+    find: Callable[[Path], Iterable[ProblemFile]]  # in a file or a folder; runs none of its code
+    read: Callable[[ProblemFile], Problem]
+    workloads: Callable[[Problem], dict[str, Workload]]  # by name, in the problem's own order
+    definitions: tuple[str, ...]  # what a workload's source must define
+    parts: Callable[[ModuleType, str | None], Parts]  # given the workload's `sizes_key`
+    entry_name: str = MODEL_NEW
+
+
+def files_in(folder: Path, suffix: str, skipped: Collection[str] = ()) -> Iterator[Path]:
+    skipped = {*skipped, "node_modules", "site-packages"}
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [f for f in folders if f[0] not in "._" and f not in skipped]
+        paths = (Path(parent, name) for name in files if name.endswith(suffix) and name[0] != ".")
+        yield from (path for path in paths if path.is_file())
+
+
+def name_within(base: Path, path: Path) -> str:
+    name = path.relative_to(base).as_posix().removesuffix(".py")
+    return os.fsencode(name).decode(errors="replace")  # a file's name need not be valid UTF-8

@@ -1,0 +1,106 @@
+"""KernelBench's format, with PopcornBench's variants and sizes: one Python file with `Model`."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+
+from kettle.problems.files import link_files
+from kettle.problems.formats.format import (
+    LIMIT_BYTES,
+    Format,
+    Parts,
+    ProblemFile,
+    files_in,
+    name_within,
+)
+from kettle.problems.replies import defines
+from kettle.problems.source import FileTooLarge, declared_keys, read_source
+from kettle.records.job import Problem, Workload
+
+_LEVEL = re.compile(r"level(\d+)")
+_NUMBER = re.compile(r"(\d+)_")
+# PopcornBench keeps each size of `levelN/VARIANT/FILE` as `COPIES/SIZE/levelN/VARIANT/FILE`.
+_COPIES = ("stress_refs", "stress_refs2")
+_COPIED_SIZES = ("large", "awkward", "xl")
+
+
+def _find(place: Path) -> list[ProblemFile]:
+    if not place.is_dir():  # any file that no other format takes
+        return [_located(place, place.parent)]
+    # A checkout's other folders hold prompt examples and tests that look like problems.
+    if any(place.glob("KernelBench/level*")):
+        place /= "KernelBench"
+    found = [_located(path, place) for path in files_in(place, ".py", _COPIES) if _is_problem(path)]
+    uses = Counter(file.name for file in found)
+    return [f if uses[f.name] == 1 else replace(f, name=name_within(place, f.path)) for f in found]
+
+
+def _is_problem(path: Path) -> bool:
+    try:
+        source = read_source(path, LIMIT_BYTES)
+    except FileTooLarge:  # generated code, unless it begins like a problem
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            source = file.read(LIMIT_BYTES)
+    return defines(source, "Model") and defines(source, "get_inputs")
+
+
+def _level_folder(path: Path) -> Path | None:
+    return next((folder for folder in path.parents[:3] if _LEVEL.fullmatch(folder.name)), None)
+
+
+def _located(path: Path, folder: Path) -> ProblemFile:
+    number = int(found[1]) if (found := _NUMBER.match(path.name)) else None
+    level = variant = None
+    if level_folder := _level_folder(path):
+        folder, level = level_folder.parent, int(level_folder.name.removeprefix("level"))
+        variant = name_within(level_folder, path.parent) if path.parent != level_folder else None
+    return ProblemFile(KERNELBENCH.name, path, name_within(folder, path), level, number, variant)
+
+
+def _read(file: ProblemFile) -> Problem:
+    source = read_source(file.path, LIMIT_BYTES)
+    link_files(source, file.path.parent)
+    level_folder = _level_folder(file.path)
+    return Problem(
+        name=file.name,
+        source=source,
+        level=file.level,
+        number=file.number,
+        variant=file.variant,
+        sized_sources=_sized_sources(file.path, level_folder.parent) if level_folder else {},
+    )
+
+
+def _sized_sources(path: Path, root: Path) -> dict[str, str]:
+    return {
+        size: read_source(copy, LIMIT_BYTES)
+        for copies in _COPIES
+        for size in _COPIED_SIZES
+        if (copy := root / copies / size / path.relative_to(root)).is_file()
+    }
+
+
+def _workloads(problem: Problem) -> dict[str, Workload]:
+    """A size is an entry of `SIZES`, or a whole rescaled file."""
+    keys, files = declared_keys(problem.source, "SIZES"), problem.sized_sources
+    entries = {key: Workload(name=key, source=problem.source, sizes_key=key) for key in keys}
+    return entries | {name: Workload(name=name, source=files[name]) for name in files}
+
+
+def _parts(module: ModuleType, sizes_key: str | None) -> Parts:
+    if sizes_key is not None:
+        vars(module).update(module.SIZES[sizes_key])
+    fixed, least_bytes = getattr(module, "FIXED_INPUTS", ()), getattr(module, "least_bytes", None)
+    return Parts(module.Model, module.get_init_inputs, module.get_inputs, fixed, least_bytes)
+
+
+KERNELBENCH = Format(
+    name="kernelbench",
+    find=_find,
+    read=_read,
+    workloads=_workloads,
+    definitions=("Model", "get_inputs", "get_init_inputs"),
+    parts=_parts,
+)

@@ -1,0 +1,91 @@
+"""A program: the reference or a solution, constructed and ready to be called."""
+
+import copy
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import numpy
+import torch
+from torch import nn
+
+from kettle.records.job import Precision
+from kettle.wire.tree import Values, flatten, unflatten
+from kettle.worker.programs.loading import place
+
+
+class Program(Protocol):
+    state: nn.Module  # holds its parameters and buffers
+
+    def bind(self, inputs: Values) -> Callable[[], object]:
+        """One call, not yet made. It is timed, so it must add no Python frame of its own."""
+
+    def collect(self, returned: object) -> Values:
+        """All that a call yields, as one tree."""
+
+    def copied(self) -> "Program":
+        """With a state of its own."""
+
+    def compiled(self) -> "Program":
+        """Under `torch.compile`, with the same state."""
+
+
+@dataclass
+class ModuleForward:
+    state: nn.Module
+    forward: Callable[..., object]
+
+    def bind(self, inputs: Values) -> Callable[[], object]:
+        return partial(self.forward, *unflatten(inputs))
+
+    def collect(self, returned: object) -> Values:
+        return flatten(returned, outputs=True)
+
+    def copied(self) -> Program:
+        spare = _copy_of(self.state)
+        return ModuleForward(spare, spare)
+
+    def compiled(self) -> Program:
+        return ModuleForward(self.state, torch.compile(self.state))
+
+
+def program_of(constructed: object, device: torch.device, precision: Precision) -> Program:
+    if not isinstance(constructed, nn.Module):
+        raise TypeError(f"{type(constructed).__name__} must be a subclass of torch.nn.Module")
+    model = constructed.to(device)._apply(lambda tensor: place(tensor, device, precision))
+    return ModuleForward(model, model)
+
+
+def seed_generators(seed: int | None, device: torch.device) -> None:
+    if seed is not None:
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+
+def seed_everything(seed: int, device: torch.device) -> None:
+    seed_generators(seed, device)
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    try:
+        spare = copy.deepcopy(model)
+    except TypeError:  # it holds a process group, a Python module or a lock, which both can share
+        held = (v for m in model.modules() for name, v in vars(m).items() if name != "_modules")
+        spare = copy.deepcopy(model, {id(value): value for value in held if not _copies(value)})
+    for module in spare.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+    return spare
+
+
+def _copies(value: object) -> bool:
+    try:
+        copy.deepcopy(value)
+    except TypeError:
+        return False
+    return True
