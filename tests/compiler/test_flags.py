@@ -3,7 +3,7 @@ from support.building import cpp_request, cuda_request
 
 from kettle.compiler.errors import NeedsStockBuild
 from kettle.compiler.flags import header_flags, sort_flags
-from kettle.compiler.sources import without_name
+from kettle.compiler.request import without_name
 
 
 def cuda_flags(*flags, **changes):

@@ -21,8 +21,7 @@ from kettle.compiler.fast.build import FastBuild
 from kettle.compiler.fast.recipes import LIBRARY
 from kettle.compiler.fast.shared import SharedParts
 from kettle.compiler.flags import arch_list, line_flags
-from kettle.compiler.request import BuildRequest
-from kettle.compiler.sources import stock_sources, without_name
+from kettle.compiler.request import BuildRequest, stock_sources, without_name
 from kettle.compiler.steps import BuildStep, StepFailed, StepRunner, native
 from kettle.compiler.toolchain import Toolchain, find_toolchain
 from kettle.sandbox.command import Command, Completed, Runner

@@ -7,11 +7,11 @@ there the judge looks for the file.
 import contextlib
 import hashlib
 import re
-import secrets
 from pathlib import Path
 
 from kettle.common.cache_dir import default_cache_dir
 from kettle.common.errors import UsageError
+from kettle.common.files import replacing
 from kettle.problems.source import declared_value
 
 _LINKS = "files"
@@ -33,12 +33,11 @@ def declared_files(source: str) -> dict[str, str]:
 def link_files(source: str, folder: Path) -> None:
     for name, digest in declared_files(source).items():
         link = default_cache_dir() / _LINKS / digest
-        draft = link.with_name(secrets.token_hex(8))
         with contextlib.suppress(OSError):  # whoever needs the file says that it is missing
             if (folder / name).is_file() and (link.is_symlink() or not link.exists()):
                 link.parent.mkdir(parents=True, exist_ok=True)
-                draft.symlink_to((folder / name).resolve())
-                draft.replace(link)
+                with replacing(link) as draft:
+                    draft.symlink_to((folder / name).resolve())
 
 
 def copy_file(name: str, digest: str, cache_dir: Path, folder: Path, limit_bytes: int) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from kettle.compiler.diagnostics.parsing import Diagnostic, unknown_name
-from kettle.compiler.sources import CUDA, MAIN
+from kettle.compiler.request import CUDA, MAIN
 
 ARGUMENTS = {MAIN: "cpp_sources", CUDA: "cuda_sources"}
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from kettle.compiler.sources import CUDA, MAIN
+from kettle.compiler.request import CUDA, MAIN
 
 _PLACE = r"(?P<file>[^\s:()][^:()\n]*)(?::(?P<line>\d+)(?::\d+)?|\((?P<nvcc_line>\d+)\))"
 _LOCATED = re.compile(

@@ -20,8 +20,7 @@ from kettle.compiler.fast.shared import SharedParts
 from kettle.compiler.fast.symbols import kernel_instances, read_symbols, unloadable
 from kettle.compiler.fast.units import Unit, device_unit, host_unit
 from kettle.compiler.flags import sort_flags
-from kettle.compiler.request import BuildRequest
-from kettle.compiler.sources import CUDA, MAIN, stock_sources
+from kettle.compiler.request import CUDA, MAIN, BuildRequest, stock_sources
 from kettle.compiler.steps import BuildStep, StepFailed
 
 T = TypeVar("T")

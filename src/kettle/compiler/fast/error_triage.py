@@ -10,7 +10,7 @@ from kettle.compiler.cxx.lexer import Token, directive_tokens
 from kettle.compiler.cxx.tokens import unmatched_bracket
 from kettle.compiler.diagnostics.parsing import Diagnostic, unknown_name
 from kettle.compiler.errors import NeedsStockBuild
-from kettle.compiler.sources import CUDA
+from kettle.compiler.request import CUDA
 
 _CERTAIN_ANYWHERE = re.compile(
     r"No such file or directory|unrecognized command.line option|C\+\+\d+ or later"

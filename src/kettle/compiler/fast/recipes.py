@@ -9,7 +9,7 @@ from kettle.compiler.cxx import header_names
 from kettle.compiler.fast.shared import HEADER, SharedParts
 from kettle.compiler.fast.symbols import LIST_SYMBOLS, SYMBOLS_FILE
 from kettle.compiler.fast.units import Unit
-from kettle.compiler.sources import CUDA
+from kettle.compiler.request import CUDA
 from kettle.compiler.steps import BuildStep, native, to_file
 
 OBJECT = "part.o"

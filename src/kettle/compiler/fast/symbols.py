@@ -8,7 +8,7 @@ from pathlib import Path
 from kettle.compiler.cxx.declarations import parse
 from kettle.compiler.cxx.tokens import code_tokens
 from kettle.compiler.diagnostics.parsing import Diagnostic
-from kettle.compiler.sources import MAIN
+from kettle.compiler.request import MAIN
 
 LIST_SYMBOLS = ["nm", "--demangle", "--extern-only"]
 SYMBOLS_FILE = "symbols.txt"

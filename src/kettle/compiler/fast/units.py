@@ -8,7 +8,7 @@ from kettle.compiler.cxx import includes
 from kettle.compiler.cxx.lexer import Token
 from kettle.compiler.cxx.tokens import identifiers, render
 from kettle.compiler.errors import NeedsStockBuild
-from kettle.compiler.sources import CUDA
+from kettle.compiler.request import CUDA
 
 _BEYOND_THE_STAND_IN = re.compile(
     r"\b(?:py|pybind11) ?:: ?(?!(?:arg|module_?)\b)|namespace (?:py|pybind11) ?(?:::|;)"

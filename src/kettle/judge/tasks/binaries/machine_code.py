@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kettle.compiler.diagnostics.source_lines import LineFinder
-from kettle.compiler.request import BuildRequest
-from kettle.compiler.sources import CUDA, stock_sources
+from kettle.compiler.request import CUDA, BuildRequest, stock_sources
 from kettle.judge.tasks.binaries.listings import Instruction, Resources, SourcePlace
 from kettle.records.analysis import Excerpt, KernelCode
 
