@@ -90,7 +90,7 @@ def test_the_driver_is_asked_under_the_judges_environment(tmp_path):
 
 @pytest.mark.gpu
 def test_the_driver_and_the_judge_agree_on_a_gpu(gpu_executor):
-    from kettle.sandbox.environment import clean_environment
+    from kettle.sandbox.policy import clean_environment
 
     device = asyncio.run(gpu_executor.machine()).device
     assert visible_gpus(clean_environment())[0].name == device.name

@@ -21,7 +21,7 @@ from kettle.executor.gpus import visible_gpus
 from kettle.executor.host import select_device
 from kettle.judge.tasks import nvidia_tools as programs
 from kettle.records.base import Record
-from kettle.sandbox.environment import clean_environment
+from kettle.sandbox.policy import clean_environment
 
 OLDEST_TORCH = "2.11"
 

@@ -22,7 +22,7 @@ from kettle.records.device import Machine
 from kettle.records.job import Job
 from kettle.records.job_record import Failure
 from kettle.records.result import Outcome, failed_outcome
-from kettle.sandbox.environment import clean_environment
+from kettle.sandbox.policy import clean_environment
 
 
 class SandboxWarning(UserWarning):

@@ -21,7 +21,7 @@ from kettle.executor.pool import Pool
 from kettle.records.device import Machine
 from kettle.records.job import Job
 from kettle.records.result import Outcome
-from kettle.sandbox.environment import clean_environment
+from kettle.sandbox.policy import clean_environment
 
 
 @dataclass(eq=False)

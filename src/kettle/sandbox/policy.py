@@ -1,4 +1,4 @@
-"""What a confined process may see and use."""
+"""What a confined process may see and use: files, devices and environment variables."""
 
 import importlib.util
 import os
@@ -6,6 +6,7 @@ import shutil
 import site
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +26,11 @@ _SYSTEM_FILES = (
     *("/usr/local/nvidia", "/sys"),
 )
 _PLAIN_DEVICES = ("null", "zero", "full", "random", "urandom")
+_PASSED_ON = (
+    *("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CC", "CXX"),
+    *("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CUDA_INC_PATH", "CUDNN_HOME"),
+    *("CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
+)
 
 
 class Policy(Record):
@@ -72,3 +78,17 @@ def device_paths(*, gpu: bool) -> tuple[Path, ...]:
     if gpu:
         paths += [*Path("/dev").glob("nvidia*"), Path("/dev/dxg")]  # dxg is WSL2's
     return tuple(path for path in paths if path.exists())
+
+
+def clean_environment() -> dict[str, str]:
+    """What finds Python, the compilers and the device; nothing else of the user's."""
+    env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
+    if "PYTHONPATH" in env:
+        env["PYTHONPATH"] = os.pathsep.join(
+            str(Path(entry).absolute()) for entry in env["PYTHONPATH"].split(os.pathsep) if entry
+        )
+    env["TMPDIR"] = tempfile.gettempdir()  # where the scratch folders are
+    if site.ENABLE_USER_SITE:  # it is found through HOME, which is not passed on
+        env["PYTHONUSERBASE"] = site.getuserbase()
+    return env | {"LC_ALL": "C.UTF-8", "PYTHONUNBUFFERED": "1"}

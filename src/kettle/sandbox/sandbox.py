@@ -16,9 +16,15 @@ from kettle.common.errors import MachineError
 from kettle.records.job import Limits
 from kettle.sandbox.channel import Channel, ChannelClosed, ChannelTimeout
 from kettle.sandbox.command import Command, Completed, Wrapper
-from kettle.sandbox.environment import clean_environment
 from kettle.sandbox.launch import LaunchRequest
-from kettle.sandbox.policy import LAYERS, Layer, Policy, device_paths, system_paths
+from kettle.sandbox.policy import (
+    LAYERS,
+    Layer,
+    Policy,
+    clean_environment,
+    device_paths,
+    system_paths,
+)
 from kettle.sandbox.process import ConfinedProcess, ConfinementError
 
 _PACKAGE = Path(__file__).parents[1]
