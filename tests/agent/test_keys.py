@@ -13,6 +13,7 @@ from kettle.agent.model import ModelConfig
 from kettle.agent.providers.endpoint import Service, find_endpoint
 from kettle.agent.providers.table import check_model, open_model
 from kettle.common.errors import UsageError
+from kettle.executor.opening import lending
 
 OWN_KEY = "own-key-0123456789"
 AMBIENT = (
@@ -94,9 +95,9 @@ def test_a_redirect_is_not_followed(wire):
     assert other.headers is None
 
 
-def test_from_python_a_refusal_says_how_to_give_a_key(executor, tmp_path, monkeypatch):
-    monkeypatch.setattr("kettle.api.functions.shared_executor", lambda *_: executor)
+def test_from_python_a_refusal_says_how_to_give_a_key(executor, tmp_path):
     with (
+        lending(executor),
         ModelServer(Chat, [Status(401)]) as server,
         pytest.raises(UsageError, match="key_variable"),
     ):

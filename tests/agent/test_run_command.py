@@ -78,7 +78,7 @@ def test_a_wrong_key_is_status_2_and_is_shown_nowhere(tmp_path):
         (["--max-turns", "0"], "max_turns"),
         (["--episode-timeout", "nan"], "episode_timeout"),
         (["--extra-body", "[1]"], "JSON object"),
-        (["--prices", "input=1"], "both prices"),
+        (["--prices", "input=1"], "prices.output is missing"),
         (["--source-gpu", "A100"], "needs --start-from"),
         (["absent.py"], "absent.py"),
     ],

@@ -1,4 +1,3 @@
-import inspect
 import os
 
 import pytest
@@ -6,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kettle.backends.table import detect_backend
-from kettle.cli.options import Grading, Selection
 from kettle.cli.problems import problems_command
 from kettle.common.errors import UsageError
 from kettle.problems.catalog import (
@@ -16,6 +14,8 @@ from kettle.problems.catalog import (
     find_problems,
     shipped_solution,
 )
+from kettle.problems.selection import Selection
+from kettle.records.job import Placement, Settings
 
 PROBLEM = "raise SystemExit('never run')\nclass Model: ...\ndef get_inputs(): ...\n"
 
@@ -158,7 +158,7 @@ def test_a_miss_names_the_nearest(tmp_path, monkeypatch, spec, nearest):
 
 def test_a_selection_from_nothing_is_not_ignored():
     with pytest.raises(UsageError, match="a folder or a suite"):
-        inspect.unwrap(problems_command)(Grading(), Selection(level="2"))
+        problems_command(Settings(), Placement(), Selection(levels=(2,)))
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)

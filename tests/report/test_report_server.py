@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 from support.event_logs import faster, sample
 
-from kettle.cli.report import report_command
+from kettle.cli.results import report_command
 from kettle.common.errors import UsageError
 
 

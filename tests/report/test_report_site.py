@@ -25,7 +25,7 @@ from support.event_logs import (
 )
 from typer.testing import CliRunner
 
-from kettle.cli.report import report_command
+from kettle.cli.results import report_command
 from kettle.common.errors import UsageError
 from kettle.records.events import (
     Ending,

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support.event_logs import MACHINE, Log, correct, failed, faster, sample, times
 from typer.testing import CliRunner
 
-from kettle.cli.scores import scores_command
+from kettle.cli.results import scores_command
 from kettle.common.errors import UsageError
 from kettle.records.device import Device
 from kettle.records.job import Problem, Settings

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support.episodes import FIXED, PROBLEM, UNFINISHED, FlakyExecutor, only_log
 
 from kettle.common.errors import UsageError
+from kettle.executor.opening import lending
 from kettle.records.events import Reply
 from kettle.records.result import Result
 from kettle.rl.actions import read_action
@@ -18,15 +19,15 @@ gymnasium = pytest.importorskip("gymnasium")
 
 from gymnasium.utils.env_checker import check_env  # noqa: E402
 
-from kettle.rl import environment  # noqa: E402
 from kettle.rl.environment import KernelEnv  # noqa: E402
 
 CHEAT = PROBLEM.source.replace("class Model(", "class ModelNew(")  # it has no kernel of its own
 
 
 @pytest.fixture(autouse=True)
-def warm_judge(monkeypatch, executor):
-    monkeypatch.setattr(environment, "shared_executor", lambda *_, **__: executor)
+def warm_judge(executor):
+    with lending(executor):
+        yield
 
 
 def written(name, **arguments):
@@ -79,15 +80,15 @@ def test_slips_are_answered_and_the_last_turn_truncates():
     assert env.step("Hm.")[1:4] == (0, False, True)
 
 
-def test_a_machines_fault_gives_no_reward(monkeypatch, executor):
-    monkeypatch.setattr(environment, "shared_executor", lambda *_, **__: FlakyExecutor(executor, 2))
-    env = KernelEnv(PROBLEM.source)
+def test_a_machines_fault_gives_no_reward(executor):
+    with lending(FlakyExecutor(executor, 2)):
+        env = KernelEnv(PROBLEM.source)
     env.reset()
 
     assert env.step(written("submit_kernel", kernel_code=UNFINISHED))[1:4] == (None, False, True)
 
 
-def test_a_policy_cannot_leave_by_a_fault_that_it_provokes(monkeypatch, executor):
+def test_a_policy_cannot_leave_by_a_fault_that_it_provokes(executor):
     class Full:
         machine = executor.machine
 
@@ -96,8 +97,8 @@ def test_a_policy_cannot_leave_by_a_fault_that_it_provokes(monkeypatch, executor
                 return Result(verdict="harness_error", reason="out_of_memory", message="Full.")
             return await executor.submit(job, progress)
 
-    monkeypatch.setattr(environment, "shared_executor", lambda *_, **__: Full())
-    env = KernelEnv(PROBLEM.source)
+    with lending(Full()):
+        env = KernelEnv(PROBLEM.source)
     env.reset()
 
     assert env.step(written("run_correctness", kernel_code=UNFINISHED))[1:4] == (0, False, False)

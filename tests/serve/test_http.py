@@ -19,13 +19,12 @@ from support.cases import kernels, solution
 from support.dask_cluster import running, wait_for
 from support.http_service import answer_of, serving
 
-from kettle.cli.options import Grading
-from kettle.cli.serve import serve_command
+from kettle.cli.servers import serve_command
 from kettle.common.errors import MachineError, UsageError
 from kettle.executor.local_pool import LocalPool
-from kettle.records.job import Settings
+from kettle.records.job import Placement, Settings
 from kettle.serve.http import server as http_server
-from kettle.serve.http.api import BODY_BYTES
+from kettle.serve.http.api import BODY_BYTES, UPLOAD_BYTES
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "http_client.py"
 
@@ -99,9 +98,11 @@ def test_the_example_client_grades_files(service, tmp_path):
         (asking("", sizes=["x" * 201]), 400, "at most 200 characters"),
         (asking('",[{\\' * 100_000, seed=-1), 400, "seed"),
         (b'{"problem": "\\ud800", "solution": ""}', 400, "Invalid JSON"),
-        (b'\xef\xbb\xbf{"problem": "x"}', 400, "solution: Field required"),
+        (b'\xef\xbb\xbf{"problem": "x"}', 400, "`solution` is missing"),
         (asking("", precision="fp8"), 400, "precision"),
-        (asking("", limits={}), 400, "limits"),
+        (asking("", limits={}), 400, "`limits` is not a known name"),
+        (asking("", readable=["/"]), 400, "`readable` is not a known name"),
+        (asking("", require_sandbox=False), 400, "`require_sandbox` is not a known name"),
         (asking("", timeout_s=301), 400, "at most 300"),
         ({"problem": __file__, "solution": ""}, 400, "neither a problem's text nor a name"),
         (asking("", problem=f"\ufeffFILES = {{'w.pt': '{'0' * 64}'}}\r\n"), 400, "server's files"),
@@ -152,6 +153,25 @@ def test_idle_connections_make_room_for_new_ones(service, sent):
         with contextlib.suppress(ConnectionResetError):
             assert idle[0].recv(1) == b""
     wait_for(lambda: pending(service) == 0)
+
+
+def test_uploads_share_one_bound_on_memory_and_give_it_back(service):
+    head = (
+        "POST /v1/batch HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        f"Content-Length: {BODY_BYTES}\r\n\r\n"
+    )
+    host, port = service.url.removeprefix("http://").rsplit(":", 1)
+
+    def status():
+        return service.ask("POST", "/v1/batch", {"evaluations": []})[0]
+
+    with contextlib.ExitStack() as uploads:
+        for _ in range(UPLOAD_BYTES // BODY_BYTES):
+            assert status() == 200
+            upload = uploads.enter_context(socket.create_connection((host, int(port)), 30))
+            upload.sendall(head.encode() + b" " * (BODY_BYTES - 1))
+        wait_for(lambda: status() == 429)
+    wait_for(lambda: status() == 200)
 
 
 def test_too_much_is_refused_even_to_a_client_that_is_still_sending(service):
@@ -254,12 +274,12 @@ def test_it_starts_only_with_confinement_unless_told(
     monkeypatch.setattr(LocalPool, "_executor", lambda *_: Host())
     monkeypatch.setattr(http_server.Server, "run", lambda *_: started.append(True))
     monkeypatch.delenv("KETTLE_TOKEN", raising=False)
-    arguments = {"grading": Grading(device="cpu"), "port": 0, "allow_unconfined": allowed}
+    arguments = {"port": 0, "allow_unconfined": allowed}
     if refusal:
         with pytest.raises(MachineError, match=f"{refusal}.*--allow-unconfined"):
-            serve_command.__wrapped__(**arguments)
+            serve_command(Settings(), Placement(device="cpu"), **arguments)
     else:
-        serve_command.__wrapped__(**arguments)
+        serve_command(Settings(), Placement(device="cpu"), **arguments)
     assert bool(started) != bool(refusal)
 
 

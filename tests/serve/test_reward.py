@@ -8,10 +8,10 @@ from support import small_problems as problems
 from support.cases import kernels, solution
 
 from kettle.common.errors import MachineError, UsageError
+from kettle.executor.opening import lending
 from kettle.executor.pool import Pool
 from kettle.records.job_record import Failure
 from kettle.records.result import Result, Times, Timing, failed_outcome
-from kettle.rl import reward_function
 from kettle.rl.reward import reward_of
 from kettle.rl.reward_function import RewardFunction
 
@@ -64,10 +64,9 @@ class Flaky(Pool):
 
 
 @pytest.fixture
-def pool(executor, monkeypatch):
-    pool = Flaky(executor)
-    monkeypatch.setattr(reward_function, "shared_executor", lambda *_, **__: pool)
-    return pool
+def pool(executor):
+    with lending(Flaky(executor)) as pool:
+        yield pool
 
 
 def test_speed_adds_to_a_pass_within_a_bound_and_not_on_a_degenerate_problem():

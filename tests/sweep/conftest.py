@@ -1,4 +1,3 @@
-import contextlib
 import json
 import sys
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from support.model_server import KEY
 from support.sweeps import KEY_VARIABLE
 
 from kettle.cli.app import main
+from kettle.executor.opening import lending
 from kettle.executor.pool import Pool
 
 
@@ -29,13 +29,12 @@ class SharedPool(Pool):
     async def run(self, kind, job, progress):
         return await self.executor.submit(job, progress)
 
+    async def _own(self):
+        """Asked afresh, since a test may rename the device between two commands."""
+        return await self.pinned()
+
     def close(self):
         """The judge is the session's."""
-
-    @contextlib.contextmanager
-    def open(self, *_, **__):
-        self._own_kind = None
-        yield self
 
 
 @dataclass
@@ -66,10 +65,9 @@ def command(monkeypatch, capsys):
 
 
 @pytest.fixture
-def pool(executor, monkeypatch):
-    pool = SharedPool(executor)
-    monkeypatch.setattr("kettle.executor.opening.open_executor", pool.open)
-    return pool
+def pool(executor):
+    with lending(SharedPool(executor)) as pool:
+        yield pool
 
 
 @pytest.fixture

@@ -49,7 +49,7 @@ def test_each_schema_is_a_closed_object_with_no_references():
         ({}, "`kernel_code` is missing"),
         ({"kernel_code": 5}, "should be a valid string"),
         ({"kernel_code": " \n"}, "is missing or empty"),
-        ({"kernel_code": "x = 1", "fast": True}, "`fast` is not one of its arguments"),
+        ({"kernel_code": "x = 1", "fast": True}, "`fast` is not a known name"),
         ({"kernel_id": "k7"}, "no kernel 'k7'"),
         ({"kernel_id": "k1", "kernel_code": "x = 1"}, "both given"),
         ({"kernel_code": "x = 1", "edits": "x"}, "`edits` should be a list"),

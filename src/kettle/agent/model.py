@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Annotated, Literal, Protocol
 
 from kettle.records.events import (
     EpisodeStarted,
@@ -14,6 +14,7 @@ from kettle.records.events import (
     Reply,
     ToolFinished,
 )
+from kettle.records.options import Option, read_pairs
 
 Step = ModelReplied | ToolFinished | FeedbackSent
 
@@ -28,15 +29,33 @@ FaultKind = Literal[
 Gate = Callable[[], AbstractAsyncContextManager[None]]
 
 
-class ModelConfig(ModelOptions):
-    """A model, and how to reach it. Only its spec and its options are recorded."""
+class ModelAccess(ModelOptions):
+    """How to reach a model. None of this is recorded."""
 
-    spec: str  # such as "openai/NAME"
-    base_url: str | None = None
-    key_variable: str | None = None  # None: the vendor's, which no other server gets
-    deployment: str | None = None  # the name that requests use, where it is not the spec's
-    api_version: str | None = None  # for Azure's endpoints
-    prices: Prices | None = None
+    base_url: Annotated[str | None, Option("Another server for the API.", "URL")] = None
+    # None: the vendor's, which no other server gets.
+    key_variable: Annotated[
+        str | None, Option("The variable that holds the server's key.", "NAME")
+    ] = None
+    deployment: Annotated[str | None, Option("The model's name at the server.", "NAME")] = None
+    api_version: Annotated[str | None, Option("For Azure's dated APIs.", "VERSION")] = None
+    prices: Annotated[
+        Prices | None,
+        Option("In US dollars for a million tokens.", "input=N,output=N", read=read_pairs),
+    ] = None
+
+
+class ModelConfig(ModelAccess):
+    spec: Annotated[
+        str,
+        Option(
+            "openai/NAME, chat/NAME or anthropic/NAME; or, with no language model, "
+            "shipped or replay/EVENTS.jsonl.",
+            "SPEC",
+            "model",
+            required=True,
+        ),
+    ]
 
     def options(self) -> ModelOptions:
         return ModelOptions(**self.model_dump(include=set(ModelOptions.model_fields)))

@@ -1,19 +1,23 @@
 """What a user asks of an episode, checked before anything is written or paid for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Annotated, Any
 
 from kettle.agent.model import Model, ModelConfig
 from kettle.agent.prompts import Prompts, check_templates
 from kettle.agent.providers.replay import Replay
 from kettle.agent.providers.shipped import Shipped, tuned_solution
-from kettle.backends.table import choose_backend
-from kettle.common.errors import MachineError, UsageError
+from kettle.backends.table import BackendName, choose_backend
+from kettle.common.errors import MachineError, UsageError, spell
+from kettle.problems.arguments import solution_from
+from kettle.problems.source import clean_solution
 from kettle.problems.workloads import select_workloads
 from kettle.records.device import Machine
 from kettle.records.events import Budget, EpisodeStarted, StartingPoint
 from kettle.records.job import Problem, Settings
+from kettle.records.options import Option, build, choices, declared, read_names
 from kettle.runs.layout import Run
 from kettle.tools.table import ONE_SHOT, TOOLS, select_tools
 
@@ -26,14 +30,25 @@ class Plan:
     """A replay's backend, tools, budget and starting kernel default to its recording's."""
 
     model: ModelConfig
-    backend: str | None = None  # None: cuda on a GPU, else cpp
-    tools: str | None = None  # None: the set "default"
+    backend: Annotated[
+        BackendName | None,
+        Option("What to write.", choices(BackendName), default="cuda on a GPU, else cpp"),
+    ] = None
+    tools: Annotated[
+        str | None,
+        Option(
+            "single, default, all, tools, or one_shot.",
+            "NAME[,NAME]",
+            default="default",
+            read=lambda names: ",".join(read_names(names)),
+        ),
+    ] = None
     settings: Settings = field(default_factory=Settings)
     budget: Budget = field(default_factory=Budget)
     start: StartingPoint | None = None
-    fallback: bool = True
-    hide_speedup: bool = False
-    prompts: Path | None = None  # a folder of templates that replace kettle's own
+    fallback: Annotated[bool, Option("Grade nothing but a submission.")] = True
+    hide_speedup: Annotated[bool, Option("Keep the reference's time from the model.")] = False
+    prompts: Annotated[Path | None, Option("Templates that replace kettle's own.", "DIR")] = None
     label: str | None = None  # what a sweep calls the model
 
     @property
@@ -83,6 +98,17 @@ class Plan:
 
     def _tools(self, machine: Machine) -> tuple[str, ...]:
         return select_tools(self.tool_set, on_gpu=machine.device.kind == "cuda")
+
+
+def make_plan(given: Mapping[str, Any], **fixed: object) -> Plan:
+    """From a user's keywords. The fields in `fixed` are not theirs to choose."""
+    if (start := given.get("start_from")) is not None:
+        grading = {key: given.get(key) for key in declared(Settings)}
+        source = solution_from(start, build(Settings, grading).limits)
+        given = {**given, "start_from": clean_solution(source)}
+    elif given.get("source_gpu") is not None:
+        raise UsageError(f"{spell('source_gpu')} needs {spell('start_from')}, the kernel to port.")
+    return build(Plan, given, **fixed)
 
 
 def resolve(plan: Plan, model: Model | None, machine: Machine, problems: Sequence[Problem]) -> Plan:

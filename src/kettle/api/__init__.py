@@ -1,0 +1,1 @@
+"""The Python interface that `kettle` exports. `functions` has a function for each main command."""

@@ -3,44 +3,40 @@
 import asyncio
 import functools
 import warnings
-from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, Unpack
+from typing import Any, ParamSpec, TypeVar
 
 from kettle.agent.folder import default_run_folder
-from kettle.agent.model import ModelConfig
-from kettle.agent.plan import Plan
+from kettle.agent.plan import make_plan
 from kettle.agent.run import run_problems
 from kettle.authoring import new as new_problem
 from kettle.authoring.export import export_best, plan_folders
 from kettle.authoring.export.candidates import find_candidates
-from kettle.backends.table import BackendName
 from kettle.common.errors import MachineError, UsageError
+from kettle.common.event_loop import wait_for
 from kettle.executor.base import Executor
 from kettle.executor.grader import Grader
-from kettle.executor.shared import (
-    Grading,
+from kettle.executor.opening import shared_executor
+from kettle.problems.arguments import (
     PathLike,
+    Paths,
     Source,
     paths_from,
     problem_from,
-    settings_from,
-    shared_executor,
     solution_from,
-    wait_for,
 )
-from kettle.records.base import parse_user_input
-from kettle.records.events import Budget, Ending, StartingPoint
-from kettle.records.job import Job
+from kettle.records.events import Ending
+from kettle.records.job import Job, Settings
 from kettle.records.job_record import Verdict
+from kettle.records.options import build
 from kettle.records.result import Result
 from kettle.report.site import write_report
 from kettle.runs.layout import REPORT_FOLDER
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Readable = PathLike | Sequence[PathLike]
 
 
 @dataclass(frozen=True)
@@ -68,27 +64,22 @@ def _blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     return blocking
 
 
-def _merged(values: Mapping[str, object] | None, **named: object) -> dict[str, object]:
-    return {**(values or {}), **{name: each for name, each in named.items() if each is not None}}
-
-
 async def evaluate_async(
     problem: Source,
     solution: Source,
     *,
     device: str = "auto",
-    readable: Readable = (),
+    readable: Paths = (),
     progress: Callable[[str], None] | None = None,
-    **grading: Unpack[Grading],
+    **settings: Any,
 ) -> Result:
     """Grade a solution. Each of the two is a path, or source text if it has a line break.
 
-    `grading` takes the options of `kettle eval`: precision, size, baseline, timing, classic,
-    strict, energy, seed, world_size, timeout, limits and require_sandbox.
+    `settings` are the options of `kettle eval`, such as precision, size, baseline and timeout.
     """
-    settings = settings_from(grading)
-    source = solution_from(solution, settings.limits)
-    job = Job(task="evaluate", problem=problem_from(problem), solution=source, settings=settings)
+    grading = build(Settings, settings)
+    source = solution_from(solution, grading.limits)
+    job = Job(task="evaluate", problem=problem_from(problem), solution=source, settings=grading)
     return await Grader(shared_executor(device, readable)).run(job, Result, progress)
 
 
@@ -96,36 +87,21 @@ async def optimize_async(
     problem: Source,
     *,
     model: str,
-    base_url: str | None = None,
     model_options: Mapping[str, object] | None = None,
-    backend: BackendName | None = None,
-    tools: str | Sequence[str] | None = None,
-    start_from: Source | None = None,
-    max_turns: int | None = None,
     budget: Mapping[str, float] | None = None,
     out: PathLike | None = None,
     device: str = "auto",
-    readable: Readable = (),
+    readable: Paths = (),
     progress: Callable[[str], None] | None = None,
-    **grading: Unpack[Grading],
+    **settings: Any,
 ) -> Episode:
     """Have a model write a kernel. The kernel, the log and the report go to the run folder `out`.
 
-    `model_options` takes such as reasoning_effort, temperature and prices; `budget` such as
-    max_tool_calls, max_cost_usd and episode_timeout_s; `grading` as for `evaluate`.
+    `settings` are the options of `kettle run`, such as backend, start_from, max_turns and
+    reasoning_effort. Those of the model and of the budget may also come in the two dicts.
     """
-    settings = settings_from(grading)
-    options = _merged(model_options, spec=model, base_url=base_url)
-    limits = _merged(budget, max_turns=max_turns)
-    start = None if start_from is None else solution_from(start_from, settings.limits)
-    plan = Plan(
-        model=parse_user_input(ModelConfig, **options),
-        backend=backend,
-        tools=tools if tools is None or isinstance(tools, str) else ",".join(tools),
-        settings=settings,
-        budget=parse_user_input(Budget, **limits),
-        start=None if start is None else StartingPoint(source=start),
-    )
+    named = {name: value for name, value in settings.items() if value is not None}
+    plan = make_plan({**(model_options or {}), **(budget or {}), **named, "model": model})
     problems = [problem_from(problem)]
     (folder,) = paths_from(default_run_folder() if out is None else out)
     executor = shared_executor(device, readable)
@@ -149,7 +125,7 @@ def new(
     fixed: str | Collection[str] = (),
     overwrite: bool = False,
     device: str = "auto",
-    readable: Readable = (),
+    readable: Paths = (),
 ) -> Path:
     """Write and check a problem for `module(*args, **kwargs)`. Its weights go beside it.
 
@@ -172,7 +148,7 @@ def export(
     out: PathLike,
     overwrite: bool = False,
     device: str | None = None,
-    readable: Readable = (),
+    readable: Paths = (),
     progress: Callable[[str], None] | None = None,
 ) -> list[Path]:
     """Check a run's best kernels again, write them as modules, and return the modules' paths."""

@@ -5,33 +5,28 @@ import io
 import signal
 import sys
 import warnings
+from collections.abc import Callable, Collection
 from typing import Any, TextIO
 
 import typer
 
 from kettle.cli import (
-    cache,
-    doctor,
-    export,
-    mcp,
-    new,
+    authoring,
+    machine,
     problems,
     regrade,
-    report,
+    results,
     run,
-    scores,
-    serve,
+    servers,
     sweep,
     tool_commands,
-    trajectories,
 )
-from kettle.cli.eval import eval_command
-from kettle.cli.options import Command
-from kettle.common.errors import KettleError, MachineError
+from kettle.cli.options import as_flag
+from kettle.common.errors import KettleError, MachineError, spelled
 
-COMMANDS: dict[str, Command] = {
+COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run_command,
-    "eval": eval_command,
+    "eval": tool_commands.eval_command,
     "compile": tool_commands.compile_command,
     "lint": tool_commands.lint_command,
     "profile": tool_commands.profile_command,
@@ -39,21 +34,22 @@ COMMANDS: dict[str, Command] = {
     "disassemble": tool_commands.disassemble_command,
     "sanitize": tool_commands.sanitize_command,
     "problems": problems.problems_command,
-    "new": new.new_command,
-    "export": export.export_command,
+    "new": authoring.new_command,
+    "export": authoring.export_command,
     "sweep": sweep.sweep_command,
     "regrade": regrade.regrade_command,
-    "scores": scores.scores_command,
-    "report": report.report_command,
-    "trajectories": trajectories.trajectories_command,
-    "mcp": mcp.mcp_command,
-    "serve": serve.serve_command,
-    "doctor": doctor.doctor_command,
-    "clear-cache": cache.clear_cache_command,
+    "scores": results.scores_command,
+    "report": results.report_command,
+    "trajectories": results.trajectories_command,
+    "mcp": servers.mcp_command,
+    "serve": servers.serve_command,
+    "doctor": machine.doctor_command,
+    "clear-cache": machine.clear_cache_command,
 }
 
 
-def build_app() -> typer.Typer:
+def build_app(wanted: Collection[str] = COMMANDS) -> typer.Typer:
+    """Only the `wanted` commands get their options, so that `kettle --help` loads no record."""
     app = typer.Typer(
         help="Turn a PyTorch module into a faster kernel, and grade the result.",
         no_args_is_help=True,
@@ -62,7 +58,12 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,  # drawing boxes would double the time of --help
     )
     for name, command in COMMANDS.items():
-        app.command(name)(command)
+        if name in wanted:
+            from kettle.cli.settings import with_settings
+
+            app.command(name)(with_settings(command))
+        else:
+            app.command(name, help=command.__doc__)(lambda: None)
     return app
 
 
@@ -74,7 +75,8 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")  # JSON is printed as ASCII
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        build_app()(prog_name="kettle")
+        with spelled(as_flag):
+            build_app(sys.argv[1:])(prog_name="kettle")
     except KettleError as error:
         _fail(str(error), error.exit_status)
     except OSError as error:

@@ -4,20 +4,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kettle.cli.options import Grading, Json, Selection, with_grading, with_selection
+from kettle.cli.options import JsonFlag, LocalPlacement
 from kettle.cli.tool_commands import exit_status
 from kettle.common.errors import UsageError
 
 if TYPE_CHECKING:
-    from kettle.records.job import Problem
+    from kettle.problems.selection import Selection
+    from kettle.records.job import Problem, Settings
     from kettle.records.result import ProblemCheck
 
 
-@with_grading
-@with_selection
 def problems_command(
-    grading: Grading,
-    selection: Selection,
+    settings: "Settings",
+    placement: LocalPlacement,
+    selection: "Selection",
     path: Annotated[
         str | None,
         typer.Argument(metavar="[PATH]", help="A file, folder or suite; else the built-in ones."),
@@ -25,7 +25,7 @@ def problems_command(
     check: Annotated[
         bool, typer.Option("--check", help="Name the broken, random and degenerate ones.")
     ] = False,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """List problems; with --check, put each reference through the judge's trials."""
     import json
@@ -34,10 +34,10 @@ def problems_command(
     from kettle.problems.catalog import builtin_problems
     from kettle.problems.workloads import named_workloads
 
-    if path is None and selection != Selection():
+    if path is None and selection.model_fields_set:
         raise UsageError("--level, --variant and --id select from a folder or a suite. Name one.")
     problems = builtin_problems() if path is None else selection.find(path)
-    checks = _check_all(problems, grading, show=not as_json) if check else []
+    checks = _check_all(problems, settings, placement, show=not as_json) if check else []
     if as_json:
         rows = [
             problem.model_dump(include={"name", "level", "number", "variant"})
@@ -58,17 +58,19 @@ def problems_command(
     raise typer.Exit(max((exit_status(checked.failure) for checked in checks), default=0))
 
 
-def _check_all(problems: "list[Problem]", grading: Grading, *, show: bool) -> "list[ProblemCheck]":
+def _check_all(
+    problems: "list[Problem]", settings: "Settings", placement: LocalPlacement, *, show: bool
+) -> "list[ProblemCheck]":
     import asyncio
 
     from kettle.cli.progress import one_line
     from kettle.executor.grader import Grader
+    from kettle.executor.local import LocalExecutor
     from kettle.records.job import Job
     from kettle.records.result import ProblemCheck
 
-    settings = grading.settings()
     checks = []
-    with grading.executor() as executor:
+    with LocalExecutor(placement.device, readable=placement.readable) as executor:
         asyncio.run(executor.machine())
         for problem in problems:
             job = Job(task="check_problem", problem=problem, settings=settings)

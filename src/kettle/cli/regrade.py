@@ -6,23 +6,22 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kettle.backends.table import BACKENDS
-from kettle.cli.options import Grading, Json, Selection, with_grading, with_selection
-from kettle.cli.sweep_options import Jobs, Scheduler, adjuster
+from kettle.cli.options import JsonFlag
 from kettle.common.errors import UsageError
 
 if TYPE_CHECKING:
+    from kettle.problems.selection import Selection
+    from kettle.records.job import Placement, Settings
     from kettle.sweep.submissions import Submissions
 
 
-@with_grading
-@with_selection
 def regrade_command(
-    context: typer.Context,
     source: Annotated[
         Path, typer.Argument(metavar="RUN", help="A run folder, or a folder of solution files.")
     ],
-    grading: Grading,
-    selection: Selection,
+    settings: "Settings",
+    placement: "Placement",
+    selection: "Selection",
     problems: Annotated[
         str | None, typer.Option(metavar="PATH", help="For solution files: their problems.")
     ] = None,
@@ -30,9 +29,7 @@ def regrade_command(
         Path | None,
         typer.Option(metavar="DIR", help="The new run folder; resumes.", show_default="runs/TIME"),
     ] = None,
-    scheduler: Scheduler = None,
-    jobs: Jobs = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Grade stored solutions again. Settings stay as they were, but for the options given."""
     from kettle.agent.folder import default_run_folder
@@ -42,34 +39,32 @@ def regrade_command(
     from kettle.sweep.folder import locked
     from kettle.sweep.regrade import Regrade
 
-    change = adjuster(context, grading)
     submissions = _find(source, problems, selection)
     folder = out or default_run_folder()
     if folder.resolve() == source.resolve():
         raise UsageError("A regrade leaves the originals as they are. Give --out another folder.")
     devices = {BACKENDS[name].device for name in submissions.backends.values() if name}
-    device = "cpu" if grading.device == "auto" and devices == {"cpu"} else grading.device
+    device = "cpu" if placement.device == "auto" and devices == {"cpu"} else placement.device
     view = SweepView(folder, f"Run it again with --out {folder} to go on")
     with locked(folder, RegradeRun):
         regrade = Regrade(
             submissions,
-            lambda old: change(old.model_copy(update={"timing": True})),
+            lambda old: old.model_copy(update={"timing": True}).updated(settings),
             folder,
         )
-        readable = grading.readable or ()
-        with open_executor(device, scheduler=scheduler, jobs=jobs, readable=readable) as pool:
+        with open_executor(device, **placement.model_dump(exclude={"device"})) as pool:
             view.follow(regrade.run(pool, view))
         view.conclude(as_json, bool(regrade.unreadable))
 
 
-def _find(source: Path, problems: str | None, selection: Selection) -> "Submissions":
+def _find(source: Path, problems: str | None, selection: "Selection") -> "Submissions":
     from kettle.runs.layout import EPISODES_FOLDER
     from kettle.sweep.submissions import of_files, of_run
 
     if not source.is_dir():
         raise UsageError(f"{source} is not a folder. `kettle eval` grades a single file.")
     if (source / EPISODES_FOLDER).is_dir():
-        if problems is not None or selection != Selection():
+        if problems is not None or selection.model_fields_set:
             raise UsageError("A run holds its own problems, so it takes no choice of them.")
         return of_run(source)
     if problems is None:

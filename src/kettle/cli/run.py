@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from kettle.cli.options import Grading, Json, Selection, with_grading, with_selection
-from kettle.cli.run_options import EpisodeChoice, ModelChoice, with_episode, with_model
+from kettle.cli.options import JsonFlag, LocalPlacement
 from kettle.common.errors import KettleError, MachineError
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable
 
     from kettle.agent.plan import Plan
+    from kettle.problems.selection import Selection
     from kettle.records.job import Problem
 
 INTERRUPTED_STATUS = 130
@@ -20,46 +20,44 @@ INTERRUPTED_STATUS = 130
 T = TypeVar("T")
 
 
-@with_grading
-@with_selection
-@with_episode
-@with_model
 def run_command(
     problems: Annotated[
         list[str],
         typer.Argument(metavar="PROBLEM...", help="Files, folders, built-in names or suites."),
     ],
-    model_choice: ModelChoice,
-    episode: EpisodeChoice,
-    selection: Selection,
-    grading: Grading,
+    plan: "Plan",
+    selection: "Selection",
+    placement: LocalPlacement,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder.", show_default="runs/TIME")
     ] = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Have a model write a kernel for each problem, grade it, and write a report."""
     from kettle.agent.folder import default_run_folder
 
-    plan = episode.plan(model_choice.config(), grading.settings())
     found = [problem for spec in problems for problem in selection.find(spec)]
-    _run_and_report(found, plan, grading, out or default_run_folder(), as_json)
+    _run_and_report(found, plan, placement, out or default_run_folder(), as_json)
 
 
 def _run_and_report(
-    problems: "list[Problem]", plan: "Plan", grading: Grading, folder: Path, as_json: bool
+    problems: "list[Problem]", plan: "Plan", placement: LocalPlacement, folder: Path, as_json: bool
 ) -> None:
     import asyncio
 
     from kettle.agent.run import run_problems
     from kettle.cli.progress import status_line
     from kettle.cli.run_view import RunView
+    from kettle.executor.local import LocalExecutor
     from kettle.report.site import write_report
     from kettle.runs.layout import REPORT_FOLDER
 
     # What stopped the run waits until the episodes so far have their report.
     stop: Exception | None = None
-    with status_line() as status, grading.executor() as executor:
+    with (
+        status_line() as status,
+        LocalExecutor(placement.device, readable=placement.readable) as executor,
+    ):
         view = RunView(status, len(problems))
         run = run_problems(executor, problems, plan, folder, observer=view.observe, progress=status)
         try:

@@ -6,19 +6,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kettle.cli.options import Grading, Json, with_grading
-from kettle.cli.sweep_options import Jobs, Scheduler, adjuster, is_given
+from kettle.cli.options import JsonFlag
 
 if TYPE_CHECKING:
+    from kettle.records.job import Placement, Settings
     from kettle.sweep.agenda import Agenda
     from kettle.sweep.plan import Sweep
 
 
-@with_grading
 def sweep_command(
-    context: typer.Context,
     path: Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="The sweep's config.")],
-    grading: Grading,
+    settings: "Settings",
+    placement: "Placement",
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The run folder.", show_default="as the config says"),
@@ -29,9 +28,7 @@ def sweep_command(
     convert: Annotated[
         bool, typer.Option("--convert", help="Print a PopcornBench config as one of kettle's.")
     ] = False,
-    scheduler: Scheduler = None,
-    jobs: Jobs = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Run a grid of episodes, or resume it. Options that are given replace the config's."""
     from kettle.sweep.agenda import Agenda
@@ -41,17 +38,13 @@ def sweep_command(
         _print_conversion(path, as_json)
         return
     file, config = read_config(path)
-    changes = {
-        "settings": adjuster(context, grading)(config.settings),
-        "device": grading.device if is_given(context, "device") else config.device,
-        "scheduler": config.scheduler if scheduler is None else scheduler,
-        "jobs": config.jobs if jobs is None else jobs,
-    }
+    changes = placement.model_dump(exclude_unset=True, exclude={"readable"})
+    changes["settings"] = config.settings.updated(settings)
     sweep = Sweep(file, config.model_copy(update=changes), out)
     if dry_run:
         _print_plan(Agenda(sweep), as_json)
     else:
-        _run(sweep, [*map(sweep.path_of, config.readable), *(grading.readable or ())], as_json)
+        _run(sweep, [*map(sweep.path_of, config.readable), *placement.readable], as_json)
 
 
 def _run(sweep: "Sweep", readable: list[Path], as_json: bool) -> None:

@@ -1,96 +1,113 @@
-"""The commands that run one tool, as the model would see it."""
+"""kettle eval, and the other commands that run one tool as the model would see it."""
 
+from collections.abc import Callable
+from inspect import Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kettle.cli.options import (
-    Grading,
-    Json,
-    ProblemArgument,
-    SolutionArgument,
-    split_names,
-    with_grading,
-)
+from kettle.cli.options import JsonFlag, LocalPlacement, Offers, ProblemArgument, SolutionArgument
 from kettle.common.errors import UsageError
 
 if TYPE_CHECKING:
+    from kettle.records.job import Settings
     from kettle.records.job_record import Failure
 
 _EXIT_STATUSES = {"problem_error": 2, "harness_error": 3}
+_OF_A_SOLUTION = ("baseline", "classic", "strict", "timing", "energy", "stock_build")
 
 
-@with_grading
-def compile_command(
-    problem: ProblemArgument, solution: SolutionArgument, grading: Grading, as_json: Json = False
-) -> None:
+def _runs(tool: str, unused: tuple[str, ...] = ()) -> Callable[..., Callable[..., None]]:
+    """Makes a command of a function that takes the tool's own options, and gives its arguments."""
+
+    def decorate(own: Callable[..., dict[str, Any]]) -> Callable[..., None]:
+        def command(
+            problem: ProblemArgument,
+            settings: Annotated["Settings", Offers(hidden=unused)],
+            placement: LocalPlacement,
+            as_json: JsonFlag = False,
+            **options: object,
+        ) -> None:
+            _run_tool(tool, problem, settings, placement, as_json, **own(**options))
+
+        first, *shared, _ = signature(command).parameters.values()
+        parameters = [first, *signature(own).parameters.values(), *shared]
+        command.__doc__ = own.__doc__
+        command.__signature__ = Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+@_runs("submit_kernel")
+def eval_command(solution: SolutionArgument) -> dict[str, Any]:
+    """Grade one solution file. Exits with 0 if it is correct."""
+    return {"solution": solution}
+
+
+@_runs("compile_kernel")
+def compile_command(solution: SolutionArgument) -> dict[str, Any]:
     """Build a solution and call it once."""
-    run_tool("compile_kernel", problem, solution, grading, as_json)
+    return {"solution": solution}
 
 
-@with_grading
+@_runs("profile_kernel")
 def profile_command(
-    problem: ProblemArgument,
-    grading: Grading,
     solution: Annotated[
         Path | None, typer.Argument(metavar="SOLUTION", help="A file that defines ModelNew.")
     ] = None,
     reference: Annotated[
         bool, typer.Option("--reference", help="Profile the problem's own module.")
     ] = False,
-    as_json: Json = False,
-) -> None:
+) -> dict[str, Any]:
     """Time one call of a solution, with each kernel's counters and what to try next."""
     if reference == (solution is not None):
         raise UsageError("Give either a SOLUTION or --reference.")
-    run_tool("profile_kernel", problem, solution, grading, as_json, reference=reference)
+    return {"solution": solution, "reference": reference}
 
 
-@with_grading
+@_runs("disassemble_kernel")
 def disassemble_command(
-    problem: ProblemArgument,
     solution: SolutionArgument,
-    grading: Grading,
     name: Annotated[
         str, typer.Option("--name", help="Only kernels whose name contains this.", metavar="TEXT")
     ] = "",
     listing: Annotated[
         str, typer.Option("--listing", help="What the excerpt shows.", metavar="sass|ptx")
     ] = "sass",
-    as_json: Json = False,
-) -> None:
+) -> dict[str, Any]:
     """Show the machine code of a CUDA or Triton solution."""
-    run_tool("disassemble_kernel", problem, solution, grading, as_json, name=name, listing=listing)
+    return {"solution": solution, "name": name, "listing": listing}
 
 
-@with_grading
+@_runs("sanitize_kernel")
 def sanitize_command(
-    problem: ProblemArgument,
     solution: SolutionArgument,
-    grading: Grading,
     checks: Annotated[
         str,
         typer.Option(
-            "--checks",
-            help="Some of memcheck, racecheck, initcheck and synccheck.",
-            metavar="NAME[,NAME]",
+            help="Some of memcheck, racecheck, initcheck and synccheck.", metavar="NAME[,NAME]"
         ),
     ] = "",
-    as_json: Json = False,
-) -> None:
+) -> dict[str, Any]:
     """Find bad accesses and races in a CUDA or Triton solution, with compute-sanitizer."""
-    run_tool("sanitize_kernel", problem, solution, grading, as_json, checks=split_names(checks))
+    from kettle.records.options import read_names
+
+    return {"solution": solution, "checks": read_names(checks)}
 
 
-@with_grading
-def roofline_command(problem: ProblemArgument, grading: Grading, as_json: Json = False) -> None:
+@_runs("roofline", unused=_OF_A_SOLUTION)
+def roofline_command() -> dict[str, Any]:
     """Give the device's measured ceilings, and the least time that a problem can take."""
-    run_tool("roofline", problem, None, grading, as_json)
+    return {}
 
 
 def lint_command(
-    problem: ProblemArgument, solution: SolutionArgument, as_json: Json = False
+    problem: ProblemArgument,
+    solution: SolutionArgument,
+    settings: Annotated["Settings", Offers(("precision", "limits"))],
+    as_json: JsonFlag = False,
 ) -> None:
     """Read a solution for what the judge would reject, without running it."""
     import dataclasses
@@ -99,11 +116,11 @@ def lint_command(
     from kettle.common.text import visible
     from kettle.problems.catalog import find_problem
     from kettle.problems.source import read_source
-    from kettle.records.job import Limits
     from kettle.tools.static_check import check
     from kettle.tools.text.results import describe_findings
 
-    findings = check(read_source(solution, Limits().source_bytes), find_problem(problem).source)
+    source = read_source(solution, settings.limits.source_bytes)
+    findings = check(source, find_problem(problem).source, settings.precision)
     if as_json:
         typer.echo(json.dumps({"findings": list(map(dataclasses.asdict, findings))}, indent=2))
     else:
@@ -111,16 +128,19 @@ def lint_command(
     raise typer.Exit(int(any(finding.severity == "error" for finding in findings)))
 
 
-def run_tool(
+def _run_tool(
     tool: str,
     problem: str,
-    solution: Path | None,
-    grading: Grading,
+    settings: "Settings",
+    placement: LocalPlacement,
     as_json: bool,
+    solution: Path | None = None,
     **arguments: object,
 ) -> None:
+    from kettle.executor.local import LocalExecutor
+
     # The judge starts first, and imports torch while the rest of this is imported and read.
-    with grading.executor() as executor:
+    with LocalExecutor(placement.device, readable=placement.readable) as executor:
         import asyncio
 
         from kettle.cli.progress import status_line
@@ -128,15 +148,17 @@ def run_tool(
         from kettle.executor.grader import Grader
         from kettle.problems.catalog import find_problem
         from kettle.problems.source import read_source
-        from kettle.records.base import parse_user_input
+        from kettle.tools.arguments import BadArguments, validate_arguments
         from kettle.tools.table import TOOLS
         from kettle.tools.workbench import Workbench
 
-        settings = grading.settings()
         found = find_problem(problem)
         if solution is not None:
             arguments["kernel_code"] = read_source(solution, settings.limits.source_bytes)
-        given = parse_user_input(TOOLS[tool].arguments, **arguments)
+        try:
+            given = validate_arguments(TOOLS[tool].arguments, arguments)
+        except BadArguments as error:
+            raise UsageError(f"Bad option: {error}.") from None
         with status_line() as status:
             status("Starting the judge")
             result = asyncio.run(

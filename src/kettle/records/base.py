@@ -1,10 +1,17 @@
 """What every record shares."""
 
+import re
 from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
 
-from kettle.common.errors import UsageError
+_WORDING = {
+    "missing": "is missing",
+    "extra_forbidden": "is not a known name",
+    "tuple_type": "should be a list",
+    "too_long": "is too long",
+}
 
 
 class Record(BaseModel):
@@ -16,14 +23,19 @@ class Record(BaseModel):
 R = TypeVar("R", bound=Record)
 
 
-def parse_user_input(record_type: type[R], /, **values: object) -> R:
-    """Make a record from a user's values; a bad one is a `UsageError` that names it."""
-    try:
-        return record_type.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = first["loc"][0]
-        if first["type"] == "extra_forbidden":
-            known = ", ".join(record_type.model_fields)
-            raise UsageError(f"Unknown name {name!r}. Choose from: {known}.") from None
-        raise UsageError(f"Bad value {first['input']!r} for {name}: {first['msg']}.") from None
+def explain(error: ValidationError, most: int = 1) -> str:
+    """Such as "`seed` should be a valid integer". No value is quoted, since one may be a key."""
+    faults = error.errors(include_input=False)[:most]
+    places = [".".join(map(str, fault["loc"]))[:60] for fault in faults]
+    return "; ".join(
+        f"{f'`{place}`' if place else 'it'} {what_is_wrong(fault)}"
+        for place, fault in zip(places, faults, strict=True)
+    )
+
+
+def what_is_wrong(fault: ErrorDetails) -> str:
+    """A sentence without its subject, such as "should be greater than 0"."""
+    found = re.fullmatch(
+        r"(?:\w+ (?=should)|Value error, (?=must))(.*)", message := fault["msg"][:200]
+    )
+    return _WORDING.get(fault["type"]) or (found[1] if found else f"is not valid ({message})")

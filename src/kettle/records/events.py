@@ -8,6 +8,7 @@ from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, Positiv
 from kettle.records.base import Record
 from kettle.records.device import Machine
 from kettle.records.job import Problem, Settings
+from kettle.records.options import Option, read_json
 from kettle.records.result import Outcome, Result
 
 Ending = Literal[
@@ -30,13 +31,13 @@ Stop = Literal["done", "cut_off", "paused", "refused", "context_full"]
 
 
 class Budget(Record):
-    max_turns: PositiveInt = 10
-    max_tool_calls: PositiveInt = 30
-    request_timeout_s: PositiveFloat = 600
-    episode_timeout_s: PositiveFloat = 3600
-    max_retries: NonNegativeInt = 6  # of one request to the provider
-    max_tokens: PositiveInt | None = None  # input and output, over all turns
-    max_cost_usd: PositiveFloat | None = None
+    max_turns: Annotated[PositiveInt, Option("Replies of the model.")] = 10
+    max_tool_calls: Annotated[PositiveInt, Option("Other than the submission.")] = 30
+    request_timeout_s: Annotated[PositiveFloat, Option("For one reply.", "SECONDS")] = 600
+    episode_timeout_s: Annotated[PositiveFloat, Option("For one problem.", "SECONDS")] = 3600
+    max_retries: Annotated[NonNegativeInt, Option("Of a request that the provider failed.")] = 6
+    max_tokens: Annotated[PositiveInt | None, Option("Input and output, for one problem.")] = None
+    max_cost_usd: Annotated[PositiveFloat | None, Option("For one problem.", "DOLLARS")] = None
 
 
 class Prices(Record):
@@ -51,18 +52,27 @@ class Prices(Record):
 class StartingPoint(Record):
     """An existing kernel to improve on. It is timed as a second baseline."""
 
-    source: str
-    gpu: str | None = None  # the GPU that it was written for, if the task is to port it
+    source: Annotated[
+        str, Option("A solution to improve on; a second baseline.", "FILE", "start_from")
+    ]
+    gpu: Annotated[
+        str | None,
+        Option("The GPU that it was written for, to have it ported.", "NAME", "source_gpu"),
+    ] = None
 
 
 class ModelOptions(Record):
     """What each request asks of a provider. Its address and its key are never recorded."""
 
-    reasoning_effort: str | None = None  # None: the provider's default; "off": ask for no reasoning
-    max_output_tokens: PositiveInt | None = None
-    temperature: NonNegativeFloat | None = None
-    top_p: float | None = Field(default=None, gt=0, le=1)
-    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+    reasoning_effort: Annotated[
+        str | None, Option("Such as low or high; off asks for no reasoning.", "LEVEL")
+    ] = None
+    max_output_tokens: Annotated[PositiveInt | None, Option("For one reply.")] = None
+    temperature: Annotated[NonNegativeFloat | None, Option("For sampling.", "T")] = None
+    top_p: Annotated[float | None, Field(gt=0, le=1), Option("For sampling.", "P")] = None
+    extra_body: Annotated[
+        dict[str, JsonValue], Option("More fields for each request.", "JSON", read=read_json)
+    ] = Field(default_factory=dict)
 
 
 class ToolSpec(Record):

@@ -1,10 +1,12 @@
 """What a judge is asked to do. A job carries source text, never paths."""
 
-from typing import Literal, get_args
+from pathlib import Path
+from typing import Annotated, Literal, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kettle.records.base import Record
+from kettle.records.options import Option, choices, read_names, read_pairs
 
 Baseline = Literal["eager", "compile"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
@@ -42,7 +44,9 @@ class Limits(Record):
 
     source_bytes: PositiveInt = MIB
     build_s: PositiveFloat = 600
-    run_s: PositiveFloat = 120
+    run_s: Annotated[
+        PositiveFloat, Option("The solution's running time, builds aside.", "SECONDS", "timeout")
+    ] = 120
     memory_bytes: PositiveInt | None = None  # None: three quarters of the host's memory
     processes: PositiveInt = 128
     scratch_bytes: PositiveInt = 2048 * MIB
@@ -51,20 +55,72 @@ class Limits(Record):
 
 
 class Settings(Record):
-    """How a solution is graded. The device belongs to the executor."""
+    """How a solution is graded."""
 
-    precision: Precision = "fp32"
-    sizes: tuple[str, ...] = ()  # none: the problem as written
-    seed: int | None = Field(default=None, ge=0)  # None: a new secret for each evaluation
-    timing: bool = True
-    baselines: tuple[Baseline, ...] = ("eager",)
-    classic: bool = False
-    strict: bool = False  # forbid PyTorch's computing operators altogether
-    world_size: int = Field(default=1, ge=1, le=64)
-    energy: bool = False
-    stock_build: bool = False  # build as PyTorch alone would
-    require_sandbox: bool = False
-    limits: Limits = Limits()
+    precision: Annotated[
+        Precision, Option("The precision contract.", choices(Precision), http=True)
+    ] = "fp32"
+    sizes: Annotated[
+        tuple[str, ...],
+        Option(
+            "Sizes to pass; timed on the last.", "NAME[,NAME]", "size", read=read_names, http=True
+        ),
+    ] = ()  # none: the problem as written
+    seed: Annotated[
+        NonNegativeInt | None, Option("Repeat an earlier evaluation's draws.", http=True)
+    ] = None  # None: a new secret for each evaluation
+    timing: Annotated[bool, Option("Check correctness only.", http=True)] = True
+    baselines: Annotated[
+        tuple[Baseline, ...],
+        Option(
+            "What to time against.",
+            choices(Baseline, ","),
+            "baseline",
+            default="eager",
+            read=read_names,
+            http=True,
+        ),
+    ] = ("eager",)
+    classic: Annotated[bool, Option("Also run KernelBench's own protocol.", http=True)] = False
+    strict: Annotated[bool, Option("Forbid PyTorch's computing operators.", http=True)] = False
+    world_size: Annotated[int, Field(ge=1, le=64), Option("Ranks, each with its own GPU.")] = 1
+    energy: Annotated[bool, Option("Also measure the GPU's energy for a call.", http=True)] = False
+    stock_build: Annotated[bool, Option("Build as PyTorch alone would.")] = False
+    require_sandbox: Annotated[bool, Option("Stop if this host lacks a confinement layer.")] = False
+    limits: Annotated[
+        Limits,
+        Option(
+            "Change a limit, such as build_s=900.",
+            "NAME=VALUE",
+            flag="limit",
+            read=read_pairs,
+            repeats=True,
+        ),
+    ] = Limits()
+
+    def updated(self, changes: "Settings") -> "Settings":
+        """With what was given for `changes`, even where that is a default."""
+        given = changes.model_dump(exclude_unset=True)
+        limits = self.limits.model_copy(update=given.pop("limits", {}))
+        return self.model_copy(update=given | {"limits": limits})
+
+
+class Placement(Record):
+    """Where jobs run. It is no part of a job, and is neither stored nor taken over HTTP."""
+
+    device: Annotated[
+        str, Option("A GPU if there is one, unless this names a device.", "cpu|cuda[:N]")
+    ] = "auto"
+    readable: Annotated[
+        tuple[Path, ...], Option("A package of yours that workers may import.", "DIR", repeats=True)
+    ] = ()
+    scheduler: Annotated[str | None, Option("Grade on this Dask cluster's workers.", "ADDRESS")] = (
+        None
+    )
+    jobs: Annotated[
+        Annotated[int, Field(ge=1, le=1024)] | None,
+        Option("Evaluations at a time.", default="what suits the host"),
+    ] = None
 
 
 class Inspection(Record):

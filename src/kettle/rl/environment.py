@@ -3,31 +3,28 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from kettle.agent.calls import ToolRunner
 from kettle.agent.folder import create_episode, join_run
 from kettle.agent.journal import Journal
 from kettle.agent.loop import Episode
 from kettle.agent.model import ModelConfig
-from kettle.agent.plan import Plan, resolve
+from kettle.agent.plan import make_plan, resolve
 from kettle.agent.prompts import Prompts
-from kettle.backends.table import BackendName
 from kettle.common.errors import UsageError
+from kettle.common.event_loop import wait_for
 from kettle.common.extras import require_extra
 from kettle.executor.grader import Grader
-from kettle.executor.shared import (
-    Grading,
+from kettle.executor.opening import shared_executor
+from kettle.problems.arguments import (
     PathLike,
+    Paths,
     Source,
     problem_from,
-    settings_from,
-    shared_executor,
-    wait_for,
 )
 from kettle.problems.catalog import find_problems
-from kettle.records.base import parse_user_input
-from kettle.records.events import Budget, EpisodeEnded, ModelReplied
+from kettle.records.events import EpisodeEnded, ModelReplied
 from kettle.records.job import Problem
 from kettle.rl.actions import Action, read_action
 from kettle.rl.trajectories.chat import Json, chat_message, chat_messages, chat_tools
@@ -62,37 +59,23 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
     """An observation is the chat messages that are new, and an action is the policy's reply.
 
     The reward is 0 until the last step, whose `info["reward"]` has its parts. After a fault of the
-    machine or the problem it is None.
+    machine or the problem it is None. `settings` are `kettle.optimize`'s, without the model's.
     """
 
     def __init__(
         self,
         problems: Source | Sequence[Source],
         *,
-        backend: BackendName | None = None,
-        tools: str = "default",
-        max_turns: int = Budget().max_turns,
-        max_tool_calls: int = Budget().max_tool_calls,
-        hide_speedup: bool = False,
-        prompts: PathLike | None = None,
         out: PathLike | None = None,
         device: str = "auto",
         scheduler: str | None = None,
-        readable: PathLike | Sequence[PathLike] = (),
-        **grading: Unpack[Grading],
+        readable: Paths = (),
+        **settings: Any,
     ) -> None:
         self.observation_space, self.action_space = _Chat((list,)), _Chat((str, Mapping))
         self._problems = _find(problems)
-        plan = Plan(
-            ModelConfig(spec=MODEL),
-            backend,
-            tools,
-            settings_from(grading),
-            parse_user_input(Budget, max_turns=max_turns, max_tool_calls=max_tool_calls),
-            fallback=False,  # it would make a cheating submission free of risk
-            hide_speedup=hide_speedup,
-            prompts=None if prompts is None else Path(prompts),
-        )
+        # The fallback would make a cheating submission free of risk.
+        plan = make_plan(settings, model=ModelConfig(spec=MODEL), fallback=False)
         self._executor = shared_executor(device, readable, scheduler=scheduler)
         self._machine = wait_for(self._executor.machine())
         self._plan = resolve(plan, None, self._machine, self._problems)

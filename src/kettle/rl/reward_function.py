@@ -4,21 +4,17 @@ import asyncio
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
-from typing import Any, Unpack
+from typing import Any
 
 from kettle.agent.code_block import find_solution
 from kettle.common.errors import MachineError, UsageError
+from kettle.common.event_loop import wait_for
 from kettle.common.text import well_formed
 from kettle.executor.grader import Grader
-from kettle.executor.shared import (
-    Grading,
-    Source,
-    problem_from,
-    settings_from,
-    shared_executor,
-    wait_for,
-)
-from kettle.records.job import Job, Problem
+from kettle.executor.opening import shared_executor
+from kettle.problems.arguments import Paths, Source, paths_from, problem_from
+from kettle.records.job import Job, Problem, Settings
+from kettle.records.options import build
 from kettle.records.reasons import party_of
 from kettle.records.result import Result
 from kettle.rl.reward import Reward, reward_of
@@ -30,11 +26,16 @@ class RewardFunction:
     """Grades a batch side by side, on one kind of device. Judges start at the first call."""
 
     def __init__(
-        self, *, device: str = "auto", scheduler: str | None = None, **grading: Unpack[Grading]
+        self,
+        *,
+        device: str = "auto",
+        scheduler: str | None = None,
+        readable: Paths = (),
+        **settings: Any,
     ) -> None:
         self.__name__ = "kettle"  # trainers label their metrics with it
-        self._device, self._scheduler = device, scheduler
-        self._settings = settings_from(grading)
+        self._placement = (device, paths_from(readable), scheduler)
+        self._settings = build(Settings, settings)
         self._had_device = False
 
     def grade(self, problems: Sequence[Source], completions: Sequence[Completion]) -> list[Reward]:
@@ -50,7 +51,7 @@ class RewardFunction:
         jobs = {pair: self._job(found[pair[0]], pair[1]) for pair in pairs if pair[1] is not None}
         results = {}
         if jobs:
-            pool = shared_executor(self._device, scheduler=self._scheduler)
+            pool = shared_executor(*self._placement)
             if not self._had_device:
                 wait_for(pool.machine())  # raises, or a wrong set-up would train on no rewards
                 self._had_device = True

@@ -1,1 +1,1 @@
-"""kettle inside other programs: MCP, HTTP and reinforcement learning."""
+"""kettle as a server: `http` grades for other programs, and `mcp` gives agents the tools."""

@@ -1,85 +1,85 @@
 """A sweep's TOML file, as a record. docs/sweeps.md describes each key."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, cast
 
-from pydantic import AfterValidator, Field, PlainValidator, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    create_model,
+    field_validator,
+)
 
+from kettle.agent.model import ModelAccess
+from kettle.agent.plan import Plan
 from kettle.backends.table import BackendName
+from kettle.problems.selection import Numbers, Selection
 from kettle.records.base import Record
-from kettle.records.events import Budget, ModelOptions, Prices
-from kettle.records.job import Settings
+from kettle.records.events import Budget
+from kettle.records.job import Placement, Settings
+from kettle.records.options import declared
 
 MAX_EPISODES = 200_000
-
-
-def _numbers(value: object) -> range:
-    found = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", str(value))
-    if not found or int(found[1]) > int(found[2] or found[1]):
-        raise ValueError('This must be a number, or a range such as "4-7"')
-    return range(int(found[1]), int(found[2] or found[1]) + 1)
 
 
 def _variable_name(text: str) -> str:
     # Keys hold a long run of letters and digits, and later messages would print this one.
     if not text.isidentifier() or re.search(r"[^_]{20}", text):
-        raise ValueError("This must name an environment variable, such as MY_KEY, not hold a key")
+        raise ValueError("must name an environment variable, such as MY_KEY, not hold a key")
     return text
 
 
 def _plain(text: str) -> str:
     if not text.strip() or not text.isprintable():
-        raise ValueError("This must be one line of text, and not empty")
+        raise ValueError("must be one line of text, and not empty")
     return text
 
 
-Numbers = tuple[Annotated[range, PlainValidator(_numbers)], ...]
 KeyVariable = Annotated[str, AfterValidator(_variable_name)]
 Text = Annotated[str, AfterValidator(_plain)]
 Concurrency = Annotated[int, Field(ge=1, le=4096)]
 
 
-class ProblemsEntry(Record):
+class ProblemsEntry(Selection):
     path: Text
-    levels: Numbers = ()
-    variant: Text | None = None
-    ids: Numbers = ()
     skip_ids: Numbers = ()
     start_from: Text | None = None
     source_gpu: Text | None = None
 
 
-class ModelEntry(ModelOptions):
+class ModelEntry(ModelAccess):
     model: Text
     name: Text | None = None
-    deployment: Text | None = None
-    base_url: Text | None = None
-    key_variable: KeyVariable | None = None
-    api_version: Text | None = None
-    prices: Prices | None = None
     request_timeout_s: PositiveFloat | None = None
     concurrency: Concurrency | None = None
     requests_per_minute: PositiveFloat | None = None
     tokens_per_minute: PositiveFloat | None = None
+
+    _one_line = field_validator("deployment", "base_url", "api_version")(_plain)
+    _no_key = field_validator("key_variable")(_variable_name)
 
     @property
     def label(self) -> str:
         return self.name or self.model
 
 
-class SweepConfig(Record):
+# A plan's own settings stand at the top of the file, but for the two that are sides of the grid.
+PLAN_KEYS: dict[str, Any] = {
+    key: (setting.annotation, setting.field.default)
+    for key, setting in declared(Plan).items()
+    if setting.path == (key,) and key not in ("backend", "tools")
+}
+_PlanKeys: Any = cast(Any, create_model("_PlanKeys", __base__=Record, **PLAN_KEYS))
+
+
+class SweepConfig(Placement, _PlanKeys):  # type: ignore[misc]
     format_version: Literal[1] = 1
     out: Text | None = None
     backends: tuple[BackendName, ...] = ()
     tools: Annotated[tuple[Text, ...], Field(min_length=1)] = ("default",)
     samples: Annotated[int, Field(ge=1, le=MAX_EPISODES)] = 1
-    fallback: bool = True
-    hide_speedup: bool = False
-    prompts: Text | None = None
-    device: Text = "auto"
-    scheduler: Text | None = None
-    jobs: Annotated[int, Field(ge=1, le=1024)] | None = None
-    readable: tuple[Text, ...] = ()
     concurrency: Concurrency = 16
     max_total_tokens: PositiveInt | None = None
     max_total_cost_usd: PositiveFloat | None = None

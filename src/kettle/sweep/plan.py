@@ -16,12 +16,11 @@ from kettle.agent.prompts import check_templates
 from kettle.agent.providers.table import APIS
 from kettle.common.errors import UsageError
 from kettle.executor.host import select_device
-from kettle.problems.catalog import find_problems
 from kettle.problems.source import clean_solution, read_source
 from kettle.problems.workloads import select_workloads
 from kettle.records.events import StartingPoint
 from kettle.records.job import Problem, Settings
-from kettle.sweep.config import MAX_EPISODES, ModelEntry, ProblemsEntry, SweepConfig
+from kettle.sweep.config import MAX_EPISODES, PLAN_KEYS, ModelEntry, ProblemsEntry, SweepConfig
 from kettle.sweep.solution_files import match_solutions
 from kettle.sweep.toml_file import TomlFile, suggest
 from kettle.tools.table import ONE_SHOT, TOOL_SETS, TOOLS, select_tools
@@ -81,7 +80,7 @@ class Sweep:
             limit = f"That makes {count:,} episodes, and a sweep takes up to {MAX_EPISODES:,}."
             raise UsageError(file.say(("samples",), limit))
 
-    def path_of(self, text: str) -> Path:
+    def path_of(self, text: str | Path) -> Path:
         """From the config's folder, so that a sweep resumes from any working folder."""
         return self.file.path.parent / os.path.expanduser(text)  # noqa: PTH111 (it never raises)
 
@@ -114,10 +113,9 @@ class Sweep:
             settings=config.settings,
             budget=budget,
             start=self.tasks[cell.problem].start,
-            fallback=config.fallback,
-            hide_speedup=config.hide_speedup,
-            prompts=self.prompts,
             label=cell.label,
+            **config.model_dump(include=set(PLAN_KEYS), exclude={"prompts"}),
+            prompts=self.prompts,
         )
 
     def _check_top(self) -> None:
@@ -165,12 +163,7 @@ class Sweep:
         path, skipped = self.path_of(entry.path), _flat(entry.skip_ids)
         # What is not beside the config may be a built-in name, but never a path from elsewhere.
         is_path = os.path.lexists(path) or os.path.lexists(entry.path)
-        found = find_problems(
-            str(path) if is_path else entry.path,
-            levels=_flat(entry.levels),
-            variant=entry.variant,
-            ids=_flat(entry.ids),
-        )
+        found = entry.find(str(path) if is_path else entry.path)
         if absent := sorted(_flat(entry.levels) - {problem.level for problem in found}):
             raise UsageError(f"The selection from {entry.path} has nothing of level {absent[0]}.")
         if problems := [problem for problem in found if problem.number not in skipped]:

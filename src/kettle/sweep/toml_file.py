@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 
 from kettle.common.errors import UsageError
 from kettle.problems.source import read_text
-from kettle.records.base import R
+from kettle.records.base import R, what_is_wrong
 
 Place = tuple[str | int, ...]
 
@@ -119,7 +119,7 @@ def _explain(root: type[BaseModel], error: ErrorDetails) -> str:
         return f"Unknown value. {suggest(str(error['input']), choices)}"
     if kind in _KINDS:
         return f"This must be {_KINDS[kind]}."
-    return f"{error['msg'].removeprefix('Value error, ').replace('Input', 'This').rstrip('.')}."
+    return f"This {what_is_wrong(error)}."
 
 
 def _nearest_key(root: type[BaseModel], place: Place) -> str:

@@ -1,18 +1,16 @@
 """The arguments that tools take. Each class is both the JSON Schema and the check."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import Field, JsonValue, ValidationError
 from pydantic_core import from_json
 
 from kettle.common.text import well_formed
-from kettle.records.base import Record
+from kettle.records.base import R, Record, explain
 
 MAX_FAULTS_NAMED = 4
 MAX_EDITS = 100
-
-R = TypeVar("R", bound=Record)
 
 
 class BadArguments(ValueError):
@@ -102,15 +100,4 @@ def validate_arguments(kind: type[R], arguments: dict[str, Any]) -> R:
     try:
         return kind.model_validate({k: v for k, v in arguments.items() if v is not None})
     except ValidationError as error:
-        wording = {
-            "missing": "is missing",
-            "extra_forbidden": "is not one of its arguments",
-            "tuple_type": "should be a list",
-            "too_long": "is too long",
-        }
-        faults = []
-        for fault in error.errors()[:MAX_FAULTS_NAMED]:
-            name = ".".join(map(str, fault["loc"]))[:60]
-            what = wording.get(fault["type"], fault["msg"].removeprefix("Input "))
-            faults.append(f"`{name}` {what}")
-        raise BadArguments("; ".join(faults)) from error
+        raise BadArguments(explain(error, MAX_FAULTS_NAMED)) from error

@@ -1,0 +1,3 @@
+"""`kettle serve`. `api` describes the requests, `routes` answers them, `guard` says who may
+call, and `server` listens and stops.
+"""

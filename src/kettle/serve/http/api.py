@@ -1,39 +1,48 @@
 """What the HTTP service takes and answers, and its OpenAPI description."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_origin
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, create_model
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from kettle.records.base import Record
-from kettle.records.job import MIB, Baseline, Precision
+from kettle.records.job import MIB, Settings
+from kettle.records.options import Setting, declared
 from kettle.records.result import Result
 
 BODY_BYTES = 32 * MIB
+UPLOAD_BYTES = 4 * BODY_BYTES  # of all the bodies that are arriving
 EVALUATE, BATCH, HEALTH, OPENAPI = "/v1/evaluate", "/v1/batch", "/health", "/openapi.json"
 
-SizeName = Annotated[str, Field(max_length=200)]
+_Names = tuple[Annotated[str, Field(max_length=200)], ...]
 
 
-class Evaluation(Record):
+def _field(setting: Setting) -> tuple[Any, Any]:
+    """Optional, and bounded where the setting is a list."""
+    kind = setting.field.annotation
+    bound: dict[str, Any] = {"max_length": 16} if get_origin(kind) is tuple else {}
+    kind = _Names if kind == tuple[str, ...] else setting.annotation
+    # The help of a switch that is on is that of its --no- flag.
+    description = "If false: " * (setting.field.default is True) + setting.option.help
+    return kind | None, Field(None, description=description, **bound)
+
+
+CHOICES: dict[str, Any] = {
+    each.path[0]: _field(each) for each in declared(Settings).values() if each.option.http
+}
+_Choices = create_model("_Choices", __base__=Record, **CHOICES)
+
+
+class EvaluationRequest(_Choices):
     """A setting that is left out is the server's."""
 
     problem: str = Field(description="A problem file's text, or a built-in name.")
     solution: str = Field(description="Text that defines ModelNew. A Markdown fence is dropped.")
-    precision: Precision | None = None
-    sizes: tuple[SizeName, ...] | None = Field(
-        None, max_length=16, description="Timed on the last."
-    )
-    baselines: tuple[Baseline, ...] | None = Field(None, max_length=2)
-    timing: bool | None = None
-    classic: bool | None = Field(None, description="Also run KernelBench's own protocol.")
-    strict: bool | None = Field(None, description="Forbid PyTorch's computing operators.")
-    seed: int | None = Field(None, ge=0, description="Repeat an earlier evaluation's draws.")
     timeout_s: PositiveFloat | None = Field(None, description="At most the server's --timeout.")
 
 
 class Batch(Record):
-    evaluations: tuple[Evaluation, ...]
+    evaluations: tuple[EvaluationRequest, ...]
 
 
 class Results(Record):
@@ -63,13 +72,13 @@ _WITH_BODY = {
     408: "The body arrived too slowly.",
     413: "The body, a source or the batch is too large.",
     415: "The body is not declared as application/json.",
-    429: "The queue is full. Try again after Retry-After seconds.",
+    429: "The queue or the memory for uploads is full. Try again after Retry-After seconds.",
 }
 
 
 def describe_api(needs_token: bool) -> dict[str, Any]:
     modes: dict[type[Record], JsonSchemaMode] = {
-        **dict.fromkeys((Evaluation, Batch), "validation"),
+        **dict.fromkeys((EvaluationRequest, Batch), "validation"),
         **dict.fromkeys((Result, Results, Health, Error), "serialization"),
     }
     references, schemas = models_json_schema(
@@ -101,7 +110,9 @@ def describe_api(needs_token: bool) -> dict[str, Any]:
             "description": "Grades kernels. Every verdict, a failing one too, has status 200.",
         },
         "paths": {
-            EVALUATE: {"post": operation("evaluate", "Grade one solution.", Result, Evaluation)},
+            EVALUATE: {
+                "post": operation("evaluate", "Grade one solution.", Result, EvaluationRequest)
+            },
             BATCH: {"post": operation("batch", "Grade several solutions.", Results, Batch)},
             HEALTH: {"get": operation("health", "The devices and the queue.", Health)},
         },

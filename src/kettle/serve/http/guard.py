@@ -8,9 +8,11 @@ import re
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kettle.common.errors import MachineError
 from kettle.serve.http.api import Error
 
 _LINGER_S = 5
@@ -38,8 +40,12 @@ def guarded(app: ASGIApp, token: str | None) -> ASGIApp:
 
         try:
             _check(Headers(scope=scope), token)
-            await app(scope, watched, send)
-        except HTTPException as refusal:
+            # With an app in the scope, a router raises its 404 and 405 instead of sending them.
+            await app({**scope, "app": app}, watched, send)
+        except ClientDisconnect:
+            return
+        except (HTTPException, MachineError) as error:
+            refusal = error if isinstance(error, HTTPException) else HTTPException(503, str(error))
             body = Error(error=refusal.detail).model_dump_json().encode()
             headers = Response(body, headers=refusal.headers, media_type="application/json")
             start = {"status": refusal.status_code, "headers": headers.raw_headers}

@@ -11,29 +11,29 @@ from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.routing import Route, Router
 
 from kettle.common.errors import MachineError
 from kettle.executor.grader import Grader
 from kettle.executor.pool import Pool
-from kettle.executor.shared import problem_from
+from kettle.problems.arguments import problem_from
 from kettle.problems.catalog import builtin_problems
 from kettle.problems.files import declared_files
-from kettle.records.base import R, Record
+from kettle.records.base import R, Record, explain
 from kettle.records.job import Job, Problem, Settings
 from kettle.records.result import Result
 from kettle.serve.http import api
 
 _BODY_TIMEOUT_S = 60
 _HEALTH_TIMEOUT_S = 5
-_RETRY_AFTER_S = 5
+_RETRY_LATER = {"Retry-After": "5"}
 # Each JSON value comes with a string, a comma or a bracket. A full evaluation has 65 of these.
 _JSON_PART = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
 _PARTS_PER_EVALUATION, _SPARE_PARTS = 100, 4096
 
 
 class Routes:
-    """An ASGI application, which leaves its refusals to `guarded`."""
+    """Its `router` leaves its refusals to `guarded`."""
 
     def __init__(self, pool: Pool, settings: Settings, max_pending: int, needs_token: bool):
         self.stopping = asyncio.Event()
@@ -41,33 +41,23 @@ class Routes:
         self._pending = 0
         self._builtin = {problem.name: problem for problem in builtin_problems()}
         self._description = api.describe_api(needs_token)
-        self._routes = {
-            api.EVALUATE: ("POST", self._evaluate),
-            api.BATCH: ("POST", self._batch),
-            api.HEALTH: ("GET", self._health),
-            api.OPENAPI: ("GET", self._openapi),
-        }
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] not in self._routes:
-            raise HTTPException(404, f"The routes are {', '.join(self._routes)}.")
-        method, route = self._routes[scope["path"]]
-        if scope["method"] != method:
-            raise HTTPException(405, f"This route takes {method}.", {"Allow": method})
-        try:
-            response = await route(Request(scope, receive))
-        except ClientDisconnect:
-            return
-        except MachineError as error:
-            raise HTTPException(503, str(error)) from error
-        await response(scope, receive, send)
+        self._arriving_bytes = 0
+        routes = [
+            Route(api.EVALUATE, self._evaluate, methods=["POST"]),
+            Route(api.BATCH, self._batch, methods=["POST"]),
+            Route(api.HEALTH, self._health),
+            Route(api.OPENAPI, self._openapi),
+        ]
+        self.router = Router(routes, redirect_slashes=False)
 
     async def _evaluate(self, request: Request) -> Response:
-        (result,) = await self._grade(request, [await _read(request, api.Evaluation, 1)])
+        (result,) = await self._grade(
+            request, [_parse(await self._receive(request), api.EvaluationRequest, 1)]
+        )
         return _answer(result)
 
     async def _batch(self, request: Request) -> Response:
-        batch = await _read(request, api.Batch, self._max_pending)
+        batch = _parse(await self._receive(request), api.Batch, self._max_pending)
         return _answer(api.Results(results=await self._grade(request, batch.evaluations)))
 
     async def _health(self, _: Request) -> Response:
@@ -82,12 +72,14 @@ class Routes:
     async def _openapi(self, _: Request) -> Response:
         return JSONResponse(self._description)
 
-    async def _grade(self, request: Request, asked: Sequence[api.Evaluation]) -> list[Result]:
+    async def _grade(
+        self, request: Request, asked: Sequence[api.EvaluationRequest]
+    ) -> list[Result]:
         """A batch gets all its places or none, and keeps them while its client is there."""
         jobs = [self._job(evaluation) for evaluation in asked]
         if self._pending + len(jobs) > self._max_pending:
             message = f"{self._pending} of the queue's {self._max_pending} places are taken."
-            raise HTTPException(429, message, {"Retry-After": str(_RETRY_AFTER_S)})
+            raise HTTPException(429, message, _RETRY_LATER)
         self._pending += len(jobs)
         work = asyncio.create_task(self._run(jobs))
         gone = asyncio.ensure_future(request.receive())  # only a disconnect follows the body
@@ -108,7 +100,7 @@ class Routes:
         grader = Grader(await self._pool.pinned())
         return await asyncio.gather(*(grader.run(job, Result) for job in jobs))
 
-    def _job(self, asked: api.Evaluation) -> Job:
+    def _job(self, asked: api.EvaluationRequest) -> Job:
         limits = self._settings.limits
         for name, text in (("problem", asked.problem), ("solution", asked.solution)):
             if len(text.encode()) > limits.source_bytes:
@@ -117,7 +109,7 @@ class Routes:
             if asked.timeout_s > limits.run_s:
                 raise HTTPException(400, f"timeout_s is at most {limits.run_s:g} on this server.")
             limits = limits.model_copy(update={"run_s": asked.timeout_s})
-        chosen = asked.model_dump(exclude={"problem", "solution", "timeout_s"}, exclude_none=True)
+        chosen = asked.model_dump(include=set(api.CHOICES), exclude_none=True)
         return Job(
             task="evaluate",
             problem=self._problem(asked.problem),
@@ -137,24 +129,33 @@ class Routes:
             raise HTTPException(400, message)
         return self._builtin[text]
 
+    async def _receive(self, request: Request) -> bytes:
+        # A page can send a form or plain text anywhere, but JSON only with the server's consent.
+        media_type = request.headers.get("content-type", "").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
+            raise HTTPException(415, "Send the body with `Content-Type: application/json`.")
+        body = bytearray()
+        too_large = HTTPException(413, f"A request is at most {api.BODY_BYTES:,} bytes.")
+        if int(request.headers.get("content-length", 0)) > api.BODY_BYTES:
+            raise too_large
+        try:
+            async with asyncio.timeout(_BODY_TIMEOUT_S):
+                async for chunk in request.stream():
+                    body += chunk
+                    self._arriving_bytes += len(chunk)
+                    if len(body) > api.BODY_BYTES:
+                        raise too_large
+                    if self._arriving_bytes > api.UPLOAD_BYTES:
+                        raise HTTPException(429, "Too many uploads are under way.", _RETRY_LATER)
+            return bytes(body)
+        except TimeoutError:
+            raise HTTPException(408, f"The body did not arrive in {_BODY_TIMEOUT_S} s.") from None
+        finally:
+            self._arriving_bytes -= len(body)
+            body.clear()  # a refusal's traceback would hold it while the client goes on sending
 
-async def _read(request: Request, record: type[R], most_evaluations: int) -> R:
-    # A page can send a form or plain text anywhere, but JSON only with the server's consent.
-    media_type = request.headers.get("content-type", "").partition(";")[0]
-    if media_type.strip().lower() != "application/json":
-        raise HTTPException(415, "Send the body with `Content-Type: application/json`.")
-    too_large = HTTPException(413, f"A request is at most {api.BODY_BYTES:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > api.BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_TIMEOUT_S):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > api.BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise HTTPException(408, f"The body did not arrive in {_BODY_TIMEOUT_S} s.") from None
+
+def _parse(body: bytes, record: type[R], most_evaluations: int) -> R:
     body = body.removeprefix(b"\xef\xbb\xbf")
     # A value of three bytes can take a thousand times that to parse and to find fault with.
     most_parts = _SPARE_PARTS + _PARTS_PER_EVALUATION * most_evaluations
@@ -166,12 +167,10 @@ async def _read(request: Request, record: type[R], most_evaluations: int) -> R:
     try:
         return record.model_validate_json(body)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        place = ".".join(map(str, first["loc"]))[:200] or "The body"
-        raise HTTPException(400, f"{place}: {first['msg']}.") from None
+        raise HTTPException(400, f"Bad request: {explain(error)}.") from None
 
 
-def _batch_size(body: bytearray) -> int:
+def _batch_size(body: bytes) -> int:
     with contextlib.suppress(ValueError):  # validation names the fault
         match from_json(body):
             case {"evaluations": list(entries)}:

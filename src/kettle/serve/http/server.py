@@ -94,7 +94,7 @@ class Server(uvicorn.Server):
 
         self._routes = Routes(pool, settings, max_pending, needs_token=token is not None)
         config = uvicorn.Config(
-            guarded(self._routes, token),
+            guarded(self._routes.router, token),
             http=Connection,
             lifespan="off",
             ws="none",

@@ -1,27 +1,29 @@
-"""kettle doctor: what this machine has and lacks, and how to get it."""
+"""kettle doctor and kettle clear-cache: looking after this machine."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kettle.cli.options import Json
-from kettle.cli.own_options import Device
+from kettle.cli.options import JsonFlag, Offers
 from kettle.common.errors import MachineError
 
 if TYPE_CHECKING:
     from kettle.doctor.examination import Findings
+    from kettle.records.job import Placement
 
 _COLOURS = {"ok": "green", "absent": None, "warning": "yellow", "failed": "red"}
 
 
-def doctor_command(device: Device = "auto", as_json: Json = False) -> None:
+def doctor_command(
+    placement: Annotated["Placement", Offers(("device",))], as_json: JsonFlag = False
+) -> None:
     """Check what this machine has and lacks, and show the device's specs and ceilings."""
     from kettle.cli.progress import status_line
     from kettle.doctor.examination import examine
 
     with status_line() as status:
         status("Trying torch, the compilers and the judge")
-        findings = examine(device)
+        findings = examine(placement.device)
     failed = [check.name for check in findings.checks if check.status == "failed"]
     if as_json:
         typer.echo(findings.model_dump_json(indent=2, ensure_ascii=True))
@@ -43,3 +45,15 @@ def _print(findings: "Findings") -> None:
             typer.echo(f"{'':{width + 9}}  Remedy: {visible(check.remedy)}")
     if findings.machine:
         typer.echo(f"\n{visible(describe_machine(findings.machine))}")
+
+
+def clear_cache_command() -> None:
+    """Remove the cached builds and precompiled headers."""
+    from kettle.common.cache import clear
+    from kettle.common.cache_dir import default_cache_dir
+    from kettle.common.text import visible
+    from kettle.executor.host import require_supported_system
+
+    require_supported_system()
+    clear(default_cache_dir())
+    typer.echo(f"Cleared {visible(str(default_cache_dir()))}")

@@ -1,0 +1,144 @@
+"""kettle new and kettle export: from the user's module to a problem, and back."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kettle.cli.options import JsonFlag, LocalPlacement, Offers
+from kettle.common.errors import UsageError
+
+if TYPE_CHECKING:
+    from kettle.authoring.export import Export
+    from kettle.executor.base import Executor
+    from kettle.records.job import Placement
+
+
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
+
+
+def new_command(
+    file: Annotated[Path, typer.Argument(metavar="FILE.py", help="The problem file to write.")],
+    placement: LocalPlacement,
+    module: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE:EXPRESSION",
+            help="A file or an importable module, and Python that makes the nn.Module from its "
+            "names: 'model.py:Block(64).eval()'.",
+        ),
+    ] = None,
+    inputs: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ARGUMENTS",
+            help="Example arguments, as in a call: 'torch.randn(8, 64), mask=make_mask()'.",
+        ),
+    ] = None,
+    fixed: Annotated[
+        str, typer.Option(metavar="NAME[,NAME]", help="Inputs that keep the examples' values.")
+    ] = "",
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a problem file to fill in, or make one from your own module."""
+    import shlex
+
+    from kettle.authoring.new import check_free, write_blank
+    from kettle.common.text import visible
+
+    check_free(file, overwrite=overwrite)
+    options = [word for folder in placement.readable for word in ("--readable", str(folder))]
+    arguments = shlex.join([str(file), *options])
+    if module is None and inputs is None and not fixed:
+        write_blank(file)
+        advice = f"Put your module in it, and check it with: kettle problems {arguments} --check"
+    elif module is None or inputs is None:
+        raise UsageError("To make a problem from a module, give both --module and --inputs.")
+    else:
+        _from_module(file, module, inputs, fixed, placement)
+        advice = f"It passes against itself. Next: kettle run {arguments} --model SPEC"
+    typer.echo(visible(f"Wrote {file}. {advice}"))
+
+
+def _from_module(file: Path, module: str, inputs: str, fixed: str, placement: "Placement") -> None:
+    import asyncio
+    import warnings
+
+    from kettle.authoring.from_shell import load_module_and_inputs, split_module_option
+    from kettle.authoring.new import check, write_captured
+    from kettle.cli.progress import status_line
+    from kettle.executor.local import LocalExecutor
+    from kettle.records.options import read_names
+
+    source, expression = split_module_option(module)
+    if Path(source).resolve() == file.resolve():
+        raise UsageError(f"{file} is the module's own file. Choose another name for the problem.")
+    names, readable = read_names(fixed), placement.readable
+    with LocalExecutor(placement.device, readable=readable) as executor:
+        write_captured(file, *load_module_and_inputs(source, expression, inputs), names, readable)
+        with status_line() as status:
+            status("Checking the problem")
+            notes = asyncio.run(check(file, executor))
+    for note in notes:
+        warnings.warn(note, stacklevel=1)
+
+
+def export_command(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a folder for each problem.")],
+    placement: Annotated["Placement", Offers(("readable",))],
+    problem: Annotated[
+        str | None, typer.Argument(metavar="[PROBLEM]", help="Only this one of its problems.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="cpu|cuda[:N]", help="By default the run's kind.")
+    ] = None,
+    overwrite: Overwrite = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check a run's best kernels again, and write them as modules that need no kettle."""
+    import asyncio
+    import json
+
+    from kettle.authoring.export import export_best, plan_folders
+    from kettle.authoring.export.candidates import find_candidates
+    from kettle.cli.progress import status_line
+    from kettle.common.text import visible
+    from kettle.executor.opening import shared_executor
+
+    def executor_for(kind: str) -> "Executor":
+        return shared_executor(device or kind, placement.readable)
+
+    exports = []
+    folders = plan_folders(find_candidates(run, problem), out, overwrite=overwrite)
+    for folder, candidates in folders.items():
+        with status_line() as status:
+            exports.append(asyncio.run(export_best(candidates, folder, executor_for, status)))
+        for warning in exports[-1].warnings:
+            typer.echo(visible(f"warning: {warning}"), err=True)
+        typer.echo(visible(_summary(exports[-1])), err=as_json)
+    if as_json:
+        rows = [
+            {
+                "problem": each.problem,
+                "module": each.module and str(each.module),
+                "verified": each.record and each.record.model_dump(mode="json"),
+                "warnings": each.warnings,
+            }
+            for each in exports
+        ]
+        typer.echo(json.dumps({"exports": rows}, indent=2))
+    raise typer.Exit(int(any(each.module is None for each in exports)))
+
+
+def _summary(export: "Export") -> str:
+    from kettle.common.units import microseconds, ratio
+
+    if export.record is None:
+        return f"{export.problem}: not exported."
+    if (speed := export.record.speed) is None:
+        return f"{export.problem}: {export.module}"
+    return (
+        f"{export.problem}: {export.module}, speedup {ratio(speed.speedup)}, call time "
+        f"{microseconds(speed.call_us)} against {microseconds(speed.original_call_us)}"
+    )

@@ -1,0 +1,39 @@
+"""Problems, solutions and paths, in the forms in which a Python caller may give them."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from kettle.common.errors import UsageError
+from kettle.common.text import plain_lines
+from kettle.problems.catalog import find_problem
+from kettle.problems.source import read_source
+from kettle.records.job import Limits, Problem
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+Source = PathLike  # text if it has a line break, else a path or a built-in name
+
+
+def problem_from(problem: Source) -> Problem:
+    if isinstance(problem, str) and "\n" in problem:
+        return Problem(name="problem", source=plain_lines(problem))
+    if not isinstance(problem, str | os.PathLike):
+        raise UsageError(
+            f"A problem is a path, a built-in name or source text, not a {type(problem).__name__}. "
+            "kettle.new makes a problem file from a module."
+        )
+    return find_problem(os.fspath(problem))
+
+
+def solution_from(solution: Source, limits: Limits) -> str:
+    if isinstance(solution, str) and ("\n" in solution or not solution):
+        return solution
+    if not isinstance(solution, str | os.PathLike):
+        raise UsageError(f"A solution is a path or source text, not a {type(solution).__name__}.")
+    return read_source(Path(solution).expanduser(), limits.source_bytes)
+
+
+def paths_from(paths: Paths) -> tuple[Path, ...]:
+    several = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return tuple(Path(path).expanduser().absolute() for path in several)
