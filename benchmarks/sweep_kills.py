@@ -20,7 +20,7 @@ from support.dask_cluster import running, wait_for
 from support.episodes import FIXED, WRONG
 from support.model_wire import call
 
-from kettle.runs.layout import event_logs
+from kettle.runs.folder import RunFolder
 
 TURNS = 6
 EARLY_SHARE = 0.25  # of the kills, which fall while the sweep reads its folder and starts up
@@ -71,7 +71,7 @@ def main() -> None:
             how = kill_once(config, server, moments)
             witness.check()
             replies = len(sweeps.recorded_replies(run))
-            print(f"kill {number} {how}: {len(event_logs(run))} logs, {replies} replies")
+            print(f"kill {number} {how}: {len(RunFolder(run).logs())} logs, {replies} replies")
 
         process = sweeps.start_kettle("sweep", config)
         said = process.communicate(timeout=3600)[0]

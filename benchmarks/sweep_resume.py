@@ -19,7 +19,8 @@ from support.dask_cluster import running, wait_for
 from support.episodes import FIXED
 from support.model_wire import call
 
-from kettle.runs.layout import EPISODES_FOLDER, EVENTS_FILE, event_logs, read_events
+from kettle.runs.events_file import read_events
+from kettle.runs.folder import EPISODES_FOLDER, EVENTS_FILE, RunFolder
 from kettle.sweep.plan import Sweep, read_config
 
 PROBLEMS, MODELS, TURNS = 250, 4, 10
@@ -48,7 +49,7 @@ def fill(config: Path, model_log: Path) -> int:
 
 def uncache(run: Path) -> None:
     os.sync()
-    for log in event_logs(run):
+    for log in RunFolder(run).logs():
         with log.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -91,8 +92,8 @@ def main() -> None:
         said = process.communicate(timeout=900)[0]
         assert process.returncode == 0, said
         sweeps.write_sweep(folder, models, PROBLEMS, samples=samples)
-        written = fill(config, *event_logs(folder / "run"))
-        print(f"{len(event_logs(folder / 'run')):,} logs, {written / 1e9:.2f} GB")
+        written = fill(config, *RunFolder(folder / "run").logs())
+        print(f"{len(RunFolder(folder / 'run').logs()):,} logs, {written / 1e9:.2f} GB")
         measure("planning and reading the folder, with --dry-run", config, server, "--dry-run")
         measure("resuming, to the first request", config, server)
 

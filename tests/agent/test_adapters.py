@@ -18,8 +18,8 @@ from support.model_server import KEY, ModelServer, Stream
 from support.model_wire import Chat, Messages, Responses, Say, call, named
 
 from kettle.agent.plan import Plan
-from kettle.agent.run import run_problems
 from kettle.records.events import FeedbackSent, ModelReplied, ToolFinished, Usage
+from kettle.search.run import run_problems
 
 SUBMIT = call("submit_kernel", UNFINISHED)
 THOUGHT = "Eighty floats: one pass over the columns will do, so the launch is all that costs."

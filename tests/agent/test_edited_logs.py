@@ -8,14 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kettle.agent.folder import check_unused, join_run
-from kettle.agent.journal import Journal
 from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeEnded, EpisodeResumed
-from kettle.runs.layout import Run, append_event, event_logs, read_ends, read_events
+from kettle.runs.episode_log import EpisodeLog
+from kettle.runs.events_file import append_event, read_ends, read_events
+from kettle.runs.folder import RunFolder
+from kettle.runs.run_file import Run
 
 RUN = Path(__file__).parents[1] / "fixtures" / "run_v1"
-(LOG,) = event_logs(RUN)
+(LOG,) = RunFolder(RUN).logs()
 EVENTS = read_events(LOG)
 BLANKS = st.lists(st.sampled_from([b"", b" \t", b" " * 40_000]), max_size=2)
 
@@ -48,10 +49,10 @@ def test_what_is_no_torn_event_is_named_even_with_no_line_end(tmp_path, content)
 
 def test_an_ending_replaces_only_a_solution_that_kettle_wrote(tmp_path):
     folder = shutil.copytree(LOG.parent, tmp_path / "episode")
-    journal = Journal.read(folder)
+    log = EpisodeLog.read(folder / LOG.name)
 
     def end(solution):
-        journal.record(EpisodeEnded(ending="machine_error", message="", solution=solution))
+        log.record(EpisodeEnded(ending="machine_error", message="", solution=solution))
         return {file.name: file.read_text() for file in folder.glob("*.py")}
 
     assert end("new") == {"solution.py": "new"} and end(None) == {}
@@ -64,7 +65,7 @@ def test_another_programs_run_file_is_left_alone(tmp_path):
     run = Run.model_validate_json((RUN / "run.json").read_bytes())
     (tmp_path / "run.json").symlink_to("elsewhere")
 
-    for use in (check_unused, lambda folder: join_run(folder, run)):
+    for use in (RunFolder.check_unused, lambda folder: folder.join(run)):
         with pytest.raises(UsageError):
-            use(tmp_path)
+            use(RunFolder(tmp_path))
     assert [path.is_symlink() for path in tmp_path.iterdir()] == [True]

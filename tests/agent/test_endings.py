@@ -11,7 +11,7 @@ from kettle.agent.code_block import fenced, find_solution
 from kettle.common.errors import UsageError
 from kettle.records.events import FeedbackSent, ModelReplied, Prices, StartingPoint, ToolFinished
 from kettle.records.job import Settings
-from kettle.records.totals import totals
+from kettle.runs.totals import totals
 
 SUBMIT = call("submit_kernel", UNFINISHED)
 LOOK = call("get_gpu_specs")

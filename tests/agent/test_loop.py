@@ -8,10 +8,10 @@ from support.model_server import ModelServer, Silence, Status
 from support.model_wire import Chat, Messages, Say, call, together
 
 from kettle.agent.plan import Plan
-from kettle.agent.run import run_problems
 from kettle.records.events import EpisodeStarted, FeedbackSent, ModelReplied, ToolFinished
 from kettle.records.job_record import Failure
 from kettle.records.result import failed_outcome
+from kettle.search.run import run_problems
 
 SUBMIT = call("submit_kernel", UNFINISHED)
 LOOK = call("get_gpu_specs")
@@ -31,7 +31,7 @@ def test_each_bad_call_in_a_turn_is_answered(executor, tmp_path, wire):
     _, unknown, not_offered, not_json, misnamed, specs = played.server.told()
     assert "no tool 'make_it_fast'" in unknown and "compile_kernel" in unknown
     assert "no tool 'profile_kernel'" in not_offered
-    assert "not valid JSON" in not_json and "`code` is not one of" in misnamed
+    assert "not valid JSON" in not_json and "`code` is not a known name" in misnamed
     assert played.events[0].machine.device.name in specs
     assert played.ended.ending == "submitted"
 

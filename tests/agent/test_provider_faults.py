@@ -13,10 +13,10 @@ from support.model_wire import WIRES, Chat, call
 from kettle.agent.model import Conversation, ProviderFault
 from kettle.agent.plan import Plan
 from kettle.agent.providers.table import check_model, open_model
-from kettle.agent.run import run_problems
 from kettle.common.errors import UsageError
 from kettle.records.events import Budget, ModelReplied, ProviderFailed, Reply
 from kettle.report.site import write_report
+from kettle.search.run import run_problems
 
 SUBMIT = call("submit_kernel", UNFINISHED)
 LOOK = call("get_gpu_specs")

@@ -11,18 +11,11 @@ from support.model_wire import Chat, Say, call, edit, together
 from kettle.agent.model import Halted
 from kettle.agent.plan import Plan
 from kettle.agent.providers.table import open_model
-from kettle.agent.run import play_episode
 from kettle.common.errors import MachineError, UsageError
-from kettle.records.events import (
-    Budget,
-    EpisodeResumed,
-    FeedbackSent,
-    ModelReplied,
-    Prices,
-    ToolFinished,
-)
+from kettle.records.events import Budget, EpisodeResumed, FeedbackSent, Prices, ToolFinished
 from kettle.records.job_record import Spent
-from kettle.runs.layout import read_events
+from kettle.runs.events_file import read_events
+from kettle.search.models import play_episode
 
 SUBMIT = call("submit_kernel", UNFINISHED)
 LOOK = call("get_gpu_specs")
@@ -33,7 +26,9 @@ def go_on(executor, server, folder, gate=None, **budget):
     async def play():
         plan = Plan(server.config(prices=PRICES), budget=Budget(**budget))
         async with contextlib.aclosing(open_model(plan.model)) as model:
-            return await play_episode(executor, model, plan, PROBLEM, folder, gate=gate)
+            return await play_episode(
+                executor, model, plan, PROBLEM, folder / "events.jsonl", gate=gate
+            )
 
     return asyncio.run(play())
 
@@ -111,12 +106,9 @@ def test_time_already_worked_still_counts(executor, tmp_path):
 
 
 def test_a_gates_halt_leaves_the_episode_resumable(executor, tmp_path):
-    @contextlib.asynccontextmanager
     async def one_request():
         if server.requests:
             raise Halted("The cap is reached.")
-        yield
-        assert isinstance(read_events(tmp_path / "events.jsonl")[-1], ModelReplied)
 
     with ModelServer(Chat, [LOOK, SUBMIT]) as server:
         halted = go_on(executor, server, tmp_path, one_request)
@@ -125,10 +117,8 @@ def test_a_gates_halt_leaves_the_episode_resumable(executor, tmp_path):
 
 
 def test_waiting_at_a_gate_or_for_a_judge_is_not_the_episodes_time(executor, tmp_path):
-    @contextlib.asynccontextmanager
     async def slow_gate():
         await asyncio.sleep(0.5)
-        yield
 
     class Crowded:
         machine = executor.machine
@@ -162,11 +152,9 @@ def test_a_disk_that_fills_in_the_middle_of_a_line_loses_only_that_line(executor
     resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    @contextlib.asynccontextmanager
     async def filling():
         size = (tmp_path / "events.jsonl").stat().st_size
         resource.setrlimit(resource.RLIMIT_FSIZE, (size + 50, before[1]))
-        yield
 
     with ModelServer(Chat, [SUBMIT, SUBMIT]) as server:
         try:

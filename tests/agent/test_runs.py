@@ -10,15 +10,15 @@ from support.episodes import FIXED, PROBLEM, UNFINISHED, all_text, only_log, pla
 from support.model_server import KEY, ModelServer
 from support.model_wire import Chat, Responses, Say, call
 
-from kettle.agent.folder import create_episode
 from kettle.agent.model import ModelConfig
 from kettle.agent.plan import Plan, resolve
-from kettle.agent.run import run_problems
 from kettle.common.errors import MachineError, UsageError
 from kettle.problems.catalog import find_problems
 from kettle.records.events import Budget, ModelReplied, ToolFinished
 from kettle.records.job import Settings
-from kettle.runs.layout import Run, event_logs
+from kettle.runs.folder import RunFolder
+from kettle.runs.run_file import Run
+from kettle.search.run import run_problems
 
 SUBMIT = call("submit_kernel", UNFINISHED)
 
@@ -37,7 +37,7 @@ def test_a_run_records_its_settings_and_keeps_namesakes_apart(executor, tmp_path
         endings = run(executor, tmp_path, plan, [PROBLEM] * 2)
 
     assert list(endings) == ["masked_sum", "masked_sum-2"]
-    assert {log.parent.name for log in event_logs(tmp_path)} == set(endings)
+    assert {log.parent.name for log in RunFolder(tmp_path).logs()} == set(endings)
     recorded = Run.model_validate_json((tmp_path / "run.json").read_text())
     assert (recorded.backend, recorded.tools) == ("cpp", ("submit_kernel",))
     assert recorded.settings.precision == "tf32" and server.url not in all_text(tmp_path)
@@ -66,7 +66,7 @@ def test_any_problem_name_gives_a_safe_new_folder(tmp_path):
     @given(st.text() | st.sampled_from(["..", "../../x", "/", "-rf", "a" * 5000]))
     def check(name):
         before = set((tmp_path / "episodes").iterdir())
-        folder = create_episode(tmp_path, name)
+        folder = tmp_path / "episodes" / RunFolder(tmp_path).new_episode(name)
         assert set((tmp_path / "episodes").iterdir()) - before == {folder}
         assert re.fullmatch(r"\w[\w-]{0,110}", folder.name, re.ASCII)
 
@@ -104,7 +104,7 @@ def test_a_required_sandbox_that_the_host_lacks_costs_nothing(executor):
     plan = Plan(ModelConfig(spec="chat/a"), settings=Settings(require_sandbox=True))
 
     with pytest.raises(MachineError, match="lacks seccomp"):
-        resolve(plan, None, machine, [PROBLEM])
+        resolve(plan, machine, [PROBLEM])
 
 
 def test_shipped_takes_the_tuned_solution_through_the_tools(executor, tmp_path):
@@ -132,7 +132,7 @@ def test_shipped_submits_within_a_small_budget(executor, tmp_path):
 def test_a_replay_runs_the_recorded_calls_for_real(executor, tmp_path):
     script = [call("profile_kernel", FIXED), Say(text="Hm."), call("submit_kernel", FIXED)]
     first = play(executor, tmp_path / "first", Responses, script, tools="all")
-    (log,) = event_logs(first.folder)
+    (log,) = RunFolder(first.folder).logs()
     # The same calls on a problem whose answer differs.
     other = PROBLEM.model_copy(update={"source": PROBLEM.source.replace("x * mask", "x * ~mask")})
     (ended,) = run(
@@ -147,7 +147,7 @@ def test_a_replay_runs_the_recorded_calls_for_real(executor, tmp_path):
 
 def test_a_replay_ends_with_its_recording(executor, tmp_path):
     play(executor, tmp_path / "first", Chat, [call("get_gpu_specs")], budget={"max_turns": 1})
-    (log,) = event_logs(tmp_path / "first")
+    (log,) = RunFolder(tmp_path / "first").logs()
     plan = Plan(ModelConfig(spec=f"replay/{log}"), budget=Budget(max_turns=5))
     (ended,) = run(executor, tmp_path / "again", plan).values()
 

@@ -9,14 +9,16 @@ import pytest
 from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeResumed, Event
 from kettle.report.site import write_report
-from kettle.runs.layout import Run, event_logs, read_events
+from kettle.runs.events_file import read_events
+from kettle.runs.folder import RunFolder
+from kettle.runs.run_file import Run
 
 RUN = Path(__file__).parents[1] / "fixtures" / "run_v1"
 
 
 def test_it_opens_and_holds_every_kind_of_event():
     run = Run.model_validate_json((RUN / "run.json").read_bytes())
-    (log,) = event_logs(RUN)
+    (log,) = RunFolder(RUN).logs()
     events = read_events(log)
 
     assert set(map(type, events)) | {EpisodeResumed} == set(get_args(get_args(Event)[0]))
@@ -27,7 +29,7 @@ def test_it_opens_and_holds_every_kind_of_event():
 
 def test_a_gpus_records_open_and_reach_the_page(tmp_path):
     run = RUN.with_name("run_v1_gpu")
-    (log,) = event_logs(run)
+    (log,) = RunFolder(run).logs()
     outcomes = {e.outcome.kind: e.outcome for e in read_events(log) if getattr(e, "outcome", None)}
 
     assert set(outcomes) == {"compilation", "profile", "disassembly", "result"}
@@ -42,7 +44,7 @@ def test_it_gives_a_report(tmp_path):
 
 
 def test_a_torn_last_line_is_harmless_and_a_bad_whole_one_is_named(tmp_path):
-    (log,) = event_logs(shutil.copytree(RUN, tmp_path / "run"))
+    (log,) = RunFolder(shutil.copytree(RUN, tmp_path / "run")).logs()
     whole, events = log.read_bytes(), read_events(log)
 
     log.write_bytes(whole[:-20])

@@ -20,7 +20,8 @@ from support.model_wire import Chat, Say
 
 import kettle
 from kettle.common import extras
-from kettle.runs.layout import event_logs, read_events
+from kettle.runs.events_file import read_events
+from kettle.runs.folder import RunFolder
 
 GRADING = (
     "precision size baseline timing classic strict energy seed world_size timeout limits "
@@ -145,7 +146,7 @@ def test_optimize_passes_its_settings_on_and_logs_a_cancellation(tmp_path, monke
     script = [Say(text="Let me think."), Silence()]
     with ModelServer(Chat(), script) as server, pytest.raises(asyncio.CancelledError):
         asyncio.run(program(server))
-    started, *_, ended = read_events(*event_logs(tmp_path))
+    started, *_, ended = read_events(*RunFolder(tmp_path).logs())
     assert (started.budget.max_turns, started.budget.max_tool_calls) == (5, 4)
     assert (started.settings.precision, len(started.tools)) == ("bf16", 2)
     assert (server.requests[0]["temperature"], ended.ending) == (0.25, "interrupted")

@@ -21,7 +21,8 @@ from kettle.authoring.export.folder import warnings_for
 from kettle.authoring.export.record import Verified
 from kettle.records.events import EpisodeEnded
 from kettle.records.job import Problem, Settings
-from kettle.runs.layout import append_event, event_logs, read_events
+from kettle.runs.events_file import append_event, read_events
+from kettle.runs.folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -93,7 +94,7 @@ COPYING_IN_INIT = USING_A_COPY.replace(
 def run_with(tmp_path, executor):
     """A run folder in which these kernels passed, the first being the fastest."""
     whole_episode(tmp_path / "template")
-    started = read_events(*event_logs(tmp_path / "template"))[0]
+    started = read_events(*RunFolder(tmp_path / "template").logs())[0]
     machine = asyncio.run(executor.machine())
 
     def write(problem, *kernels, result=None, **settings):

@@ -17,7 +17,7 @@ from kettle.common.errors import UsageError
 from kettle.records.job import Settings
 from kettle.report.site import write_report
 from kettle.rl.trajectories.export import export_trajectories
-from kettle.serve.mcp.session import Session
+from kettle.serve.mcp.session import McpSession
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MINE = '<!doctype html>\n<html lang="en">\n<head>\n<title>My notes · kettle</title>'
@@ -73,7 +73,7 @@ def test_the_mcp_server_refuses_at_the_start(tmp_path):
     (tmp_path / "report").mkdir()
     (tmp_path / "report/index.html").write_text("mine")
     with pytest.raises(UsageError, match=r"report/index\.html, which kettle did not write"):
-        Session(None, Settings(), None, "default", tmp_path)
+        McpSession(None, Settings(), None, "default", tmp_path)
 
 
 def test_a_link_to_nowhere_is_not_a_free_name(tmp_path):

@@ -14,7 +14,7 @@ from kettle.records.events import StartingPoint, ToolCall, ToolSpec
 from kettle.records.job import Problem, Settings
 from kettle.report.server import ReportServer
 from kettle.report.site import Site, write_report
-from kettle.runs.episode_log import read_episode
+from kettle.runs.episode_log import EpisodeLog
 
 QUIET_START = [
     "--disable-gpu",
@@ -108,7 +108,7 @@ def hostile(tmp_path_factory):
     result = failed(reason=HOSTILE, message=HOSTILE).model_copy(update={"flags": (HOSTILE,)})
     log.submit(result, HOSTILE_SOURCE)
     Log(run, "<img class=planted src=y>").path.write_text("torn\n")
-    start = read_episode(log.path).start
+    start = EpisodeLog.read(log.path).started
     alike = {name: getattr(start, name) for name in ("settings", "machine", "tool_set")}
     passed = faster(2, environment=None, flags=(HOSTILE,))
     sample(run, start.problem, passed, cost_usd=1, label=f"{HOSTILE}2", **alike)

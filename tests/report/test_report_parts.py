@@ -16,7 +16,7 @@ from kettle.report import code, episode_charts
 from kettle.report.highlight import highlighted_lines
 from kettle.report.plots import log_axis
 from kettle.report.timeline import timeline
-from kettle.runs.episode_log import read_episode
+from kettle.runs.episode_log import EpisodeLog
 
 seeded = settings(derandomize=True, deadline=None)
 fragments = ['"""', "'''", "#include <a>", "/*", "\n", "\\", "<b>", "&lt;", " ", "f'{", "x", "\x1b"]
@@ -134,7 +134,7 @@ def test_a_stray_sample_does_not_squeeze_the_histogram():
 
 
 def test_the_timeline_places_each_phase_where_it_ran(tmp_path):
-    lanes = timeline(read_episode(whole_episode(tmp_path).path)).lanes
+    lanes = timeline(EpisodeLog.read(whole_episode(tmp_path).path)).lanes
     # Of 33 s: 4 for the first reply, then a failed call of 2 with a build of 1.5. The profile
     # begins at 26, waits for 0.25 and holds the device for 0.5.
     expected = {"model": (0, 4), "build": (4, 1.5), "other": (5.5, 0.5), "queue": (26, 0.25)}
@@ -152,7 +152,7 @@ def test_the_timeline_skips_a_pause_and_shows_grading_outside_a_call(tmp_path):
     log.now = log.now.replace(second=10)
     build, spent = Build(path="fast", seconds=3), Spent(device_s=1)
     log.end("submitted", result=correct(seconds=4, build=build, spent=spent))
-    lanes = timeline(read_episode(log.path)).lanes
+    lanes = timeline(EpisodeLog.read(log.path)).lanes
     drawn = {lane: (span.x, span.width) for lane, (span,) in lanes.items()}
     assert drawn == {"model": (0, 60), "build": (60, 30), "device": (90, 10)}
 

@@ -13,8 +13,9 @@ from support.episodes import FIXED, PROBLEM, SLOW, UNFINISHED, only_log
 from kettle.common.errors import UsageError
 from kettle.records.events import ModelReplied
 from kettle.records.job import Settings
-from kettle.runs.layout import event_logs, read_events
-from kettle.serve.mcp.session import Session
+from kettle.runs.events_file import read_events
+from kettle.runs.folder import RunFolder
+from kettle.serve.mcp.session import McpSession
 from kettle.tools.table import TOOLS
 
 mcp = pytest.importorskip("mcp")
@@ -100,7 +101,7 @@ def call(session, name, **arguments):
 
 @pytest.fixture
 def session(executor):
-    return Session(executor, Settings(), None, "default", Path("out"))
+    return McpSession(executor, Settings(), None, "default", Path("out"))
 
 
 def test_a_call_that_cannot_run_says_why_and_leaves_nothing(session):
@@ -131,11 +132,13 @@ def test_each_problem_and_each_session_adds_its_own_episode(session, executor):
     assert "line 1" in call(session, "static_check", problem="sum.py", kernel_id="k1").text
     assert read_events(Path("out/episodes/sum/events.jsonl"))[-1].ending == "submitted"
     session.close()
-    later = Session(executor, Settings(), None, "default", Path("out"))
+    later = McpSession(executor, Settings(), None, "default", Path("out"))
     call(later, "open_problem", problem="sum.py")
     later.close()
 
-    endings = {log.parent.name: read_events(log)[-1].ending for log in event_logs(Path("out"))}
+    endings = {
+        log.parent.name: read_events(log)[-1].ending for log in RunFolder(Path("out")).logs()
+    }
     assert endings == {"sum": "submitted", "collectives-logsumexp": "gave_up", "sum-2": "gave_up"}
 
 

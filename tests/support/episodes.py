@@ -7,11 +7,12 @@ from pathlib import Path
 from support.model_server import ModelServer
 
 from kettle.agent.plan import Plan
-from kettle.agent.run import run_problems
 from kettle.records.events import Budget
 from kettle.records.job import Problem
 from kettle.records.result import Result
-from kettle.runs.layout import event_logs, read_events
+from kettle.runs.events_file import read_events
+from kettle.runs.folder import RunFolder
+from kettle.search.run import run_problems
 
 PROBLEM = Problem(
     name="masked_sum",
@@ -105,7 +106,7 @@ def play(executor, folder, wire, script, *, problem=PROBLEM, budget=None, model=
 
 
 def only_log(folder):
-    (log,) = event_logs(folder)
+    (log,) = RunFolder(folder).logs()
     return read_events(log)
 
 

@@ -24,7 +24,7 @@ from kettle.records.job import Problem, Settings
 from kettle.records.job_record import Build, Failure, Spent
 from kettle.records.result import Accuracy, Compilation, Launches, Memory, Result, Times, Timing
 from kettle.records.roofline import Ceilings, Floor
-from kettle.runs.layout import EPISODES_FOLDER, EVENTS_FILE
+from kettle.runs.folder import EPISODES_FOLDER, EVENTS_FILE
 
 MACHINE = Machine(
     device=Device(kind="cuda", name="Example GPU 80GB", memory_bytes=80 * 2**30),

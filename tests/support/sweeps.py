@@ -16,7 +16,8 @@ from support.model_server import KEY, ModelServer, Status, Stream
 from support.model_wire import Chat, Say, call
 
 from kettle.records.events import RESUMABLE, EpisodeEnded, EpisodeStarted, ModelReplied
-from kettle.runs.layout import event_logs, read_events
+from kettle.runs.events_file import read_events
+from kettle.runs.folder import RunFolder
 
 KEY_VARIABLE = "SWEEP_TEST_KEY"
 LINT = call("static_check", UNFINISHED)
@@ -111,14 +112,14 @@ def on_small_disk(folder, kibibytes):
 
 
 def whole_lines(run):
-    return {log: log.read_bytes().rpartition(b"\n")[0] for log in event_logs(run)}
+    return {log: log.read_bytes().rpartition(b"\n")[0] for log in RunFolder(run).logs()}
 
 
 def recorded_replies(run):
     """As the server names its questions."""
     return [
         (events[0].model.partition("/")[2], events[0].problem.number, event.turn)
-        for events in map(read_events, event_logs(run))
+        for events in map(read_events, RunFolder(run).logs())
         for event in events
         if isinstance(event, ModelReplied)
     ]
@@ -127,7 +128,7 @@ def recorded_replies(run):
 def endings(run):
     """Of a finished run, by episode id. Each episode began once and came to one end."""
     found, cells = {}, set()
-    for log in event_logs(run):
+    for log in RunFolder(run).logs():
         first, *events = read_events(log)
         assert log.read_bytes().endswith(b"\n")
         assert not any(isinstance(event, EpisodeStarted) for event in events)

@@ -9,7 +9,8 @@ from support.sweeps import REFUSE, SweepServer, endings, in_turn, write_problems
 
 from kettle.common.errors import UsageError
 from kettle.records.job import Problem
-from kettle.runs.layout import event_logs, read_events
+from kettle.runs.events_file import read_events
+from kettle.runs.folder import RunFolder
 from kettle.sweep.solution_files import match_solutions
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -34,7 +35,7 @@ def test_a_run_is_graded_again_beside_its_originals(kettle, tmp_path):
     assert done.json["outcomes"] == {"runtime_error": 1, "gave_up": 1}
     assert "Left out, as they are not finished: 1" in done.err
     assert files_of(run) == before
-    started = read_events(log := event_logs(out)[0])[0]
+    started = read_events(log := RunFolder(out).logs()[0])[0]
     assert (started.label, started.regraded_from) == ("mine", f"run/{log.parent.name}")
     assert (started.settings.precision, started.settings.seed) == ("fp16", 5)
     assert log.with_name("solution.py").read_text() == FIXED
@@ -69,7 +70,7 @@ def test_a_folder_of_solutions_is_graded_and_resumes(kettle, pool, tmp_path):
 
     assert done.json["outcomes"] == {"correct": 1, "incorrect": 1, "compile_error": 1}
     assert "notes.py" in done.err and "3_Sum" in done.err and "cuda solutions do not" in done.err
-    starts = [read_events(log)[0] for log in event_logs(tmp_path / "out")]
+    starts = [read_events(log)[0] for log in RunFolder(tmp_path / "out").logs()]
     assert [(s.problem.number, s.sample) for s in starts] == [(2, 1), (1, 1), (1, 5)]
     assert {(s.model, s.label) for s in starts} == {("files", "theirs")}
     graded = endings(tmp_path / "out")
@@ -117,7 +118,7 @@ def test_an_episode_with_no_kernel_moves_to_the_new_devices_scores(kettle, pool,
 def test_a_stored_regrade_opens(kettle, pool, tmp_path):
     out = shutil.copytree(FIXTURES / "regrade_v1", tmp_path / "out")
     before = endings(out)
-    pool.rename = read_events(event_logs(out)[0])[0].machine.device.name
+    pool.rename = read_events(RunFolder(out).logs()[0])[0].machine.device.name
     done = kettle("regrade", FIXTURES / "sweep_v1" / "run", "--out", out, "--json")
     assert done.json["outcomes"] == {"correct": 1} and endings(out) == before
 

@@ -23,7 +23,8 @@ from support.sweeps import (
     write_sweep,
 )
 
-from kettle.runs.layout import event_logs, read_events
+from kettle.runs.events_file import read_events
+from kettle.runs.folder import RunFolder
 
 HANGS = "import time\ntime.sleep(600)\nclass ModelNew: pass\n"
 
@@ -49,7 +50,7 @@ def test_edited_logs_are_read_and_an_unreadable_one_is_named_and_kept(kettle, tm
     with SweepServer(in_turn(LINT, REFUSE)) as server:
         config = write_sweep(tmp_path, [server.entry("a")], 3)
         kettle("sweep", config)
-        broken, unfinished, finished = event_logs(run)
+        broken, unfinished, finished = RunFolder(run).logs()
         broken.write_text("junk")
         for log, count in ((unfinished, 2), (finished, None)):
             log.write_bytes(
@@ -60,7 +61,7 @@ def test_edited_logs_are_read_and_an_unreadable_one_is_named_and_kept(kettle, tm
 
     done = kettle("regrade", run, "--out", again, "--json")
     assert str(broken) in done.err and done.json["finished"] == 2
-    (also_broken := event_logs(again)[0]).write_text("junk")
+    (also_broken := RunFolder(again).logs()[0]).write_text("junk")
     assert str(also_broken) in kettle("regrade", run, "--out", again, status=2).err
     assert broken.read_text() == also_broken.read_text() == "junk"
 
@@ -72,7 +73,7 @@ def test_the_users_files_in_a_run_folder_stay(kettle, tmp_path):
         file.write_text("mine")
     with SweepServer(lambda *_: Status(422)) as server:
         kettle("sweep", write_sweep(tmp_path, [server.entry("a")]), status=3)
-        mine += [event_logs(run)[0].with_name(name) for name in ("notes.txt", "solution.py")]
+        mine += [RunFolder(run).logs()[0].with_name(name) for name in ("notes.txt", "solution.py")]
         for file in mine[-2:]:
             file.write_text("mine")
         # With another budget, the episode begins again.
@@ -108,7 +109,7 @@ def test_a_terminal_that_hangs_up(tmp_path, how):
         def has_begun():
             with suppress(BlockingIOError):
                 os.read(terminal, 2**16)
-            return not running(process) or any(map(read_events, event_logs(run)))
+            return not running(process) or any(map(read_events, RunFolder(run).logs()))
 
         try:
             wait_for(has_begun)
@@ -123,7 +124,7 @@ def test_a_terminal_that_hangs_up(tmp_path, how):
             release.set()
             if running(process):
                 process.kill()
-    ending = read_events(event_logs(run)[0])[-1].ending
+    ending = read_events(RunFolder(run).logs()[0])[-1].ending
     assert (status, ending) == ((0, "gave_up") if how == "nohup" else (130, "interrupted"))
     assert (run / "report" / "index.html").is_file()
 

@@ -23,8 +23,10 @@ from support.sweeps import (
     write_sweep,
 )
 
-from kettle.runs.layout import SweepRun, event_logs, read_ends, read_events
-from kettle.search.limiter import RateLimiter
+from kettle.runs.events_file import read_ends, read_events
+from kettle.runs.folder import RunFolder
+from kettle.runs.run_file import SweepRun
+from kettle.search.models import RateLimiter
 
 ROOT = Path(__file__).parents[2]
 PRICES = {"input": 1000, "output": 0}  # a dollar for each scripted reply
@@ -52,7 +54,7 @@ def test_a_sweep_plays_each_cell_once_with_its_models_own_settings(kettle, tmp_p
     assert again.json == done.json and len(server.asked) == 4
     sent = {(body["model"], body.get("temperature")) for body in server.requests}
     assert sent == {("east", 0.5), ("b", None)}
-    starts = [read_events(log)[0] for log in event_logs(tmp_path / "run")]
+    starts = [read_events(log)[0] for log in RunFolder(tmp_path / "run").logs()]
     assert {(s.label, s.model, s.tool_set, s.budget.request_timeout_s) for s in starts} == {
         ("good", "chat/a", "default", 600),
         ("chat/b", "chat/b", "default", 777),
@@ -170,7 +172,7 @@ def test_a_torn_last_line_is_harmless(kettle, tmp_path):
     with SweepServer(in_turn(LINT, REFUSE)) as server:
         config = write_sweep(tmp_path, [server.entry("a")], 11)
         kettle("sweep", config)
-        *logs, finished = event_logs(run)
+        *logs, finished = RunFolder(run).logs()
         for index, log in enumerate(logs):  # before each of the five events, and within it
             lines = log.read_bytes().splitlines(keepends=True)
             log.write_bytes(b"".join(lines[: index // 2]) + lines[index // 2][: index % 2 * 70])
@@ -187,7 +189,7 @@ def test_a_torn_last_line_is_harmless(kettle, tmp_path):
 
 @pytest.mark.parametrize("size", [0, 2**14 - 300, 2**14, 10**6])
 def test_the_ends_of_a_log_are_found_whatever_their_size(tmp_path, size):
-    (log,) = event_logs(ROOT / "tests" / "fixtures" / "run_v1")
+    (log,) = RunFolder(ROOT / "tests" / "fixtures" / "run_v1").logs()
     first, *_, last = read_events(log)
     last = last.model_copy(update={"message": "x" * size, "result": None, "solution": None})
     lines = [first.model_dump_json(), "never read", last.model_dump_json(), "{" * size]
@@ -245,7 +247,7 @@ class TestAChangedConfig:
         again.server.script = lambda model, *_: Status(400) if model == "typo" else REFUSE
         again(status=3, model={"name": "second", "model": "chat/typo"})
         again(model={"name": "second", "model": "chat/b"})
-        assert [read_events(log)[0].model for log in event_logs(tmp_path / "run")] == [
+        assert [read_events(log)[0].model for log in RunFolder(tmp_path / "run").logs()] == [
             "chat/a",
             "chat/b",
         ]
@@ -274,6 +276,6 @@ def test_another_kind_of_run_and_a_damaged_log_are_left_alone(kettle, tmp_path):
         assert "is not a sweep" in kettle("sweep", config, "--out", other, status=2).err
         assert "Cannot use the run folder" in kettle("sweep", config, "--out", config, status=2).err
         kettle("sweep", config)
-        (log,) = event_logs(tmp_path / "run")
+        (log,) = RunFolder(tmp_path / "run").logs()
         log.write_text("junk\n")
         assert f"{log} is not an event" in kettle("sweep", config, status=2).err

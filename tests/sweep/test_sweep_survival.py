@@ -25,7 +25,8 @@ from support.sweeps import (
     write_sweep,
 )
 
-from kettle.runs.layout import event_logs, read_events
+from kettle.runs.events_file import read_events
+from kettle.runs.folder import RunFolder
 
 
 def test_a_sweep_that_is_killed_loses_nothing(kettle, tmp_path):
@@ -62,7 +63,7 @@ def test_ctrl_c_leaves_no_process_and_a_second_sweep_is_turned_away(command, tmp
         process = start_kettle("sweep", config)
         try:
             wait_for(lambda: len(server.asked) == 2 or not running(process))
-            wait_for(lambda: len(read_events(event_logs(tmp_path / "run")[0])) == 2)
+            wait_for(lambda: len(read_events(RunFolder(tmp_path / "run").logs()[0])) == 2)
             assert f"in use by process {process.pid}" in command("sweep", config, status=2).err
         finally:
             started = stop(process, signal.SIGINT)
@@ -70,7 +71,7 @@ def test_ctrl_c_leaves_no_process_and_a_second_sweep_is_turned_away(command, tmp
     assert started >= 2 and process.returncode == 130
     assert "Run the same command again" in (said := process.stdout.read())
     assert "Traceback" not in said
-    assert [read_events(log)[-1].ending for log in event_logs(tmp_path / "run")] == [
+    assert [read_events(log)[-1].ending for log in RunFolder(tmp_path / "run").logs()] == [
         "interrupted"
     ] * 2
 

@@ -6,62 +6,52 @@ import time
 import traceback
 from dataclasses import dataclass, replace
 
-from kettle.agent.journal import Journal
 from kettle.agent.prompts import Prompts
-from kettle.agent.state import is_machine_fault
 from kettle.common.errors import KettleError
 from kettle.executor.base import Progress
 from kettle.executor.grader import Grader
-from kettle.records.events import ToolCall, ToolFinished
+from kettle.records.events import SUBMIT, ToolCall, ToolFinished
+from kettle.records.reasons import is_machine_fault
 from kettle.records.result import Result
-from kettle.tools.table import SUBMIT, call_tool
+from kettle.runs.candidate import Candidate, ranked
+from kettle.runs.episode_log import EpisodeLog
+from kettle.tools.table import call_tool
 from kettle.tools.workbench import ToolResult, Workbench
 
 MAX_FALLBACKS_GRADED = 3
 
 
-@dataclass(frozen=True)
-class Graded:
-    solution: str | None
-    result: Result
-
-    @property
-    def merit(self) -> float:
-        if self.result.verdict != "correct":
-            return -math.inf
-        return self.result.timing.speedup if self.result.timing else 0
-
-
-@dataclass(frozen=True)
+@dataclass
 class ToolRunner:
     grader: Grader
-    journal: Journal
+    log: EpisodeLog
     prompts: Prompts
     progress: Progress | None = None
 
-    async def answer(self, call: ToolCall) -> ToolFinished:
+    async def answer(self, call: ToolCall, has_budget: bool) -> ToolFinished:
         """Run a call of the latest reply, as far as the budget allows, and log its answer."""
-        state, began = self.journal.state, time.monotonic()
-        self.report(f"turn {state.turn}: {call.name}")
-        if call.name == SUBMIT:
+        log, began = self.log, time.monotonic()
+        self.report(f"turn {log.turn}: {call.name}")
+        if call.name == SUBMIT or not has_budget:
             # No budget stops a submission; the judge's own limits bound it.
             result = await self._run(call)
-        elif state.calls_left() == 0 or state.seconds_left <= 0:
+        elif log.calls_left() == 0 or log.seconds_left <= 0:
             result = ToolResult(False, self.prompts.feedback("not_run"))
         else:
-            result = await self._run_within(state.seconds_left, call)
+            result = await self._run_within(log.seconds_left, call)
         seconds = time.monotonic() - began
         finished = ToolFinished(
-            turn=state.turn, seconds=seconds, call_id=call.id, name=call.name, **vars(result)
+            turn=log.turn, seconds=seconds, call_id=call.id, name=call.name, **vars(result)
         )
-        self.journal.record(finished)
+        log.record(finished)
         return finished
 
-    async def grade(self, solution: str) -> Graded:
+    async def grade(self, solution: str) -> Candidate:
         """As a submission is, outside any call."""
-        return Graded(solution, await self.workbench().run_job("evaluate", solution, Result))
+        result = await self.workbench().run_job("evaluate", solution, Result)
+        return Candidate(self.log.started, solution, result)
 
-    async def grade_fallback(self, failed: str | None) -> Graded | None:
+    async def grade_fallback(self, failed: str | None) -> Candidate | None:
         """The fastest of the kernels that passed a check, or the machine's fault in grading one.
 
         A check is not timed, so the likeliest few are graded: the latest, and the best profiled.
@@ -72,21 +62,21 @@ class ToolRunner:
         passed = [source for source in passed if source != failed]
         times = {s: p.time_us for s in passed if (p := bench.profile_of(s)) and p.time_us}
         passed.sort(key=lambda source: times.get(source) != min(times.values(), default=0))
-        best = None
+        correct = []
         for source in passed[:MAX_FALLBACKS_GRADED]:
             self.report(f"grading {bench.id_of(source)} as a fallback")
             graded = await self.grade(source)
             if is_machine_fault(graded.result):
                 return graded
-            if graded.merit > (best.merit if best else -math.inf):
-                best = graded
-            if best and not best.result.timing:
-                break
-        return best
+            if graded.is_correct:
+                correct.append(graded)
+                if not correct[0].speedup:  # nothing is timed here, so none can be better
+                    break
+        return next(iter(ranked(correct)), None)
 
     def workbench(self) -> Workbench:
         """Made anew from the log for each call, so that resuming changes nothing."""
-        started, answers = self.journal.state.started, self.journal.state.answers
+        started, answers = self.log.started, self.log.answers
         return Workbench(
             replace(self.grader, backend=started.backend),
             started.problem,
@@ -120,7 +110,7 @@ class ToolRunner:
         return ToolResult(False, self.prompts.feedback("stopped"))
 
     async def _run(self, call: ToolCall) -> ToolResult:
-        offered = tuple(tool.name for tool in self.journal.state.started.tools)
+        offered = tuple(tool.name for tool in self.log.started.tools)
         try:
             return await call_tool(self.workbench(), call.name, call.arguments, offered)
         except KettleError:

@@ -1,7 +1,6 @@
 """What the loop needs from a model, and how a model can fail."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated, Literal, Protocol
 
@@ -25,8 +24,8 @@ FaultKind = Literal[
     "setup",  # no episode can, until the user changes something
 ]
 
-# Entered around each request to a provider. Time spent waiting there is not the episode's.
-Gate = Callable[[], AbstractAsyncContextManager[None]]
+# Awaited before each request to a provider. Time spent waiting there is not the episode's.
+Gate = Callable[[], Awaitable[None]]
 
 
 class ModelAccess(ModelOptions):
@@ -88,7 +87,7 @@ class OutOfReplies(Exception):
     """A recording has come to its end."""
 
 
-class Model(Protocol):
+class ModelClient(Protocol):
     async def reply(self, conversation: Conversation) -> Reply:
         """One attempt. The caller sets the deadline, and retries on `ProviderFault`."""
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from kettle.agent.model import Model, ModelConfig
+from kettle.agent.model import ModelConfig
 from kettle.agent.prompts import Prompts, check_templates
-from kettle.agent.providers.replay import Replay
-from kettle.agent.providers.shipped import Shipped, tuned_solution
+from kettle.agent.providers.table import find_provider
 from kettle.backends.table import BackendName, choose_backend
 from kettle.common.errors import MachineError, UsageError, spell
 from kettle.problems.arguments import solution_from
@@ -18,10 +17,10 @@ from kettle.records.device import Machine
 from kettle.records.events import Budget, EpisodeStarted, StartingPoint
 from kettle.records.job import Problem, Settings
 from kettle.records.options import Option, build, choices, declared, read_names
-from kettle.runs.layout import Run
+from kettle.runs.run_file import Run
 from kettle.tools.table import ONE_SHOT, TOOLS, select_tools
 
-# For work that its own agent steers, and that may submit again and again.
+# How the log of an open-ended episode, which has no budget, spells that.
 UNLIMITED = Budget(max_turns=10**9, max_tool_calls=10**9, episode_timeout_s=10**9)
 
 
@@ -111,11 +110,12 @@ def make_plan(given: Mapping[str, Any], **fixed: object) -> Plan:
     return build(Plan, given, **fixed)
 
 
-def resolve(plan: Plan, model: Model | None, machine: Machine, problems: Sequence[Problem]) -> Plan:
+def resolve(plan: Plan, machine: Machine, problems: Sequence[Problem]) -> Plan:
     """The plan with its defaults filled in. Raises `KettleError` if it cannot work."""
-    if isinstance(model, Replay):
-        plan = _as_recorded(plan, model.started)
-    elif plan.budget.max_cost_usd and not plan.model.prices and not isinstance(model, Shipped):
+    provider = find_provider(plan.model.spec)  # None: the caller takes the model's turns
+    if provider and provider.recording:
+        plan = _as_recorded(plan, provider.recording(plan.model.spec.partition("/")[2]).started)
+    if plan.budget.max_cost_usd and not plan.model.prices and (not provider or provider.is_paid):
         raise UsageError(f"A cap on cost needs the prices of {plan.model.spec}.")
     backend = plan.backend_on(machine)
     if plan.settings.require_sandbox and machine.sandbox_missing:
@@ -127,8 +127,8 @@ def resolve(plan: Plan, model: Model | None, machine: Machine, problems: Sequenc
         check_templates(plan.prompts)
     for problem in problems:
         select_workloads(problem, plan.settings.sizes)
-        if isinstance(model, Shipped):
-            tuned_solution(problem, backend)
+        if provider and provider.check_task:
+            provider.check_task(problem, backend)
     for problem in problems[:1]:
         plan.first_event(problem, machine, "")
     return replace(plan, backend=backend, tools=plan.tool_set)

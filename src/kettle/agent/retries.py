@@ -3,13 +3,12 @@
 import asyncio
 import random
 import time
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from kettle.agent.journal import Journal
-from kettle.agent.model import Gate, Model, ProviderFault
+from kettle.agent.model import Conversation, Gate, ModelClient, ProviderFault
 from kettle.common.errors import spell
-from kettle.records.events import Budget, ModelReplied, Prices, ProviderFailed, Reply
+from kettle.records.events import Budget, Prices, ProviderFailed, Reply
+from kettle.runs.episode_log import EpisodeLog
 
 FIRST_WAIT_S = 0.5
 LONGEST_WAIT_S = 60
@@ -25,38 +24,32 @@ class OutOfTime(Exception):
 class RetryingClient:
     """What the caller decides even for a resumed episode, so as to get past a provider's fault."""
 
-    model: Model
+    model: ModelClient
     budget: Budget  # for its limits on one request
     prices: Prices | None = None
     gate: Gate | None = None
 
-    async def ask(self, journal: Journal) -> None:
-        """Log the next reply. Raises the `ProviderFault` that is not retried."""
-        state, failures = journal.state, 0
-        turn, budget = state.turn + 1, self.budget
+    async def ask(self, log: EpisodeLog) -> tuple[Reply, float, float | None]:
+        """The next reply, its seconds and its cost. Raises the `ProviderFault` that is final."""
+        turn, budget, failures = log.turn + 1, self.budget, 0
         while True:
-            async with self.gate() if self.gate else nullcontext():
-                began = time.monotonic()
-                try:
-                    reply = await self._request(journal, has_worked=turn > 1 and not failures)
-                except ProviderFault as error:
-                    fault, seconds = error, time.monotonic() - began
-                else:
-                    cost = (
-                        reply.usage.cost_usd(self.prices) if reply.usage and self.prices else None
-                    )
-                    seconds = time.monotonic() - began
-                    journal.record(
-                        ModelReplied(turn=turn, seconds=seconds, reply=reply, cost_usd=cost)
-                    )
-                    return
+            if self.gate:
+                await self.gate()
+            began = time.monotonic()
+            try:
+                reply = await self._request(log, has_worked=turn > 1 and not failures)
+            except ProviderFault as error:
+                fault, seconds = error, time.monotonic() - began
+            else:
+                cost = reply.usage.cost_usd(self.prices) if reply.usage and self.prices else None
+                return reply, time.monotonic() - began, cost
 
             wait_s = max(fault.retry_after_s or 0, _backoff_s(failures))
             failures += 1
             again = fault.kind == "transient" and failures <= budget.max_retries
-            again = again and seconds + wait_s < state.seconds_left
+            again = again and seconds + wait_s < log.seconds_left
             retry_in_s = wait_s if again else None
-            journal.record(
+            log.record(
                 ProviderFailed(
                     turn=turn, seconds=seconds, message=str(fault), retry_in_s=retry_in_s
                 )
@@ -65,16 +58,18 @@ class RetryingClient:
                 raise fault
             await asyncio.sleep(wait_s)
 
-    async def _request(self, journal: Journal, has_worked: bool) -> Reply:
-        state = journal.state
-        request_s, left_s = self.budget.request_timeout_s, state.seconds_left
+    async def _request(self, log: EpisodeLog, has_worked: bool) -> Reply:
+        request_s, left_s = self.budget.request_timeout_s, log.seconds_left
         limit_s, begun = min(request_s, left_s), asyncio.Event()
+        shown = tuple(log.messages[log.restarted_at :])
         try:
             # An SDK's own timeout limits only the gap between bytes, which a trickle never hits.
             async with asyncio.timeout(limit_s):
-                return await self.model.reply(replace(state.conversation(), heard=begun.set))
+                return await self.model.reply(
+                    Conversation(log.started, shown, log.turn + 1, begun.set)
+                )
         except TimeoutError:
-            had_time = limit_s > PROVIDERS_TIME_SHARE * state.started.budget.episode_timeout_s
+            had_time = limit_s > PROVIDERS_TIME_SHARE * log.started.budget.episode_timeout_s
             if has_worked and left_s < request_s and (begun.is_set() or not had_time):
                 raise OutOfTime from None
             limit = spell("episode_timeout_s" if left_s <= request_s else "request_timeout_s")

@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from kettle.agent.folder import default_run_folder
 from kettle.agent.plan import make_plan
-from kettle.agent.run import run_problems
 from kettle.authoring import new as new_problem
 from kettle.authoring.export import export_best, plan_folders
 from kettle.authoring.export.candidates import find_candidates
@@ -33,7 +31,8 @@ from kettle.records.job_record import Verdict
 from kettle.records.options import build
 from kettle.records.result import Result
 from kettle.report.site import write_report
-from kettle.runs.layout import REPORT_FOLDER
+from kettle.runs.folder import REPORT_FOLDER, default_run_folder
+from kettle.search.run import run_problems
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -4,9 +4,9 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from kettle.agent.folder import writing
 from kettle.authoring.rendering import render
 from kettle.common.errors import MachineError, UsageError
+from kettle.common.files import writing
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
 from kettle.problems.catalog import find_problem

@@ -32,11 +32,10 @@ def regrade_command(
     as_json: JsonFlag = False,
 ) -> None:
     """Grade stored solutions again. Settings stay as they were, but for the options given."""
-    from kettle.agent.folder import default_run_folder
     from kettle.cli.sweep_view import SweepView
     from kettle.executor.opening import open_executor
-    from kettle.runs.layout import RegradeRun
-    from kettle.sweep.folder import locked
+    from kettle.runs.folder import RunFolder, default_run_folder
+    from kettle.runs.run_file import RegradeRun
     from kettle.sweep.regrade import Regrade
 
     submissions = _find(source, problems, selection)
@@ -46,11 +45,11 @@ def regrade_command(
     devices = {BACKENDS[name].device for name in submissions.backends.values() if name}
     device = "cpu" if placement.device == "auto" and devices == {"cpu"} else placement.device
     view = SweepView(folder, f"Run it again with --out {folder} to go on")
-    with locked(folder, RegradeRun):
+    with RunFolder(folder).locked(RegradeRun):
         regrade = Regrade(
             submissions,
             lambda old: old.model_copy(update={"timing": True}).updated(settings),
-            folder,
+            RunFolder(folder),
         )
         with open_executor(device, **placement.model_dump(exclude={"device"})) as pool:
             view.follow(regrade.run(pool, view))
@@ -58,7 +57,7 @@ def regrade_command(
 
 
 def _find(source: Path, problems: str | None, selection: "Selection") -> "Submissions":
-    from kettle.runs.layout import EPISODES_FOLDER
+    from kettle.runs.folder import EPISODES_FOLDER
     from kettle.sweep.submissions import of_files, of_run
 
     if not source.is_dir():

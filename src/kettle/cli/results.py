@@ -34,7 +34,7 @@ def report_command(
     """Write the leaderboard, problem and episode pages. Prints where they are."""
     from kettle.common.text import visible
     from kettle.report.site import Site, write_report
-    from kettle.runs.layout import REPORT_FOLDER
+    from kettle.runs.folder import REPORT_FOLDER
 
     out = out or runs[0] / REPORT_FOLDER
     if not serve:

@@ -34,7 +34,7 @@ def run_command(
     as_json: JsonFlag = False,
 ) -> None:
     """Have a model write a kernel for each problem, grade it, and write a report."""
-    from kettle.agent.folder import default_run_folder
+    from kettle.runs.folder import default_run_folder
 
     found = [problem for spec in problems for problem in selection.find(spec)]
     _run_and_report(found, plan, placement, out or default_run_folder(), as_json)
@@ -45,12 +45,12 @@ def _run_and_report(
 ) -> None:
     import asyncio
 
-    from kettle.agent.run import run_problems
     from kettle.cli.progress import status_line
     from kettle.cli.run_view import RunView
     from kettle.executor.local import LocalExecutor
     from kettle.report.site import write_report
-    from kettle.runs.layout import REPORT_FOLDER
+    from kettle.runs.folder import REPORT_FOLDER
+    from kettle.search.run import run_problems
 
     # What stopped the run waits until the episodes so far have their report.
     stop: Exception | None = None
@@ -59,7 +59,7 @@ def _run_and_report(
         LocalExecutor(placement.device, readable=placement.readable) as executor,
     ):
         view = RunView(status, len(problems))
-        run = run_problems(executor, problems, plan, folder, observer=view.observe, progress=status)
+        run = run_problems(executor, problems, plan, folder, watcher=view, progress=status)
         try:
             endings = asyncio.run(until_terminated(run))
             if any(end.ending in ("provider_error", "machine_error") for end in endings.values()):

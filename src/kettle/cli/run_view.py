@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from rich import box
@@ -12,51 +11,37 @@ from rich.text import Text
 
 from kettle.cli.progress import StatusLine, one_line
 from kettle.common.text import visible
-from kettle.records.events import (
-    EpisodeEnded,
-    EpisodeStarted,
-    Event,
-    ModelReplied,
-    ProviderFailed,
-    ToolFinished,
-)
-from kettle.records.totals import Totals, totals
-from kettle.runs.layout import EPISODES_FOLDER, SOLUTION_FILE
+from kettle.records.events import EpisodeStarted, Event, ModelReplied, ProviderFailed, ToolFinished
+from kettle.runs.episode_log import SOLUTION_FILE, EpisodeLog
+from kettle.runs.folder import RunFolder
+from kettle.runs.totals import Totals, totals
+from kettle.scores.headline import without_model
+from kettle.search.tally import RunWatcher
 from kettle.tools.text.phrases import format_speedup, format_time
 
 ENDING_FIELDS = {"ending", "message", "result", "fallback"}
 
 
-@dataclass
-class _Row:
-    started: EpisodeStarted
-    events: list[Event] = field(default_factory=list)
-    turns: int = 0
-    ended: EpisodeEnded | None = None
-
-
-class RunView:
+class RunView(RunWatcher):
     """Follows a run's events, so that it can also sum up one that was cut short."""
 
     def __init__(self, status: StatusLine, total: int) -> None:
         self._status = status
         self._total = total
-        self._rows: dict[str, _Row] = {}
+        self._logs: dict[str, EpisodeLog] = {}
 
     @property
     def has_episodes(self) -> bool:
-        return bool(self._rows)
+        return bool(self._logs)
 
-    def observe(self, episode_id: str, event: Event) -> None:
+    def observe(self, log: EpisodeLog, event: Event) -> None:
         note = self._status.note
         match event:
             case EpisodeStarted():
-                self._rows[episode_id] = _Row(event)
-                note(f"[{len(self._rows)}/{self._total}] {event.problem.name}", "bold")
-            case ModelReplied():
-                self._rows[episode_id].turns = event.turn
-                if not event.reply.calls and self._rows[episode_id].started.tools:
-                    note(f"  turn {event.turn}: no tool call: {event.reply.text.strip()[:80]}")
+                self._logs[event.episode_id] = log
+                note(f"[{len(self._logs)}/{self._total}] {event.problem.name}", "bold")
+            case ModelReplied() if not event.reply.calls and log.started.tools:
+                note(f"  turn {event.turn}: no tool call: {event.reply.text.strip()[:80]}")
             case ProviderFailed() if event.retry_in_s is not None:
                 again = f"trying again in {event.retry_in_s:.1f} s"
                 note(f"  turn {event.turn}: {again}: {event.message}", "yellow")
@@ -64,12 +49,9 @@ class RunView:
                 outcome = "ok" if event.ok else "failed"
                 head = f"  turn {event.turn}: {event.name[:40]} {outcome} in {event.seconds:.1f} s"
                 note(head if event.ok else f"{head}: {event.text}", "green" if event.ok else "red")
-            case EpisodeEnded():
-                self._rows[episode_id].ended = event
-        self._rows[episode_id].events.append(event)
 
     def print_table(self, report: Path) -> None:
-        console, rows = Console(), list(self._rows.values())
+        console, logs = Console(), list(self._logs.values())
         numbers = ("speedup", "kernel", "eager", "turns", "took")
         table = Table(
             Column("problem", overflow="fold"),
@@ -78,35 +60,35 @@ class RunView:
             box=box.SIMPLE_HEAD,
             padding=(0, 1, 0, 0),
         )
-        for row in rows:
-            table.add_row(Text(one_line(row.started.problem.name)), *_cells(row))
-        console.print(Text(f"\n{_describe_run(rows[0].started)}"), soft_wrap=True)
+        for log in logs:
+            table.add_row(Text(one_line(log.started.problem.name)), *_cells(log))
+        console.print(Text(f"\n{_describe_run(logs[0].started)}"), soft_wrap=True)
         console.print(table)
-        for row in rows:
-            timing = row.ended and row.ended.result and row.ended.result.timing
+        for log in logs:
+            timing = log.result and log.result.timing
             if timing and timing.start:
                 gain = f"{format_speedup(timing.start.speedup)} over the starting kernel"
-                console.print(Text(one_line(f"{row.started.problem.name}: {gain}")), soft_wrap=True)
-            if row.ended and (row.ended.fallback or row.ended.verdict_or_ending != "correct"):
-                reason = one_line(f"{row.started.problem.name}: {row.ended.message}")
+                console.print(Text(one_line(f"{log.started.problem.name}: {gain}")), soft_wrap=True)
+            if log.ended and (log.ended.fallback or log.ended.verdict_or_ending != "correct"):
+                reason = one_line(f"{log.started.problem.name}: {log.ended.message}")
                 console.print(Text(reason), soft_wrap=True)
-        for line in _describe_totals(totals([event for row in rows for event in row.events])):
+        for line in _describe_totals(totals([event for log in logs for event in log.events])):
             console.print(Text(line), soft_wrap=True)
         console.print(Text(f"Report: {visible(str(report))}"), soft_wrap=True)
 
     def print_json(self, folder: Path, report: Path) -> None:
         episodes = []
-        for episode_id, row in self._rows.items():
-            if ended := row.ended:
-                solution = folder / EPISODES_FOLDER / episode_id / SOLUTION_FILE
+        for episode_id, log in self._logs.items():
+            if ended := log.ended:
+                solution = RunFolder(folder).log_path(episode_id).with_name(SOLUTION_FILE)
                 episodes.append(
                     {
                         "id": episode_id,
-                        "problem": row.started.problem.name,
-                        "model": row.started.model,
-                        "turns": row.turns,
+                        "problem": log.started.problem.name,
+                        "model": log.started.model,
+                        "turns": log.turn,
                         **ended.model_dump(mode="json", include=ENDING_FIELDS),
-                        "totals": totals(row.events).model_dump(),
+                        "totals": log.totals.model_dump(),
                         "solution": None if ended.solution is None else str(solution),
                     }
                 )
@@ -116,7 +98,7 @@ class RunView:
 
 def _describe_run(started: EpisodeStarted) -> str:
     model = started.model
-    if model == "shipped" or model.startswith("replay/"):
+    if without_model(model):
         model += " (no language model)"
     setting = ", ".join([started.backend, started.settings.precision, *started.settings.sizes])
     return visible(f"{model} on {started.machine.device.name}: {setting}")
@@ -134,14 +116,14 @@ def _describe_totals(used: Totals) -> Iterator[str]:
     )
 
 
-def _cells(row: _Row) -> list[Text | str]:
-    if row.ended is None:
+def _cells(log: EpisodeLog) -> list[Text | str]:
+    if log.ended is None:
         return ["unfinished"]
-    verdict = row.ended.verdict_or_ending
+    verdict = log.ended.verdict_or_ending
     timed = ["—"] * 3
-    if timing := row.ended.result and row.ended.result.timing:
+    if timing := log.result and log.result.timing:
         medians = (timing.solution.median_us, timing.reference.median_us)
         timed = [format_speedup(timing.speedup), *map(format_time, medians)]
-    took = f"{(row.ended.at - row.started.at).total_seconds():.0f} s"
-    label = f"{verdict} (fallback)" if row.ended.fallback else verdict
-    return [Text(label, "green" if verdict == "correct" else "red"), *timed, str(row.turns), took]
+    took = f"{(log.ended.at - log.started.at).total_seconds():.0f} s"
+    label = f"{verdict} (fallback)" if log.ended.fallback else verdict
+    return [Text(label, "green" if verdict == "correct" else "red"), *timed, str(log.turn), took]

@@ -36,12 +36,12 @@ def mcp_command(
     with LocalExecutor(placement.device, readable=placement.readable) as executor:
         import asyncio
 
-        from kettle.agent.folder import default_run_folder
+        from kettle.runs.folder import default_run_folder
         from kettle.serve.mcp.server import serve
-        from kettle.serve.mcp.session import Session
+        from kettle.serve.mcp.session import McpSession
 
         folder = (out or default_run_folder()).absolute()
-        asyncio.run(serve(Session(executor, settings, backend, tools, folder)))
+        asyncio.run(serve(McpSession(executor, settings, backend, tools, folder)))
 
 
 def serve_command(

@@ -10,8 +10,8 @@ from kettle.cli.options import JsonFlag
 
 if TYPE_CHECKING:
     from kettle.records.job import Placement, Settings
-    from kettle.sweep.agenda import Agenda
     from kettle.sweep.plan import Sweep
+    from kettle.sweep.run import SweepRunner
 
 
 def sweep_command(
@@ -31,8 +31,8 @@ def sweep_command(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a grid of episodes, or resume it. Options that are given replace the config's."""
-    from kettle.sweep.agenda import Agenda
     from kettle.sweep.plan import Sweep, read_config
+    from kettle.sweep.run import SweepRunner
 
     if convert:
         _print_conversion(path, as_json)
@@ -42,7 +42,7 @@ def sweep_command(
     changes["settings"] = config.settings.updated(settings)
     sweep = Sweep(file, config.model_copy(update=changes), out)
     if dry_run:
-        _print_plan(Agenda(sweep), as_json)
+        _print_plan(SweepRunner(sweep), as_json)
     else:
         _run(sweep, [*map(sweep.path_of, config.readable), *placement.readable], as_json)
 
@@ -50,30 +50,29 @@ def sweep_command(
 def _run(sweep: "Sweep", readable: list[Path], as_json: bool) -> None:
     from kettle.cli.sweep_view import SweepView
     from kettle.executor.opening import open_executor
-    from kettle.runs.layout import SweepRun
-    from kettle.sweep.agenda import Agenda
-    from kettle.sweep.folder import locked
-    from kettle.sweep.run import reached_cap, run_sweep
+    from kettle.runs.folder import RunFolder
+    from kettle.runs.run_file import SweepRun
+    from kettle.sweep.run import SweepRunner
 
     config, view = sweep.config, SweepView(sweep.folder, "Run the same command again to go on")
     opening = open_executor(
         config.device, scheduler=config.scheduler, jobs=config.jobs, readable=readable
     )
-    with locked(sweep.folder, SweepRun), ExitStack() as devices:
+    with RunFolder(sweep.folder).locked(SweepRun), ExitStack() as devices:
         # A local judge starts while the folder is read. A cluster is asked only if there is work.
         pool = devices.enter_context(opening) if config.scheduler is None else None
-        agenda = Agenda(sweep)
-        for note in agenda.notes():
+        runner = SweepRunner(sweep)
+        for note in runner.notes():
             view.note(note)
-        if agenda.pending() and not reached_cap(config, agenda.tally):
-            view.follow(run_sweep(agenda, pool or devices.enter_context(opening), view))
+        if runner.pending() and not runner.reached_cap():
+            view.follow(runner.run(pool or devices.enter_context(opening), view))
         else:
-            view.begin(agenda.tally)
+            view.begin(runner.tally)
         devices.close()
-        tally = agenda.tally
-        if tally.finished < tally.planned and (cap := reached_cap(config, tally)):
+        tally = runner.tally
+        if tally.finished < tally.planned and (cap := runner.reached_cap()):
             view.note(f"{cap} Raise it and run the same command again to go on.")
-        view.conclude(as_json, bool(agenda.unreadable))
+        view.conclude(as_json, bool(runner.unreadable))
 
 
 def _print_conversion(path: Path, as_json: bool) -> None:
@@ -92,17 +91,17 @@ def _print_conversion(path: Path, as_json: bool) -> None:
         typer.echo(visible(note), err=True)
 
 
-def _print_plan(agenda: "Agenda", as_json: bool) -> None:
+def _print_plan(runner: "SweepRunner", as_json: bool) -> None:
     import json
     from dataclasses import asdict
 
     from kettle.cli.sweep_view import describe
     from kettle.common.text import visible
 
-    sweep, config = agenda.sweep, agenda.sweep.config
+    sweep, config = runner.sweep, runner.sweep.config
     if as_json:
-        outcomes = {id_: episode.outcome for id_, episode in agenda.stored.items()}
-        episodes = [asdict(c) | {"outcome": outcomes.get(id_)} for id_, c in agenda.cells.items()]
+        outcomes = {id_: episode.outcome for id_, episode in runner.statuses.items()}
+        episodes = [asdict(c) | {"outcome": outcomes.get(id_)} for id_, c in runner.cells.items()]
         document = {"format_version": 1, "run": str(sweep.folder), "episodes": episodes}
         typer.echo(json.dumps(document, indent=2))
         return
@@ -119,9 +118,9 @@ def _print_plan(agenda: "Agenda", as_json: bool) -> None:
         lines += [f"{side}: {len(names):,}", *(f"  {name}" for name in names)]
     lines += [
         f"samples: {config.samples:,}",
-        f"episodes: {len(agenda.cells):,}, of which {len(agenda.pending()):,} are to run, "
+        f"episodes: {len(runner.cells):,}, of which {len(runner.pending()):,} are to run, "
         f"{config.concurrency} at a time",
-        f"{sweep.folder}: {describe(agenda.tally)}",
-        *agenda.notes(),
+        f"{sweep.folder}: {describe(runner.tally)}",
+        *runner.notes(),
     ]
     typer.echo(visible("\n".join(lines)))

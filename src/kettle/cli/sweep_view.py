@@ -20,18 +20,20 @@ from kettle.common.errors import MachineError, UsageError
 from kettle.common.text import visible
 from kettle.common.units import seconds
 from kettle.records.events import EpisodeEnded, Event, ProviderFailed
-from kettle.report.site import write_report
-from kettle.runs.layout import REPORT_FOLDER, event_logs
-from kettle.sweep.tally import Tally
+from kettle.report.site import check_site, write_report
+from kettle.runs.episode_log import EpisodeLog
+from kettle.runs.folder import RunFolder
+from kettle.search.tally import RunTally, RunWatcher
 from kettle.tools.text.phrases import format_speedup
 
 
-class SweepView:
+class SweepView(RunWatcher):
     """Progress goes to stderr: with live totals on a terminal, and as plain lines elsewhere."""
 
     def __init__(self, folder: Path, how_to_resume: str) -> None:
-        self._folder, self._how_to_resume = folder, how_to_resume
-        self._tally: Tally | None = None
+        self._folder, self._how_to_resume = RunFolder(folder), how_to_resume
+        check_site(self._folder.report)  # before any work is paid for
+        self._tally: RunTally | None = None
         self._fault: Exception | None = None
         self._console = Console(stderr=True)
         self._live = Progress(
@@ -46,17 +48,17 @@ class SweepView:
         self._is_live = sys.stderr.isatty() and self._console.is_interactive
         self._bar = self._live.add_task("Checking the devices and the models", total=None)
 
-    def begin(self, tally: Tally) -> None:
+    def begin(self, tally: RunTally) -> None:
         self._tally = tally
-        self._print(f"{self._folder}: {describe(tally)}", "bold")
+        self._print(f"{self._folder.path}: {describe(tally)}", "bold")
         self._update(tally)
 
     def note(self, line: str) -> None:
         self._print(line, "yellow", cut=False)
 
-    def observe(self, episode_id: str, event: Event) -> None:
+    def observe(self, log: EpisodeLog, event: Event) -> None:
         assert self._tally, "events come after the beginning"
-        totals = self._update(self._tally)
+        episode_id, totals = log.started.episode_id, self._update(self._tally)
         if isinstance(event, ProviderFailed) and event.retry_in_s is not None:
             again = f"trying again in {event.retry_in_s:.1f} s"
             self._print(f"{episode_id}: {again}: {event.message}", "yellow")
@@ -81,7 +83,7 @@ class SweepView:
         except (KeyboardInterrupt, asyncio.CancelledError):
             self.note(f"Interrupted. {self._how_to_resume}.")
             self._fault = typer.Exit(INTERRUPTED_STATUS)
-            if not (self._tally and event_logs(self._folder)):
+            if not (self._tally and self._folder.logs()):
                 raise self._fault from None
         except MachineError as error:
             kept = f" What was logged is kept. {self._how_to_resume}." if self._tally else ""
@@ -101,7 +103,7 @@ class SweepView:
         if as_json:
             summary = {
                 "format_version": 1,
-                "run": str(self._folder),
+                "run": str(self._folder.path),
                 "report": str(report),
                 "planned": tally.planned,
                 "finished": tally.finished,
@@ -120,7 +122,7 @@ class SweepView:
         if has_unreadable_logs:
             raise typer.Exit(UsageError.exit_status)
 
-    def _update(self, tally: Tally) -> str:
+    def _update(self, tally: RunTally) -> str:
         totals = describe(tally)
         if left_s := tally.seconds_left:
             totals += f"; about {seconds(round(left_s) or 1)} left"
@@ -132,7 +134,7 @@ class SweepView:
         self._console.print(Text(one_line(line) if cut else visible(line), style), soft_wrap=True)
 
 
-def describe(tally: Tally) -> str:
+def describe(tally: RunTally) -> str:
     parts = [f"{tally.finished:,} of {tally.planned:,} finished"]
     if outcomes := tally.outcomes.most_common():
         parts.append(", ".join(f"{count:,} {outcome}" for outcome, count in outcomes))
@@ -142,10 +144,10 @@ def describe(tally: Tally) -> str:
     return "; ".join(parts)
 
 
-def _fresh_report(folder: Path) -> Path:
-    index = folder / REPORT_FOLDER / "index.html"
+def _fresh_report(folder: RunFolder) -> Path:
+    index = folder.report / "index.html"
     with suppress(OSError):
         written = index.stat().st_mtime_ns
-        if all(log.stat().st_mtime_ns < written for log in event_logs(folder)):
+        if all(log.stat().st_mtime_ns < written for log in folder.logs()):
             return index
-    return write_report([folder], folder / REPORT_FOLDER)
+    return write_report([folder.path], folder.report)

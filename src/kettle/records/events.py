@@ -28,6 +28,7 @@ Ending = Literal[
 # None of these is the model's doing, and resuming the episode takes it back.
 RESUMABLE: tuple[Ending, ...] = ("provider_error", "machine_error", "interrupted")
 Stop = Literal["done", "cut_off", "paused", "refused", "context_full"]
+SUBMIT = "submit_kernel"  # the tool whose call is a submission
 
 
 class Budget(Record):

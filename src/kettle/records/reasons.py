@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from kettle.records.job_record import FailedVerdict, Failure
+from kettle.records.result import Outcome
 
 # "request": it asked for a backend or a tool that this machine, which is sound, does not offer.
 Party = Literal["solution", "problem", "machine", "request"]
@@ -71,3 +72,7 @@ def row_of(failure: Failure) -> Reasons:
 
 def party_of(failure: Failure | None) -> Party | None:
     return row_of(failure).party if failure else None
+
+
+def is_machine_fault(outcome: Outcome | None) -> bool:
+    return outcome is not None and party_of(outcome.failure) == "machine"

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from kettle.common import units
 from kettle.report.plots import Axis, Line, Mark, Plot, log_axis
+from kettle.runs.candidate import rank
 from kettle.scores.boards import Board, grouped
 from kettle.scores.figures import fast_curve
 from kettle.scores.headline import SIGNS, Standing, comparison
@@ -130,7 +131,7 @@ def grid(board: Board) -> list[GridRow]:
 def ranking(board: Board) -> list[tuple[int | None, Summary]]:
     """Best first. Only kernels timed by the board's usual method get a rank."""
     ranked = [episode for episode in board.episodes if board.usual_timing(episode)]
-    ranked.sort(key=lambda episode: -episode.timed.speedup if episode.timed else 0)
+    ranked.sort(key=lambda episode: rank(True, episode.timed.speedup if episode.timed else None))
     others = [episode for episode in board.episodes if not board.usual_timing(episode)]
     others.sort(key=lambda e: (_STANDINGS.index(e.standing), e.entrant, e.sample))
     return [*enumerate(ranked, start=1), *((None, episode) for episode in others)]

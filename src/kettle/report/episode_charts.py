@@ -8,7 +8,8 @@ from kettle.records.job_record import TimingMethod
 from kettle.records.result import Result, Times, Timing
 from kettle.records.roofline import Floor
 from kettle.report.plots import Line, Mark, Plot, log_axis, percent
-from kettle.runs.episode_log import Attempt, Episode
+from kettle.runs.episode_log import EpisodeLog
+from kettle.runs.turns import Attempt
 
 BINS = 36
 
@@ -54,7 +55,7 @@ def histogram(times: Times) -> Histogram | None:
     return Histogram(counts, low, high, median_x, len(samples) - len(shown))
 
 
-def runtimes(episode: Episode) -> list[tuple[Attempt, Runtime | None, float | None]]:
+def runtimes(episode: EpisodeLog) -> list[tuple[Attempt, Runtime | None, float | None]]:
     """Each attempt, its time, and its bar's length. Only the latest timing method gets bars."""
     found = [(attempt, _runtime(episode, attempt)) for attempt in episode.attempts.values()]
     known = [runtime for _, runtime in found if runtime]
@@ -66,7 +67,7 @@ def runtimes(episode: Episode) -> list[tuple[Attempt, Runtime | None, float | No
     ]
 
 
-def _runtime(episode: Episode, attempt: Attempt) -> Runtime | None:
+def _runtime(episode: EpisodeLog, attempt: Attempt) -> Runtime | None:
     """Its last timing, or else its last profile."""
     final = episode.result if attempt is episode.submitted else None
     for outcome in (final, *(step.outcome for step in reversed(attempt.steps))):

@@ -18,11 +18,10 @@ from kettle.report import board_charts, code, episode_charts
 from kettle.report.board_charts import natural
 from kettle.report.plots import percent
 from kettle.report.timeline import timeline
-from kettle.runs.episode_log import Episode, read_episode
-from kettle.runs.finding import Log
+from kettle.runs.episode_log import EpisodeLog
 from kettle.scores import boards as scores
 from kettle.scores import columns, headline
-from kettle.scores.summary import Entrant, Summary
+from kettle.scores.summary import Entrant, FoundLog, Summary
 
 Notes = dict[Entrant, str]
 _STYLES = ("theme.css", "page.css", "tables.css", "charts.css", "episode.css")
@@ -44,13 +43,13 @@ def episode_list(runs: Sequence[str], episodes: Sequence[Summary], notes: Notes)
     return _render("episodes.html", runs=runs, episodes=in_order, notes=notes)
 
 
-def problem_page(episodes: Sequence[Summary], notes: Notes, logs: dict[str, Log]) -> str:
+def problem_page(episodes: Sequence[Summary], notes: Notes, logs: dict[str, FoundLog]) -> str:
     """Of one problem. Its text and its best kernels are read from the logs again."""
 
     @cache
-    def episode_of(page: str) -> Episode | None:
+    def episode_of(page: str) -> EpisodeLog | None:
         with suppress(UsageError):  # it was there a moment ago; the next report will name it
-            return read_episode(logs[page].path)
+            return EpisodeLog.read(logs[page].path)
         return None
 
     return _render(
@@ -58,14 +57,14 @@ def problem_page(episodes: Sequence[Summary], notes: Notes, logs: dict[str, Log]
     )
 
 
-def episode_page(episode: Episode, summary: Summary) -> str:
+def episode_page(episode: EpisodeLog, summary: Summary) -> str:
     return _render(
         "episode.html",
         episode=episode,
         summary=summary,
-        start=episode.start,
+        start=episode.started,
         result=episode.result,
-        outcome=headline.headline(episode.end),
+        outcome=headline.headline(episode.ended),
         timeline=timeline(episode),
     )
 

@@ -12,16 +12,15 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from kettle.common.errors import MachineError, UsageError
-from kettle.common.files import replacing
+from kettle.common.errors import UsageError
+from kettle.common.files import replacing, writing
 from kettle.common.text import ANY_STEM
 from kettle.report import pages
 from kettle.report.parallel import spread
-from kettle.runs.episode_log import Episode
-from kettle.runs.finding import Log, find_logs, name_runs
+from kettle.runs.episode_log import EpisodeLog
 from kettle.scores.boards import grouped, notes
-from kettle.scores.reading import Unreadable, made_from_log
-from kettle.scores.summary import Summary, summarise
+from kettle.scores.reading import Unreadable, find_logs, made_from_log, name_runs
+from kettle.scores.summary import FoundLog, Summary, summarise
 
 INDEX, EPISODE_LIST = "index.html", "episodes.html"
 _LEDGER_FILE = ".ledger.json"
@@ -106,7 +105,7 @@ class Site:
             _write(self.out / _LEDGER_FILE, _LEDGER.dump_json(_Ledger(_code_digest(), current)))
         self.pages = current
 
-    def _episode_pages(self, logs: dict[str, Log]) -> dict[str, _Page]:
+    def _episode_pages(self, logs: dict[str, FoundLog]) -> dict[str, _Page]:
         found: dict[str, _Page | Unreadable | None] = {
             name: self._kept(name, _stamp(log.path)) for name, log in logs.items()
         }
@@ -126,10 +125,10 @@ class Site:
         return page if fresh else None
 
 
-def _write_episode(out: Path, log: Log) -> _Page | Unreadable:
+def _write_episode(out: Path, log: FoundLog) -> _Page | Unreadable:
     made_from = _stamp(log.path)  # before reading, so that a line added meanwhile is not missed
 
-    def render(log: Log, episode: Episode) -> tuple[Summary, str]:
+    def render(log: FoundLog, episode: EpisodeLog) -> tuple[Summary, str]:
         summary = summarise(log, episode)
         return summary, pages.episode_page(episode, summary)
 
@@ -197,9 +196,6 @@ def _write_page(path: Path, html: str) -> str:
 
 def _write(path: Path, content: bytes) -> str:
     """Replace the file in one step, so that a browser never loads half of it. Gives its stamp."""
-    try:
-        with replacing(path) as draft:
-            draft.write_bytes(content)
-            return _stamp(draft)
-    except OSError as error:
-        raise MachineError(f"Cannot write {path}: {error.strerror}.") from error
+    with writing(path.parent), replacing(path) as draft:
+        draft.write_bytes(content)
+        return _stamp(draft)

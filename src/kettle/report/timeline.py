@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kettle.records.events import EpisodeEnded, Event, ModelReplied, ProviderFailed, ToolFinished
 from kettle.records.job_record import JobRecord
 from kettle.report.plots import percent
-from kettle.runs.episode_log import Episode
+from kettle.runs.episode_log import EpisodeLog
 
 LANES = ("model", "queue", "build", "device", "other")
 _TICK_STEPS_S = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)
@@ -30,7 +30,7 @@ class Timeline:
     ticks: list[tuple[float, str]]
 
 
-def timeline(episode: Episode) -> Timeline | None:
+def timeline(episode: EpisodeLog) -> Timeline | None:
     """An event is stamped as it ends. The log gives a call's phases no order; this is the usual."""
     total_s = episode.seconds
     lanes: dict[str, list[Span]] = {lane: [] for lane in LANES}
@@ -48,7 +48,7 @@ def timeline(episode: Episode) -> Timeline | None:
     return Timeline({lane: spans for lane, spans in lanes.items() if spans}, _ticks(total_s))
 
 
-def _activity(event: Event, episode: Episode) -> tuple[str, bool, list[tuple[str, float]]]:
+def _activity(event: Event, episode: EpisodeLog) -> tuple[str, bool, list[tuple[str, float]]]:
     match event:
         case ModelReplied():
             return "reply", False, [("model", event.seconds)]

@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kettle.agent.calls import ToolRunner
-from kettle.agent.folder import create_episode, join_run
-from kettle.agent.journal import Journal
-from kettle.agent.loop import Episode
+from kettle.agent.episode import Episode
 from kettle.agent.model import ModelConfig
 from kettle.agent.plan import make_plan, resolve
 from kettle.agent.prompts import Prompts
+from kettle.agent.providers.api import Json
 from kettle.common.errors import UsageError
 from kettle.common.event_loop import wait_for
 from kettle.common.extras import require_extra
@@ -24,11 +22,12 @@ from kettle.problems.arguments import (
     problem_from,
 )
 from kettle.problems.catalog import find_problems
-from kettle.records.events import EpisodeEnded, ModelReplied
 from kettle.records.job import Problem
 from kettle.rl.actions import Action, read_action
-from kettle.rl.trajectories.chat import Json, chat_message, chat_messages, chat_tools
+from kettle.rl.trajectories.chat import chat_message, chat_messages, chat_tools
 from kettle.rl.trajectories.export import episode_reward
+from kettle.runs.episode_log import EpisodeLog
+from kettle.runs.folder import RunFolder
 
 require_extra("rl", "kettle.KernelEnv")
 
@@ -78,42 +77,36 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
         plan = make_plan(settings, model=ModelConfig(spec=MODEL), fallback=False)
         self._executor = shared_executor(device, readable, scheduler=scheduler)
         self._machine = wait_for(self._executor.machine())
-        self._plan = resolve(plan, None, self._machine, self._problems)
-        self._out = None if out is None else Path(out).absolute()
-        self._journal: Journal | None = None
+        self._plan = resolve(plan, self._machine, self._problems)
+        self._out = None if out is None else RunFolder(Path(out).absolute())
+        self._episode: Episode | None = None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[list[Json], Json]:
         """Begin on the problem named in `options["problem"]`, or on one drawn with the seed."""
         super().reset(seed=seed)
-        problem, folder = self._choose((options or {}).get("problem")), None
+        problem, id_, path = self._choose((options or {}).get("problem")), MODEL, None
         self.close()
         if self._out:
-            join_run(self._out, self._plan.run_record(self._machine))
-            folder = create_episode(self._out, problem.name)
-        started = self._plan.first_event(problem, self._machine, folder.name if folder else MODEL)
-        self._journal = Journal.begin(folder, started)
+            self._out.join(self._plan.run_record(self._machine))
+            path = self._out.log_path(id_ := self._out.new_episode(problem.name))
+        started = self._plan.first_event(problem, self._machine, id_)
+        grader, prompts = Grader(self._executor, recheck_oom=True), Prompts(self._plan.prompts)
+        self._episode = Episode(EpisodeLog.begin(path, started), grader, prompts)
         return chat_messages(started, ()), {"problem": problem.name, "tools": chat_tools(started)}
 
     def step(  # type: ignore[override]  # no number could stand for "no reward"
         self, action: Action
     ) -> tuple[list[Json], float | None, bool, bool, Json]:
-        journal = self._journal
-        if journal is None or journal.state.ended:
+        if self._episode is None or self._episode.log.ended:
             raise UsageError("No episode is under way. Call reset() first.")
-        state, turn = journal.state, journal.state.turn + 1
+        log = self._episode.log
+        seen = len(log.messages) + 1  # with the policy's own reply
         # The time between steps is the trainer's, and does not use up the episode's.
-        journal.record(ModelReplied(turn=turn, seconds=0, reply=read_action(action, turn)))
-        seen = len(state.steps)
-        episode = Episode(
-            ToolRunner(
-                Grader(self._executor, recheck_oom=True), journal, Prompts(self._plan.prompts)
-            )
-        )
-        ended = wait_for(episode.advance())
-        messages = [chat_message(step) for step in state.steps[seen:]]
-        if ended is None:
+        wait_for(self._episode.step(read_action(action, log.turn + 1), seconds=0))
+        messages = [chat_message(event) for event in log.messages[seen:]]
+        if (ended := log.ended) is None:
             return messages, 0.0, False, False, {}
         reward, is_terminal = episode_reward(ended), ended.ending in TERMINAL
         info = {"reward": reward, "ending": ended.ending, "solution": ended.solution}
@@ -121,9 +114,8 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
 
     def close(self) -> None:
         """The judges stay warm for other environments, until Python exits."""
-        if self._journal and not self._journal.state.ended:
-            message = "The environment was reset or closed."
-            self._journal.record(EpisodeEnded(ending="interrupted", message=message))
+        if self._episode:
+            self._episode.end("interrupted", "The environment was reset or closed.")
 
     def _choose(self, name: str | None) -> Problem:
         if name is None:

@@ -1,16 +1,23 @@
-"""An event log, gathered into the turns and totals that pages show."""
+"""One episode's log, and where the episode stands.
 
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+That follows from the events alone, so resuming is no special case.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Self
 
 from kettle.common.errors import UsageError
-from kettle.records.analysis import Profile
+from kettle.common.files import unused_path, writing
 from kettle.records.device import Machine
 from kettle.records.events import (
+    RESUMABLE,
+    SUBMIT,
     EpisodeEnded,
     EpisodeResumed,
     EpisodeStarted,
@@ -21,92 +28,150 @@ from kettle.records.events import (
     ToolCall,
     ToolFinished,
 )
-from kettle.records.result import Outcome, Result
-from kettle.records.totals import totals
-from kettle.runs.layout import read_events
+from kettle.records.reasons import is_machine_fault
+from kettle.records.result import Result
+from kettle.runs.candidate import Candidate
+from kettle.runs.events_file import append_event, read_ends, read_events
+from kettle.runs.totals import Totals, totals
+from kettle.runs.turns import Attempt, ToolStep, Turn, add_to_turns, attempts_of
 
-SOURCE_ARGUMENT = "kernel_code"
+SOLUTION_FILE = "solution.py"
 
-
-@dataclass
-class Attempt:
-    """One version of the solution, and every call that was given it."""
-
-    number: int
-    source: str
-    previous: "Attempt | None" = field(repr=False)
-    steps: "list[Step]" = field(default_factory=list, repr=False)
-
-    @property
-    def name(self) -> str:
-        return f"attempt {self.number}" if self.number else "the starting kernel"
-
-    @property
-    def kernel_id(self) -> str | None:
-        return next((s.finished.kernel_id for s in self.steps if s.finished), None)
+# Called with each new event, once it is on disk.
+Observer = Callable[["EpisodeLog", Event], None]
 
 
-@dataclass(eq=False)
-class Step:
-    """A tool call and, once it has run, its result."""
-
-    anchor: str
-    turn: int
-    name: str
-    call_id: str
-    source: str | None  # as the call spelled it out; an edit or a kernel's id has none
-    arguments: str  # all but the source
-    attempt: Attempt | None = None
-    finished: ToolFinished | None = None
-    type: str = "step"
-
-    @property
-    def outcome(self) -> Outcome | None:
-        return self.finished.outcome if self.finished else None
-
-    @property
-    def profile(self) -> Profile | None:
-        """What it found out about a solution, if it is a profile that went well."""
-        outcome = self.outcome
-        if not isinstance(outcome, Profile) or outcome.failure or outcome.of_reference:
-            return None
-        return outcome
+class NotBegun(UsageError):
+    """A log holds no whole event, as when its process was killed at once."""
 
 
-Part = ModelReplied | ProviderFailed | FeedbackSent | EpisodeResumed | Step
-
-
-@dataclass
-class Turn:
-    number: int
-    parts: list[Part] = field(default_factory=list)
-
-    @property
-    def steps(self) -> list[Step]:
-        return [part for part in self.parts if isinstance(part, Step)]
-
-    @property
-    def model_s(self) -> float:
-        return sum(p.seconds for p in self.parts if isinstance(p, ModelReplied | ProviderFailed))
-
-    @property
-    def tools_s(self) -> float:
-        return sum(step.finished.seconds for step in self.steps if step.finished)
-
-
-class Episode:
-    def __init__(self, start: EpisodeStarted, events: Sequence[Event]) -> None:
-        self.start = start
-        self.events = events
-        self.end = events[-1] if isinstance(events[-1], EpisodeEnded) else None
-        self.result: Result | None = self.end.result if self.end else None
-        self.replies = [event for event in events if isinstance(event, ModelReplied)]
-        self.totals = totals(events)
+class EpisodeLog:
+    def __init__(self, started: EpisodeStarted, path: Path | None, observer: Observer | None):
+        """With no path, nothing is stored."""
+        self.started, self.path, self._observer = started, path, observer
+        self.events: list[Event] = []
+        self.replies: list[ModelReplied] = []
+        self.answers: list[ToolFinished] = []
+        self.pending: list[ToolCall] = []  # the latest reply's calls that have no answer yet
+        self.messages: list[ModelReplied | ToolFinished | FeedbackSent] = []
+        self.restarted_at = 0  # the model is shown no message before this
+        self.lost_s = 0.0  # to the provider's faults; resuming gives it back
+        self._worked_s = 0.0
         self.turns: dict[int, Turn] = {}
+        self.attempts: dict[str, Attempt] = {}  # by source, as of when the log was read
+
+    @classmethod
+    def begin(
+        cls, path: Path | None, started: EpisodeStarted, observer: Observer | None = None
+    ) -> Self:
+        if path:
+            with writing(path.parent):
+                path.parent.mkdir(parents=True, exist_ok=True)
+        log = cls(started, path, observer)
+        log.record(started)
+        return log
+
+    @classmethod
+    def read(cls, path: Path, observer: Observer | None = None) -> Self:
+        events = read_events(path)
+        log = cls(_start_of(path, events[0] if events else None), path, observer)
         for event in events:
-            self._take(event)
-        self.steps = [step for turn in self.turns.values() for step in turn.steps]
-        self.attempts = _attempts(self.steps, start.start.source if start.start else None)
+            log._apply(event)
+        log.attempts = attempts_of(log.steps, log.started.start)
+        return log
+
+    def record(self, event: Event) -> None:
+        if self.path:
+            with writing(self.path.parent):
+                if isinstance(event, EpisodeEnded):
+                    store_solution(self.path, event.solution)
+                append_event(self.path, event)
+        self._apply(event)
+        if self._observer:
+            self._observer(self, event)
+
+    def _apply(self, event: Event) -> None:
+        self.events.append(event)
+        add_to_turns(self.turns, event)
+        match event:
+            case ModelReplied():
+                self.replies.append(event)
+                self.messages.append(event)
+                self.pending = list(event.reply.calls)
+                self._worked_s += event.seconds
+            # A call that the machine failed stays pending, and the model never hears of it.
+            case ToolFinished() if not is_machine_fault(event.outcome):
+                self.answers.append(event)
+                self.messages.append(event)
+                del self.pending[:1]
+                spent = event.outcome.spent if event.outcome else None
+                self._worked_s += max(0, event.seconds - (spent.queue_s if spent else 0))
+            case FeedbackSent():
+                if event.restart:
+                    self.restarted_at = len(self.messages)
+                self.messages.append(event)
+            case ProviderFailed():
+                self.lost_s += event.seconds + (event.retry_in_s or 0)
+            case EpisodeResumed():
+                self.lost_s = 0.0
+
+    @property
+    def ended(self) -> EpisodeEnded | None:
+        return last if isinstance(last := self.events[-1], EpisodeEnded) else None
+
+    @property
+    def result(self) -> Result | None:
+        return self.ended.result if self.ended else None
+
+    @property
+    def totals(self) -> Totals:
+        return totals(self.events)
+
+    def candidates(self, tool: str | None = None) -> Iterator[Candidate]:
+        """Each kernel that got a verdict, oldest first; or only those that `tool` was given."""
+        for event in self.events:
+            match event:
+                case ToolFinished(outcome=Result() as result) if tool in (None, event.name):
+                    yield Candidate(self.started, event.solution or "", result, event.kernel_id)
+                case EpisodeEnded(result=Result() as result, solution=str(source)) if not tool:
+                    yield Candidate(self.started, source, result)
+
+    # What is left of the budget.
+
+    @property
+    def turn(self) -> int:
+        """That of the latest reply."""
+        return len(self.replies)
+
+    @property
+    def seconds_left(self) -> float:
+        return self.started.budget.episode_timeout_s - self._worked_s - self.lost_s
+
+    def calls_left(self, before_turn: float = math.inf) -> int:
+        used = sum(each.name != SUBMIT and each.turn < before_turn for each in self.answers)
+        return max(0, self.started.budget.max_tool_calls - used)
+
+    @property
+    def turns_of_tokens(self) -> float:
+        used = [each.reply.usage for each in self.replies if each.reply.usage]
+        tokens: list[float] = [usage.input_tokens + usage.output_tokens for usage in used]
+        return _turns_within(self.started.budget.max_tokens, tokens)
+
+    @property
+    def turns_of_money(self) -> float:
+        costs = [each.cost_usd or 0.0 for each in self.replies]
+        return _turns_within(self.started.budget.max_cost_usd, costs)
+
+    @property
+    def turns_left(self) -> int:
+        turns = self.started.budget.max_turns - self.turn
+        return math.ceil(min(turns, self.turns_of_tokens, self.turns_of_money))
+
+    # For pages and scores, which read a log that no longer grows.
+
+    @property
+    def steps(self) -> list[ToolStep]:
+        return [step for turn in self.turns.values() for step in turn.steps]
 
     @cached_property
     def clock_s(self) -> list[float]:
@@ -124,7 +189,7 @@ class Episode:
     @property
     def machine(self) -> Machine:
         """The one that gave the verdict, which on a cluster need not be the first one asked."""
-        return (self.result and self.result.environment) or self.start.machine
+        return (self.result and self.result.environment) or self.started.machine
 
     @property
     def cut_off_replies(self) -> int:
@@ -132,76 +197,89 @@ class Episode:
 
     @property
     def submitted(self) -> Attempt | None:
-        return self.attempts.get(self.end.solution) if self.end and self.end.solution else None
+        return (
+            self.attempts.get(self.ended.solution) if self.ended and self.ended.solution else None
+        )
 
     @property
-    def profile_step(self) -> Step | None:
+    def profile_step(self) -> ToolStep | None:
         """The last profile of the final kernel, or else of any attempt."""
         steps = [step for step in self.steps if step.profile]
         of_final = [step for step in steps if step.attempt is self.submitted]
         return (of_final or steps)[-1] if steps else None
 
-    def _take(self, event: Event) -> None:
-        if isinstance(event, EpisodeStarted | EpisodeEnded):
-            return
-        number = max(self.turns, default=1) if isinstance(event, EpisodeResumed) else event.turn
-        turn = self.turns.setdefault(number, Turn(number))
-        if isinstance(event, ToolFinished):
-            _step_awaiting(turn, event).finished = event
-        else:
-            turn.parts.append(event)
-        if isinstance(event, ModelReplied):
-            for call in event.reply.calls:
-                _add_step(turn, call)
+
+@dataclass(frozen=True, slots=True)
+class EpisodeStatus:
+    """What resuming needs to know of a log. A finished episode's first and last lines tell it."""
+
+    label: str
+    problem: str
+    device: str
+    outcome: str
+    has_replies: bool
+    tokens: int | None
+    cost_usd: float | None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.outcome not in RESUMABLE
+
+    @property
+    def holds_work(self) -> bool:
+        return self.is_finished or self.has_replies
 
 
-def _step_awaiting(turn: Turn, event: ToolFinished) -> Step:
-    # Some servers give every call the same id, so take the first that is still open.
-    for step in turn.steps:
-        if step.finished is None and step.call_id == event.call_id:
-            return step
-    return _add_step(turn, ToolCall(id=event.call_id, name=event.name, arguments=""))
+def read_status(path: Path) -> EpisodeStatus:
+    started, ended = read_start_and_end(path)
+    has_replies = True
+    if ended and ended.ending not in RESUMABLE:
+        used: EpisodeEnded | Totals = ended
+    else:
+        log = EpisodeLog.read(path)
+        has_replies, used = bool(log.replies), log.totals
+    return EpisodeStatus(
+        label=started.label or started.model,
+        problem=started.problem.name,
+        device=started.machine.device.name,
+        outcome=ended.verdict_or_ending if ended else "interrupted",
+        has_replies=has_replies,
+        tokens=used.tokens,
+        cost_usd=used.cost_usd,
+    )
 
 
-def _add_step(turn: Turn, call: ToolCall) -> Step:
-    anchor = f"turn-{turn.number}-call-{len(turn.steps) + 1}"
-    step = Step(anchor, turn.number, call.name, call.id, *_split_arguments(call.arguments))
-    turn.parts.append(step)
-    return step
+def read_start_and_end(path: Path) -> tuple[EpisodeStarted, EpisodeEnded | None]:
+    """Nothing between them is read."""
+    first, last = read_ends(path) or (None, None)
+    return _start_of(path, first), last if isinstance(last, EpisodeEnded) else None
 
 
-def _attempts(steps: Sequence[Step], starting_kernel: str | None) -> dict[str, Attempt]:
-    """By source. The starting kernel is number 0, so that the first change to it is a diff."""
-    latest = None if starting_kernel is None else Attempt(0, starting_kernel, None)
-    attempts = {latest.source: latest} if latest else {}
-    for step in steps:
-        source = (step.finished and step.finished.solution) or step.source
-        if source is None:
-            continue
-        if source not in attempts:
-            latest = attempts[source] = Attempt(latest.number + 1 if latest else 1, source, latest)
-        step.attempt = attempts[source]
-        step.attempt.steps.append(step)
-    return {source: attempt for source, attempt in attempts.items() if attempt.steps}
+def store_solution(log: Path, solution: str | None) -> None:
+    """Beside the log. Only a file that kettle wrote is replaced, even if a kill cut it short."""
+    file = log.with_name(SOLUTION_FILE)
+    if file.is_file() and not file.is_symlink():
+        events, content = read_events(log), file.read_bytes()
+        logged = [e.solution for e in events if isinstance(e, EpisodeEnded | ToolFinished)]
+        if any((each or "").encode().startswith(content) for each in (solution, *logged)):
+            file.unlink()
+    if solution is not None:
+        if os.path.lexists(file):  # the user's
+            file.rename(unused_path(log.parent, "solution_yours", ".py"))
+        file.write_bytes(solution.encode())
 
 
-def read_episode(log: Path) -> Episode:
-    events = read_events(log)
-    if not events:
-        raise UsageError(f"{log} holds no event.")
-    if not isinstance(events[0], EpisodeStarted):
-        raise UsageError(f"{log} does not begin with the start of an episode.")
-    return Episode(events[0], events)
+def _start_of(path: Path, first: Event | None) -> EpisodeStarted:
+    if first is None:
+        raise NotBegun(f"{path} holds no event.")
+    if not isinstance(first, EpisodeStarted):
+        raise UsageError(f"{path} does not begin with episode_started.")
+    return first
 
 
-def _split_arguments(written: str) -> tuple[str | None, str]:
-    """The solution's source, and the other arguments. What is no JSON object stays as written."""
-    try:
-        arguments = json.loads(written)
-        if not isinstance(arguments, dict):
-            return None, written
-        has_source = isinstance(arguments.get(SOURCE_ARGUMENT), str)
-        source = arguments.pop(SOURCE_ARGUMENT) if has_source else None
-        return source, json.dumps(arguments, indent=2, ensure_ascii=False) if arguments else ""
-    except (ValueError, RecursionError):
-        return None, written
+def _turns_within(cap: float | None, used: list[float]) -> float:
+    """How many more turns fit under a cap, if each is as much dearer as the last was."""
+    if cap is None or not any(used):
+        return math.inf
+    before, last = [0.0, *used][-2:]
+    return max(0, cap - sum(used)) / max(2 * last - before, max(used))

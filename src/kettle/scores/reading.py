@@ -1,4 +1,4 @@
-"""Reading many logs, where one that cannot be read must not stop the rest."""
+"""Finding and reading the logs of many runs. One that cannot be read must not stop the rest."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,10 +9,10 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from kettle.common.errors import UsageError
-from kettle.common.text import visible
-from kettle.runs.episode_log import Episode, read_episode
-from kettle.runs.finding import Log, find_logs, name_runs
-from kettle.scores.summary import Summary, summarise
+from kettle.common.text import file_stem, visible
+from kettle.runs.episode_log import EpisodeLog
+from kettle.runs.folder import EPISODES_FOLDER, RUN_FILE, RunFolder
+from kettle.scores.summary import FoundLog, Summary, summarise
 
 T = TypeVar("T")
 _logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Unreadable:
-    log: Log
+    log: FoundLog
     message: str
 
     def warn(self) -> None:
@@ -33,9 +33,9 @@ class Unreadable:
         return visible(self.message.replace(str(self.log.path), short))
 
 
-def made_from_log(log: Log, make: Callable[[Log, Episode], T]) -> T | Unreadable:
+def made_from_log(log: FoundLog, make: Callable[[FoundLog, EpisodeLog], T]) -> T | Unreadable:
     try:
-        return make(log, read_episode(log.path))
+        return make(log, EpisodeLog.read(log.path))
     except UsageError as error:
         return Unreadable(log, str(error))
     except (OverflowError, ValidationError):
@@ -49,3 +49,40 @@ def read_summaries(runs: Sequence[Path]) -> tuple[list[Summary], list[str]]:
     for fault in faults:
         fault.warn()
     return [each for each in read if isinstance(each, Summary)], [f.shareable for f in faults]
+
+
+def name_runs(runs: Sequence[Path]) -> dict[str, Path]:
+    """Each folder once, under the shortest end of its path that tells it from the others."""
+    folders = list(dict.fromkeys(map(_run_folder, runs)))
+    named = {}
+    for folder in folders:
+        others = [other.parts for other in folders if other != folder]
+        depth = 1
+        while any(other[-depth:] == folder.parts[-depth:] for other in others):
+            depth += 1
+        named["/".join(folder.parts[-depth:])] = folder
+    # A folder's name need not be valid UTF-8.
+    return {
+        name.encode(errors="backslashreplace").decode(): folder for name, folder in named.items()
+    }
+
+
+def find_logs(runs: dict[str, Path]) -> list[FoundLog]:
+    logs = []
+    for run, folder in runs.items():
+        for path in RunFolder(folder).logs():
+            name = path.parts[-2]
+            logs.append(FoundLog(path, run, f"episodes/{file_stem(name, f'{run}/{name}')}.html"))
+    return logs
+
+
+def _run_folder(run: Path) -> Path:
+    try:
+        if (run / RUN_FILE).is_file() or (run / EPISODES_FOLDER).is_dir():
+            return run.resolve()
+        exists = run.exists()
+    except OSError as error:
+        raise UsageError(f"Cannot read {run}: {error.strerror}.") from error
+    if not exists:
+        raise UsageError(f"There is no run at {run}.")
+    raise UsageError(f"{run} is not a run folder: it has no {RUN_FILE} and no {EPISODES_FOLDER}/.")

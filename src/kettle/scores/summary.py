@@ -1,6 +1,7 @@
 """What scores and listings keep of an episode."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter
@@ -9,8 +10,7 @@ from kettle.common.text import file_stem
 from kettle.records.job import Problem
 from kettle.records.job_record import TimingMethod
 from kettle.records.result import Timing
-from kettle.runs.episode_log import Episode
-from kettle.runs.finding import Log
+from kettle.runs.episode_log import EpisodeLog
 from kettle.scores.headline import Standing, headline, without_model
 
 # Bounded, so that no logarithm or interval over them can overflow.
@@ -19,6 +19,13 @@ Amount = Annotated[float, Field(ge=0, le=1e15)]
 # A summary is also read back from a report's folder, which may have come from a stranger.
 Page = Annotated[str, Field(pattern=r"^(episodes|problems)/[a-z0-9_-]+\.html$")]
 Apart = Literal["problem", "provider", "machine", "unfinished"]
+
+
+@dataclass(frozen=True)
+class FoundLog:
+    path: Path
+    run: str
+    page: str  # within the report
 
 
 class Conditions(NamedTuple):
@@ -86,9 +93,9 @@ class Summary:
 _CHECKED = TypeAdapter(Summary)
 
 
-def summarise(log: Log, episode: Episode) -> Summary:
+def summarise(log: FoundLog, episode: EpisodeLog) -> Summary:
     """Raises `ValidationError` for a number that no measurement could give."""
-    start, outcome = episode.start, headline(episode.end)
+    start, outcome = episode.started, headline(episode.ended)
     apart = _apart(episode, outcome.standing)
     result = None if apart else episode.result
     settings, classic = start.settings, result.classic if result else None
@@ -148,12 +155,12 @@ def _timed(timing: Timing) -> dict[str, object]:
     }
 
 
-def _apart(episode: Episode, standing: Standing) -> Apart | None:
-    if episode.end is None or standing == "unfinished":
+def _apart(episode: EpisodeLog, standing: Standing) -> Apart | None:
+    if episode.ended is None or standing == "unfinished":
         return "unfinished"
     if standing != "blameless":
         return None
-    if episode.end.ending == "provider_error":
+    if episode.ended.ending == "provider_error":
         return "provider"
     verdict = episode.result.verdict if episode.result else None
-    return "problem" if "problem_error" in (verdict, episode.end.ending) else "machine"
+    return "problem" if "problem_error" in (verdict, episode.ended.ending) else "machine"

@@ -7,8 +7,8 @@ from typing import Any
 from kettle.common.errors import UsageError
 from kettle.problems.source import read_text
 from kettle.records.job import MIB
-from kettle.runs.layout import SweepTerms, SweptModel, SweptProblem
-from kettle.sweep.folder import Stored
+from kettle.runs.episode_log import EpisodeStatus
+from kettle.runs.run_file import SweepTerms, SweptModel, SweptProblem
 from kettle.sweep.plan import Sweep, Task, digest
 from kettle.sweep.toml_file import Place
 
@@ -38,7 +38,9 @@ def terms_of(sweep: Sweep, earlier: SweepTerms | None) -> SweepTerms:
     )
 
 
-def outdated(sweep: Sweep, old: SweepTerms, new: SweepTerms, stored: dict[str, Stored]) -> set[str]:
+def outdated(
+    sweep: Sweep, old: SweepTerms, new: SweepTerms, stored: dict[str, EpisodeStatus]
+) -> set[str]:
     """The episodes that a change touches. It is refused if any holds a reply or a verdict."""
     touched: set[str] = set()
     before = old.model_dump(mode="json", include=set(SweepTerms.model_fields))
@@ -70,7 +72,7 @@ def _problem_terms(task: Task) -> SweptProblem:
     )
 
 
-def _touches(place: Place, episode: Stored) -> bool:
+def _touches(place: Place, episode: EpisodeStatus) -> bool:
     owners = {"models": episode.label, "problems": episode.problem}
     return place[0] not in owners or place[1] == owners[str(place[0])]
 

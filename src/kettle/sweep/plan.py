@@ -13,7 +13,7 @@ from pathlib import Path
 from kettle.agent.model import ModelConfig
 from kettle.agent.plan import Plan
 from kettle.agent.prompts import check_templates
-from kettle.agent.providers.table import APIS
+from kettle.agent.providers.table import find_provider, spec_forms
 from kettle.common.errors import UsageError
 from kettle.executor.host import select_device
 from kettle.problems.source import clean_solution, read_source
@@ -99,7 +99,8 @@ class Sweep:
     def model_config(self, label: str) -> ModelConfig:
         entry = self.models[label]
         kind, _, name = entry.model.partition("/")
-        spec = f"replay/{self.path_of(name)}" if kind == "replay" else entry.model
+        takes_path = (provider := find_provider(entry.model)) and provider.recording
+        spec = f"{kind}/{self.path_of(name)}" if takes_path else entry.model
         return ModelConfig(spec=spec, **entry.model_dump(include=set(ModelConfig.model_fields)))
 
     def plan(self, cell: Cell) -> Plan:
@@ -133,17 +134,17 @@ class Sweep:
                 check_templates(self.prompts)
 
     def _add_model(self, index: int, model: ModelEntry) -> None:
-        kind, _, name = model.model.partition("/")
-        forms = [*(f"{api}/{name or 'NAME'}" for api in APIS), "shipped", "replay/EVENTS.jsonl"]
+        name = model.model.partition("/")[2]
+        forms = [form.replace("NAME", name or "NAME") for form in spec_forms()]
         with self.file.at("models", index, "model"):
-            if model.model != "shipped" and not (name.strip() and kind in (*APIS, "replay")):
+            if not (provider := find_provider(model.model)):
                 raise UsageError(f"This is not a model. {suggest(model.model, forms)}")
         with self.file.at("models", index, "name"):
             if self.models.setdefault(model.label, model) is not model:
                 raise UsageError(f"Two models are called {model.label}. Give each its own name.")
         has_cap = self.config.max_total_cost_usd or self.config.budget.max_cost_usd
         with self.file.at("models", index, "prices"):
-            if has_cap and kind in APIS and not model.prices:
+            if has_cap and provider.is_paid and not model.prices:
                 raise UsageError("A cap on cost needs each model's prices.")
 
     def _add_problems(self, index: int, entry: ProblemsEntry) -> None:

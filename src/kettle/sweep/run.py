@@ -1,116 +1,145 @@
-"""Playing a sweep's pending episodes, many at a time."""
+"""What a sweep has left to do, from its config and its folder alone; and having it done."""
 
-from contextlib import AsyncExitStack
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 
-from kettle.agent.providers.table import check_model
-from kettle.common.errors import MachineError, UsageError
-from kettle.executor.base import Executor
-from kettle.executor.pool import Pool, PoolLost
-from kettle.records.events import Event
-from kettle.runs.layout import SweepRun
-from kettle.sweep.agenda import Agenda
-from kettle.sweep.config import SweepConfig
-from kettle.sweep.crew import together
-from kettle.sweep.folder import discard, write_record
-from kettle.sweep.lane import Lane
-from kettle.sweep.plan import Cell
-from kettle.sweep.tally import Tally, Watcher
-
-
-async def run_sweep(agenda: Agenda, pool: Pool, watcher: Watcher) -> None:
-    """The caller holds the folder's lock.
-
-    What cannot work raises `UsageError` before an episode begins. A model that its provider turns
-    away later stops alone, and that is raised once the other models are done.
-    """
-    sweep, pool.raises_when_lost = agenda.sweep, True
-    async with AsyncExitStack() as stack:
-        # The models come first, while the judges are starting.
-        lanes = []
-        for label in dict.fromkeys(cell.label for cell in agenda.pending()):
-            lanes.append(lane := Lane(sweep, label))
-            stack.push_async_callback(lane.model.aclose)
-        await together(_check_provider(lane, watcher) for lane in lanes)
-        machine = await pool.machine()
-        _check_device(agenda, list(await pool.capacity()))
-        agenda.lay_out(machine.device.kind)
-        pending = agenda.pending()
-        for lane in lanes:
-            lane.take([cell for cell in pending if cell.label == lane.label], machine)
-        for episode_id in agenda.outdated:
-            discard(sweep.folder, episode_id)
-            del agenda.stored[episode_id]
-        record = SweepRun(**dict(agenda.terms), planned=len(agenda.cells), environment=machine)
-        write_record(sweep.folder, record)
-        await _Play(agenda, pool, watcher).run(lanes)
-    if faults := [str(lane.fault) for lane in lanes if lane.fault]:
-        raise UsageError("\n".join(faults))
+from kettle.agent.plan import Plan, resolve
+from kettle.agent.providers.table import check_model, open_model
+from kettle.backends.table import default_backend
+from kettle.common.errors import UsageError, spelled
+from kettle.executor.pool import Pool
+from kettle.records.device import Machine
+from kettle.runs.folder import RunFolder
+from kettle.runs.run_file import SweepRun
+from kettle.search.models import ModelEpisode, ModelQueue, RateLimiter
+from kettle.search.scheduler import Scheduler, together
+from kettle.search.strategies.independent import independent
+from kettle.search.tally import RunTally, RunWatcher
+from kettle.sweep.changes import outdated, terms_of
+from kettle.sweep.config import as_key
+from kettle.sweep.plan import Cell, Sweep
 
 
-def reached_cap(config: SweepConfig, tally: Tally) -> str | None:
-    if (tokens := config.max_total_tokens) and tally.tokens >= tokens:
-        return f"The sweep has reached its max_total_tokens, {tokens:,}."
-    if (cost_usd := config.max_total_cost_usd) and (tally.cost_usd or 0) >= cost_usd:
-        return f"The sweep has reached its max_total_cost_usd, {cost_usd:g}."
-    return None
+class SweepRunner:
+    """Only `run` writes. Raises `UsageError` if the config no longer fits the folder."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep, self._folder = sweep, RunFolder(sweep.folder)
+        self._earlier = earlier = self._folder.read(SweepRun)
+        self._terms = terms_of(sweep, earlier)
+        self.statuses, self.unreadable = self._folder.statuses()
+        # Begun under other terms, with nothing paid for: these begin again.
+        self._outdated = outdated(sweep, earlier, self._terms, self.statuses) if earlier else set()
+        self._lay_out(earlier.environment.device.kind if earlier else None)
+
+    def pending(self) -> dict[str, Cell]:
+        readable = {id_: cell for id_, cell in self.cells.items() if id_ not in self.unreadable}
+        return independent(readable, self.statuses)
+
+    def notes(self) -> list[str]:
+        """Logs that cannot be read, and how the config differs from the one that last ran."""
+        notes = list(self.unreadable.values())
+        if self._earlier and self._earlier.planned != len(self.cells):
+            notes.append(f"The plan has changed from {self._earlier.planned:,} episodes.")
+        if strays := len(self.statuses.keys() - self.cells.keys()):
+            notes.append(f"Episodes that the config no longer names stay in the folder: {strays:,}")
+        return notes
+
+    def reached_cap(self) -> str | None:
+        config, tally = self.sweep.config, self.tally
+        if (tokens := config.max_total_tokens) and tally.tokens >= tokens:
+            return f"The sweep has reached its max_total_tokens, {tokens:,}."
+        if (cost_usd := config.max_total_cost_usd) and (tally.cost_usd or 0) >= cost_usd:
+            return f"The sweep has reached its max_total_cost_usd, {cost_usd:g}."
+        return None
+
+    async def run(self, pool: Pool, watcher: RunWatcher) -> None:
+        """The caller holds the folder's lock.
+
+        What cannot work raises `UsageError` before an episode begins. A model that its provider
+        turns away later stops alone, and that is raised once the other models are done.
+        """
+        pool.raises_when_lost = True
+        async with AsyncExitStack() as stack:
+            # The models come first, while the judges are starting.
+            queues = {}
+            for label in dict.fromkeys(cell.label for cell in self.pending().values()):
+                queues[label] = self._queue(label)
+                stack.push_async_callback(queues[label].model.aclose)
+            await together(_check_provider(*each, watcher) for each in queues.items())
+            machine = await pool.machine()
+            self._check_device(list(await pool.capacity()))
+            self._lay_out(machine.device.kind)
+            planned = self._episodes(queues, machine)
+            for id_ in self._outdated:
+                self._folder.discard(id_)
+                del self.statuses[id_]
+            terms = dict(self._terms)
+            self._folder.write(SweepRun(**terms, planned=len(self.cells), environment=machine))
+            places, cap = self.sweep.config.concurrency, self.reached_cap
+            await Scheduler(
+                self._folder, self.statuses, pool, self.tally, watcher, places, cap, pool
+            ).run(planned)
+        if faults := [str(queue.fault) for queue in queues.values() if queue.fault]:
+            raise UsageError("\n".join(faults))
+
+    def _lay_out(self, device_kind: str | None) -> None:
+        """The device decides the backend of a config that names none."""
+        backend = default_backend(device_kind).name if device_kind else None
+        self.cells = {cell.id: cell for cell in self.sweep.cells(backend)}
+        self.tally = RunTally(self.cells, self.statuses)
+
+    def _queue(self, label: str) -> ModelQueue:
+        config, entry = self.sweep.config, self.sweep.models[label]
+        with self._naming(label):
+            return ModelQueue(
+                concurrency=entry.concurrency or config.concurrency,
+                model=open_model(self.sweep.model_config(label)),
+                limiter=RateLimiter(entry.requests_per_minute, entry.tokens_per_minute),
+                needs_token_counts=bool(config.max_total_tokens or config.max_total_cost_usd),
+                naming=partial(self._naming, label),
+            )
+
+    @contextmanager
+    def _naming(self, label: str) -> Iterator[None]:
+        """Give a `UsageError` this model's name and its place in the config."""
+        with self.sweep.file.at("models", list(self.sweep.models).index(label)), spelled(as_key):
+            try:
+                yield
+            except UsageError as error:
+                raise UsageError(f"{label}: {error}") from None
+
+    def _episodes(self, queues: dict[str, ModelQueue], machine: Machine) -> dict[str, ModelEpisode]:
+        """Raises `UsageError` for what cannot work on this machine."""
+        cells = {id_: cell for id_, cell in self.pending().items() if cell.label in queues}
+        plans: dict[tuple[str, str | None, str], Plan] = {}
+        episodes, tasks = {}, self.sweep.tasks
+        for id_, cell in cells.items():
+            queue, task = queues[cell.label], tasks[cell.problem]
+            if (key := (cell.label, cell.backend, cell.tools)) not in plans:
+                names = dict.fromkeys(c.problem for c in cells.values() if c.label == cell.label)
+                plan, problems = self.sweep.plan(cell), [tasks[name].problem for name in names]
+                with queue.naming():
+                    plans[key] = resolve(replace(plan, start=None), machine, problems)
+            episodes[id_] = ModelEpisode(queue, plans[key], task.problem, cell.sample, task.start)
+        return episodes
+
+    def _check_device(self, kinds: list[str]) -> None:
+        used = {status.device for status in self.statuses.values() if status.holds_work}
+        if used and used.isdisjoint(kinds):
+            raise UsageError(
+                f"The device has changed: the episodes in {self.sweep.folder} ran on "
+                f"{', '.join(sorted(used))}, and here is {', '.join(kinds)}. "
+                "Resume it there, or start another run folder with --out."
+            )
+        for id_, status in self.statuses.items():
+            if not status.holds_work and status.device not in kinds:
+                self._outdated.add(id_)
 
 
-def _check_device(agenda: Agenda, kinds: list[str]) -> None:
-    used = {episode.device for episode in agenda.stored.values() if episode.holds_work}
-    if used and used.isdisjoint(kinds):
-        raise UsageError(
-            f"The device has changed: the episodes in {agenda.sweep.folder} ran on "
-            f"{', '.join(sorted(used))}, and here is {', '.join(kinds)}. "
-            "Resume it there, or start another run folder with --out."
-        )
-    agenda.outdated |= {
-        id_
-        for id_, each in agenda.stored.items()
-        if not each.holds_work and each.device not in kinds
-    }
-
-
-async def _check_provider(lane: Lane, watcher: Watcher) -> None:
-    with lane.blaming():
-        if warning := await check_model(lane.model):
-            watcher.note(f"{lane.label}: {warning}")
-
-
-class _Play:
-    def __init__(self, agenda: Agenda, pool: Pool, watcher: Watcher) -> None:
-        self._agenda, self._pool, self._watcher = agenda, pool, watcher
-        self._config = agenda.sweep.config
-        self._tally = agenda.tally
-
-    async def run(self, lanes: list[Lane]) -> None:
-        self._watcher.begin(self._tally)
-        await together(self._serve(lanes) for _ in range(self._config.concurrency))
-
-    async def _serve(self, lanes: list[Lane]) -> None:
-        while not self._cap() and (ready := [lane for lane in lanes if lane.has_room]):
-            # The fewest running first, so that a slow provider cannot take every place.
-            lane = min(ready, key=lambda lane: (lane.running, -len(lane.queue)))
-            with lane.next_cell() as cell:
-                if executor := await self._executor_for(cell):
-                    await lane.play(cell, executor, self._observe, self._cap)
-            if lane.fault and not lane.running:
-                self._watcher.note(f"A model has stopped. {lane.fault}")
-
-    async def _executor_for(self, cell: Cell) -> Executor | None:
-        if (begun := self._agenda.stored.get(cell.id)) is None:
-            return await self._pool.pinned()
-        try:
-            return await self._pool.pinned(begun.device)
-        except PoolLost:
-            raise
-        except MachineError as error:  # the episodes of other kinds of device can go on
-            self._tally.outcomes["machine_error"] += 1
-            self._watcher.note(f"{cell.id} cannot go on. {error}")
-            return None
-
-    def _cap(self) -> str | None:
-        return reached_cap(self._config, self._tally)
-
-    def _observe(self, episode_id: str, event: Event) -> None:
-        self._tally.count(event)
-        self._watcher.observe(episode_id, event)
+async def _check_provider(label: str, queue: ModelQueue, watcher: RunWatcher) -> None:
+    with queue.naming():
+        if warning := await check_model(queue.model):
+            watcher.note(f"{label}: {warning}")

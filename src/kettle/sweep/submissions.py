@@ -12,8 +12,8 @@ from kettle.problems.source import clean_solution, read_source
 from kettle.records.device import Machine
 from kettle.records.events import RESUMABLE, Budget, EpisodeEnded, EpisodeStarted
 from kettle.records.job import MIB, Problem, Settings
-from kettle.runs.layout import event_logs
-from kettle.sweep.folder import read_start_and_last
+from kettle.runs.episode_log import NotBegun, read_start_and_end
+from kettle.runs.folder import RunFolder
 from kettle.sweep.plan import episode_id
 from kettle.sweep.solution_files import kernelbench_sample, match_solutions
 
@@ -46,18 +46,19 @@ class Submissions:
 def of_run(run: Path) -> Submissions:
     """Episodes that submitted nothing come too: without them the scores would rise."""
     found, unfinished = Submissions(run.resolve().name), []
-    for log in event_logs(run):
+    for log in RunFolder(run).logs():
         try:
-            ends = read_start_and_last(log)
+            started, ended = read_start_and_end(log)
+        except NotBegun:
+            ended = None
         except UsageError as error:
             found.notes.append(f"Left out: {error}")
             continue
-        match ends:
-            case (started, EpisodeEnded(ending=ending)) if ending not in RESUMABLE:
-                found.readers[log.parent.name] = partial(_from_log, log, found.origin)
-                found.backends[log.parent.name] = started.backend
-            case _:
-                unfinished.append(log.parent.name)
+        if ended and ended.ending not in RESUMABLE:
+            found.readers[log.parent.name] = partial(_from_log, log, found.origin)
+            found.backends[log.parent.name] = started.backend
+        else:
+            unfinished.append(log.parent.name)
     if not found.readers:
         raise UsageError("\n".join([f"{run} holds no finished episode.", *found.notes]))
     found.leave_out("they are not finished", unfinished)
@@ -92,13 +93,18 @@ def of_files(folder: Path, problems: Sequence[Problem]) -> Submissions:
     return found
 
 
+def read_submission(log: Path) -> Submission:
+    started, ended = read_start_and_end(log)
+    if ended is None:
+        raise UsageError(f"{log} has changed while it was being graded again.")
+    return Submission(started, ended)
+
+
 def _from_log(log: Path, origin: str, machine: Machine) -> Submission:
-    match read_start_and_last(log):
-        case (started, EpisodeEnded() as ended):
-            kept = started.model_dump(exclude={"at", "tools", "system_prompt", "user_prompt"})
-            new = {"machine": machine, "regraded_from": f"{origin}/{log.parent.name}"}
-            return Submission(_start(**kept | new | {"episode_id": log.parent.name}), ended)
-    raise UsageError(f"{log} has changed while it was being graded again.")
+    old, id_ = read_submission(log), log.parent.name
+    kept = old.started.model_dump(exclude={"at", "tools", "system_prompt", "user_prompt"})
+    new = {"machine": machine, "regraded_from": f"{origin}/{id_}", "episode_id": id_}
+    return Submission(_start(**kept | new), old.ended)
 
 
 def _from_file(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kettle.common.errors import UsageError
+from kettle.records.events import SUBMIT
 from kettle.records.result import Compilation, Result
 from kettle.tools import inspection, static_check
 from kettle.tools.arguments import (
@@ -18,7 +19,6 @@ from kettle.tools.tool import Tool
 from kettle.tools.workbench import ToolResult as ToolResult
 from kettle.tools.workbench import Workbench as Workbench
 
-SUBMIT = "submit_kernel"
 ONE_SHOT = "one_shot"  # no tools: the code block in the one reply is graded
 
 

@@ -4,17 +4,20 @@ from pathlib import Path
 
 from kettle.agent.model import Conversation, OutOfReplies
 from kettle.common.errors import UsageError
-from kettle.records.events import EpisodeStarted, ModelReplied, Reply
-from kettle.runs.layout import read_events
+from kettle.records.events import Reply
+from kettle.runs.episode_log import EpisodeLog
+
+
+def read_recording(name: str) -> EpisodeLog:
+    log = EpisodeLog.read(Path(name).expanduser())
+    if not log.replies:
+        raise UsageError(f"{name} holds no episode with a reply, so there is nothing to replay.")
+    return log
 
 
 class Replay:
-    def __init__(self, log: Path) -> None:
-        events = read_events(log)
-        self._replies = [event.reply for event in events if isinstance(event, ModelReplied)]
-        if not self._replies or not isinstance(events[0], EpisodeStarted):
-            raise UsageError(f"{log} holds no episode with a reply, so there is nothing to replay.")
-        self.started = events[0]
+    def __init__(self, name: str) -> None:
+        self._replies = [each.reply for each in read_recording(name).replies]
 
     async def reply(self, conversation: Conversation) -> Reply:
         if conversation.turn > len(self._replies):

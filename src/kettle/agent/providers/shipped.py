@@ -7,10 +7,10 @@ from kettle.agent.model import Conversation
 from kettle.backends.table import BACKENDS
 from kettle.common.errors import UsageError, spell
 from kettle.problems.catalog import shipped_solution
-from kettle.records.events import Reply, ToolCall
+from kettle.records.events import SUBMIT, Reply, ToolCall
 from kettle.records.job import Problem
 from kettle.tools.arguments import KernelArguments
-from kettle.tools.table import SUBMIT, TOOLS
+from kettle.tools.table import TOOLS
 
 LABEL = "No language model wrote this: it is the tuned solution that ships with kettle."
 

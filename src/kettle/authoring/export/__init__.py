@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kettle.authoring.export.candidates import Candidate
 from kettle.authoring.export.checks import Unfit, verify
 from kettle.authoring.export.folder import module_name, write_folder
 from kettle.authoring.export.record import Verified
 from kettle.common.errors import UsageError
 from kettle.common.text import slug
 from kettle.executor.base import Executor, Progress
+from kettle.runs.candidate import Candidate
 
 _MOST_TRIED = 3  # each costs a stock build
 

@@ -5,7 +5,6 @@ import re
 import secrets
 from dataclasses import dataclass
 
-from kettle.authoring.export.candidates import Candidate
 from kettle.authoring.rendering import render
 from kettle.common.errors import MachineError, UsageError
 from kettle.common.syntax import try_parse
@@ -13,6 +12,7 @@ from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
 from kettle.records.job import Job, Problem
 from kettle.records.result import Result
+from kettle.runs.candidate import Candidate
 
 _ONLY_IN_KETTLE = re.compile(r"^\s*(?:from|import) (kernelbench|kettle)\b|\b(popcorn_pri)\.", re.M)
 

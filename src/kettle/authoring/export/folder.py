@@ -4,18 +4,18 @@ import hashlib
 import tempfile
 from pathlib import Path
 
-from kettle.agent.folder import writing
-from kettle.authoring.export.candidates import Candidate
 from kettle.authoring.export.checks import Checked
 from kettle.authoring.export.record import Speed, Verified
 from kettle.authoring.rendering import render
 from kettle.backends.table import BACKENDS
 from kettle.common.cache_dir import default_cache_dir
+from kettle.common.files import writing
 from kettle.common.units import microseconds
 from kettle.problems.files import copy_file, declared_files
 from kettle.problems.workloads import select_workloads
 from kettle.records import flags
 from kettle.records.result import Result
+from kettle.runs.candidate import Candidate
 
 RECORD_FILE = "verified.json"
 

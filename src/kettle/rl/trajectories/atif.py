@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from kettle.agent.model import Step
-from kettle.agent.providers.api import arguments_object, arguments_text
+from kettle.agent.providers.api import Json, arguments_object, arguments_text
 from kettle.records.events import EpisodeStarted, FeedbackSent, ModelReplied, ToolCall
-from kettle.records.totals import totals
-from kettle.rl.trajectories.chat import Json, chat_tools
+from kettle.rl.trajectories.chat import chat_tools
+from kettle.runs.totals import totals
 
 SCHEMA_VERSION = "ATIF-v1.8"
 

@@ -1,13 +1,10 @@
 """Episodes in the chat format of OpenAI's API, which chat templates and trainers read."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from kettle.agent.model import Step
-from kettle.agent.providers.api import arguments_text
+from kettle.agent.providers.api import Json, arguments_text
 from kettle.records.events import EpisodeStarted, FeedbackSent, ModelReplied, ToolFinished
-
-Json = dict[str, Any]
 
 
 def chat_tools(started: EpisodeStarted) -> list[Json]:

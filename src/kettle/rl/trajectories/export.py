@@ -2,19 +2,18 @@
 
 import json
 import os
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from kettle.agent.folder import new_name, writing
-from kettle.agent.journal import Journal
-from kettle.agent.state import State
+from kettle.agent.providers.api import Json
 from kettle.common.errors import UsageError
+from kettle.common.files import unused_path, writing
 from kettle.records.events import RESUMABLE, EpisodeEnded
 from kettle.rl.reward import Reward, reward_of
 from kettle.rl.trajectories.atif import atif
-from kettle.rl.trajectories.chat import Json, chat_messages, chat_tools, contexts
-from kettle.runs.layout import event_logs
+from kettle.rl.trajectories.chat import chat_messages, chat_tools, contexts
+from kettle.runs.episode_log import EpisodeLog
+from kettle.runs.folder import RunFolder
 
 CHAT_FILE = "chat.jsonl"
 ATIF_FOLDER = "atif"
@@ -22,7 +21,10 @@ ATIF_FOLDER = "atif"
 
 def export_trajectories(runs: Sequence[Path], out: Path, only_correct: bool = False) -> int:
     """Returns the number of episodes. Those in which no model replied are left out."""
-    logs = {log.resolve(): None for run in runs for log in _logs_of(run)}
+    if empty := [run for run in runs if not RunFolder(run).logs()]:
+        raise UsageError(f"{empty[0]} is not a run folder with an episode in it.")
+    folders = map(RunFolder, dict.fromkeys(run.resolve() for run in runs))
+    episodes = ((f"{f.path.name}/{id_}", log) for f in folders for id_, log in f.episodes())
     if found := [name for name in (CHAT_FILE, ATIF_FOLDER) if os.path.lexists(out / name)]:
         raise UsageError(f"{out} already holds {found[0]}. Choose another folder with --out.")
     try:
@@ -31,16 +33,16 @@ def export_trajectories(runs: Sequence[Path], out: Path, only_correct: bool = Fa
         raise UsageError(f"Cannot make {out / ATIF_FOLDER}: {error.strerror}.") from error
     count = 0
     with writing(out), (out / CHAT_FILE).open("x", encoding="utf-8") as chat:
-        for name, state in _episodes(list(logs)):
-            started, facts = state.started, _facts(name, state)
-            if only_correct and not (facts["reward"] or {}).get("correct"):
+        for name, log in episodes:
+            started, facts = log.started, _facts(name, log)
+            if not log.replies or (only_correct and not (facts["reward"] or {}).get("correct")):
                 continue
             count += 1
-            for steps in contexts(state.steps):
+            for steps in contexts(log.messages):
                 line = {"messages": chat_messages(started, steps), "tools": chat_tools(started)}
                 chat.write(json.dumps({"format_version": 1, **line, "metadata": facts}) + "\n")
-            document = atif(name, started, state.steps, {"format_version": 1, **facts})
-            path = new_name(out / ATIF_FOLDER, name, ".json")
+            document = atif(name, started, log.messages, {"format_version": 1, **facts})
+            path = unused_path(out / ATIF_FOLDER, name, ".json")
             path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
     return count
 
@@ -52,26 +54,8 @@ def episode_reward(ended: EpisodeEnded) -> Reward:
     return reward_of(None if ended.fallback else ended.result)
 
 
-def _logs_of(run: Path) -> list[Path]:
-    if not (logs := event_logs(run)):
-        raise UsageError(f"{run} is not a run folder with an episode in it.")
-    return logs
-
-
-def _episodes(logs: Sequence[Path]) -> Iterator[tuple[str, State]]:
-    for log in logs:
-        try:
-            journal = Journal.read(log.parent)
-        except UsageError as error:
-            warnings.warn(f"Left out: {error}", stacklevel=1)
-            continue
-        if journal and journal.state.replies:
-            yield f"{log.parents[2].name}/{log.parent.name}", journal.state
-
-
-def _facts(name: str, state: State) -> Json:
-    started, ended = state.started, state.ended
-    result = ended.result if ended else None
+def _facts(name: str, log: EpisodeLog) -> Json:
+    started, ended, result = log.started, log.ended, log.result
     return {
         "episode": name,
         "model": started.model,

@@ -1,0 +1,1 @@
+"""`kettle mcp`: `server` speaks the protocol, and `session` holds one client's episodes."""

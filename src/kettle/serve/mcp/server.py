@@ -1,4 +1,4 @@
-"""The Model Context Protocol over stdio, in front of a `Session`."""
+"""The Model Context Protocol over stdio, in front of a `McpSession`."""
 
 import asyncio
 import itertools
@@ -15,7 +15,7 @@ from mcp.server.stdio import stdio_server
 
 from kettle.common.errors import KettleError
 from kettle.executor.base import Progress
-from kettle.serve.mcp.session import Session
+from kettle.serve.mcp.session import McpSession
 from kettle.tools.workbench import ToolResult
 
 HEARTBEAT_S = 5  # clients give up on a call that stays silent
@@ -25,13 +25,13 @@ INSTRUCTIONS = (
     "tools, and call submit_kernel for its speedup as often as you like."
 )
 
-Context = ServerRequestContext[Any]
+RequestContext = ServerRequestContext[Any]
 
 
-async def serve(session: Session) -> None:
+async def serve(session: McpSession) -> None:
     """Until the client hangs up."""
 
-    async def list_tools(_: Context, __: object) -> types.ListToolsResult:
+    async def list_tools(_: RequestContext, __: object) -> types.ListToolsResult:
         tools = [
             types.Tool(name=spec.name, description=spec.description, input_schema=spec.parameters)
             for spec in session.specs()
@@ -39,7 +39,7 @@ async def serve(session: Session) -> None:
         return types.ListToolsResult(tools=tools)
 
     async def call_tool(
-        context: Context, call: types.CallToolRequestParams
+        context: RequestContext, call: types.CallToolRequestParams
     ) -> types.CallToolResult:
         if client := context.session.client_params:
             session.client = client.client_info.name
@@ -68,7 +68,7 @@ async def serve(session: Session) -> None:
         session.close()
 
 
-def _stop(session: Session, number: int) -> None:
+def _stop(session: McpSession, number: int) -> None:
     """Cancelling would wait for the thread that reads stdin. The judges exit with this process."""
     try:
         session.close()
@@ -78,7 +78,7 @@ def _stop(session: Session, number: int) -> None:
 
 
 @contextmanager
-def _progress(context: Context, line: str) -> Iterator[Progress]:
+def _progress(context: RequestContext, line: str) -> Iterator[Progress]:
     """Sends each line that a job reports, from any thread, and repeats it while nothing is new."""
     loop = asyncio.get_running_loop()
     lines: asyncio.Queue[str] = asyncio.Queue()

@@ -1,43 +1,46 @@
 """What one MCP client can do: find and open problems, and use the tools on them."""
 
 import asyncio
+import json
 import os
-from dataclasses import replace
+import time
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from kettle.agent.folder import create_episode, join_run
-from kettle.agent.journal import Journal
+from kettle.agent.episode import Episode
 from kettle.agent.model import ModelConfig
 from kettle.agent.plan import UNLIMITED, Plan, resolve
 from kettle.backends.table import BackendName
 from kettle.common.errors import KettleError, UsageError
 from kettle.executor.base import Executor, Progress
+from kettle.executor.grader import Grader
 from kettle.problems.catalog import builtin_problems, find_problem, find_problems
 from kettle.problems.source import read_source
 from kettle.records.base import Record
-from kettle.records.events import StartingPoint, ToolSpec
+from kettle.records.events import SUBMIT, StartingPoint, ToolCall, ToolFinished, ToolSpec
 from kettle.records.job import Problem, Settings
 from kettle.report.site import check_site, write_report
-from kettle.runs.layout import REPORT_FOLDER
-from kettle.serve.mcp.episode import OpenEpisode
+from kettle.runs.episode_log import EpisodeLog
+from kettle.runs.folder import RunFolder
 from kettle.tools.arguments import BadArguments, KernelArguments, json_schema, validate_arguments
 from kettle.tools.inspection import SPECS
-from kettle.tools.table import SUBMIT, TOOLS, select_tools
+from kettle.tools.table import TOOLS, select_tools
 from kettle.tools.text.device import describe_machine
+from kettle.tools.text.phrases import format_speedup
 from kettle.tools.workbench import ToolResult
 
 MAX_PROBLEMS_LISTED = 300
 SUBMITTING = "Check and time a solution, and get its speedup. The fastest correct one counts."
 
 
-class Listing(Record):
+class ListArguments(Record):
     path: str = Field("", description="A folder or a suite. By default, the built-in problems.")
 
 
-class Opening(Record):
+class OpenArguments(Record):
     problem: str = Field(description="The path of a problem file, or a name from list_problems.")
     backend: BackendName | None = Field(None, description="The language that the task asks for.")
     start_path: str = Field("", description="A solution to improve on; a second baseline.")
@@ -50,7 +53,14 @@ class ExtraArguments(Record):
     problem: str = Field("", description="By default, the one that was opened last.")
 
 
-class Session:
+@dataclass
+class OpenProblem:
+    episode: Episode
+    one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
+    idle_since: float = field(default_factory=time.monotonic)  # the agent thinks between calls
+
+
+class McpSession:
     def __init__(
         self,
         executor: Executor,
@@ -67,17 +77,21 @@ class Session:
         self._tools = select_tools(tools)
         if not self._tools:
             raise UsageError(f"--tools {tools} leaves nothing to serve.")
-        check_site(folder / REPORT_FOLDER)
-        self._folder = folder
-        self._episodes: list[OpenEpisode] = []  # the one opened last is last
+        self._folder = RunFolder(folder)
+        check_site(self._folder.report)
+        self._opened: list[OpenProblem] = []  # the one opened last is last
         self._listed: dict[str, str] = {}  # the folder of each problem that was listed, by name
         self._reporting = asyncio.Lock()
 
     def specs(self) -> list[ToolSpec]:
         opening = "Get a problem's source and the rules. The other tools then work on it."
         own = (
-            ("list_problems", "List problems: PyTorch modules to write a kernel for.", Listing),
-            ("open_problem", opening, Opening),
+            (
+                "list_problems",
+                "List problems: PyTorch modules to write a kernel for.",
+                ListArguments,
+            ),
+            ("open_problem", opening, OpenArguments),
         )
         return [
             *(ToolSpec(name=n, description=text, parameters=json_schema(a)) for n, text, a in own),
@@ -88,9 +102,11 @@ class Session:
         """Raises `KettleError` for a file that cannot be read or written."""
         try:
             if name == "list_problems":
-                return await asyncio.to_thread(self._list, validate_arguments(Listing, arguments))
+                return await asyncio.to_thread(
+                    self._list, validate_arguments(ListArguments, arguments)
+                )
             if name == "open_problem":
-                return await self._open(validate_arguments(Opening, arguments))
+                return await self._open(validate_arguments(OpenArguments, arguments))
             if name in self._tools:
                 return await self._use(name, dict(arguments), progress)
         except BadArguments as error:
@@ -99,16 +115,17 @@ class Session:
         return ToolResult(False, f"There is no tool {name[:80]!r}. Tools: {known}.")
 
     def close(self) -> None:
-        for episode in self._episodes:
-            episode.end()
-        if self._episodes:
+        for opened in self._opened:
+            opened.episode.end_with_best_submission()
+            opened.episode.end("gave_up", "The client left with nothing submitted.")
+        if self._opened:
             self._write_report()
 
-    async def _open(self, given: Opening) -> ToolResult:
+    async def _open(self, given: OpenArguments) -> ToolResult:
         start = StartingPoint(source=self._read(given.start_path)) if given.start_path else None
-        episode = await self._episode(self._find(given.problem), given.backend, start)
-        self._episodes.sort(key=lambda each: each is episode)
-        started = episode.started
+        opened = await self._problem(self._find(given.problem), given.backend, start)
+        self._opened.sort(key=lambda each: each is opened)
+        started = opened.episode.log.started
         paths = "In place of `kernel_code`, the tools also take a file's path as `kernel_path`."
         return ToolResult(True, f"{started.system_prompt}\n{paths}\n\n{started.user_prompt}")
 
@@ -120,18 +137,18 @@ class Session:
                 raise BadArguments("give one of `kernel_path`, `kernel_code` and `kernel_id`")
             arguments["kernel_code"] = self._read(given.kernel_path)  # so the log holds it
         if given.problem:
-            episode = await self._episode(self._find(given.problem))
-        elif self._episodes:
-            episode = self._episodes[-1]
+            opened = await self._problem(self._find(given.problem))
+        elif self._opened:
+            opened = self._opened[-1]
         elif name == SPECS.name:
             return ToolResult(True, describe_machine(await self._executor.machine()))
         else:
             raise BadArguments("no problem is open; call open_problem, or pass `problem`")
-        if all(name != tool.name for tool in episode.started.tools):
+        if all(name != tool.name for tool in opened.episode.log.started.tools):
             return ToolResult(
                 False, f"{name} needs an NVIDIA GPU, and kettle runs on the CPU here."
             )
-        answer = await episode.call(name, arguments, progress)
+        answer = await _take_turn(opened, name, arguments, progress)
         if name != SUBMIT or answer.outcome is None:
             return ToolResult(answer.ok, answer.text)
         try:
@@ -139,34 +156,34 @@ class Session:
                 report: Path | KettleError = await asyncio.to_thread(self._write_report)
         except KettleError as error:  # the verdict is logged, and matters more
             report = error
-        return ToolResult(answer.ok, f"{answer.text}\n{episode.standing()}\nReport: {report}")
+        return ToolResult(answer.ok, f"{answer.text}\n{_standing(opened)}\nReport: {report}")
 
-    async def _episode(
+    async def _problem(
         self,
         problem: Problem,
         backend: BackendName | None = None,
         start: StartingPoint | None = None,
-    ) -> OpenEpisode:
+    ) -> OpenProblem:
         """The latest that fits, with its kernels and their ids; else a new one."""
         machine = await self._executor.machine()
-        for episode in reversed(self._episodes):
-            was = episode.started
+        for opened in reversed(self._opened):
+            was = opened.episode.log.started
             if (was.problem, was.backend, was.start) == (
                 problem,
                 backend or was.backend,
                 start or was.start,
             ):
-                return episode
+                return opened
         plan = replace(self._plan, backend=backend or self._plan.backend, start=start)
-        plan = resolve(plan, None, machine, [problem])
-        join_run(self._folder, plan.run_record(machine))
-        folder = create_episode(self._folder, problem.name)
+        plan = resolve(plan, machine, [problem])
+        self._folder.join(plan.run_record(machine))
+        id_ = self._folder.new_episode(problem.name)
         plan = replace(plan, model=ModelConfig(spec=f"mcp/{self.client[:80]}"))
-        journal = Journal.begin(folder, plan.first_event(problem, machine, folder.name))
-        self._episodes.append(OpenEpisode(self._executor, journal))
-        return self._episodes[-1]
+        log = EpisodeLog.begin(self._folder.log_path(id_), plan.first_event(problem, machine, id_))
+        self._opened.append(OpenProblem(Episode(log, Grader(self._executor), is_open_ended=True)))
+        return self._opened[-1]
 
-    def _list(self, given: Listing) -> ToolResult:
+    def _list(self, given: ListArguments) -> ToolResult:
         path = given.path
         problems = find_problems(_unless_another_file(path)) if path else builtin_problems()
         names = [problem.name for problem in problems]
@@ -186,7 +203,28 @@ class Session:
         return read_source(_python_file(name), self._plan.settings.limits.source_bytes)
 
     def _write_report(self) -> Path:
-        return write_report([self._folder], self._folder / REPORT_FOLDER)
+        return write_report([self._folder.path], self._folder.report)
+
+
+async def _take_turn(
+    opened: OpenProblem, name: str, arguments: dict[str, Any], progress: Progress
+) -> ToolFinished:
+    episode, log = opened.episode, opened.episode.log
+    async with opened.one_at_a_time:
+        call = ToolCall(id=f"call_{log.turn + 1}", name=name, arguments=json.dumps(arguments))
+        episode.tools.progress = progress
+        try:
+            await episode.step(call, time.monotonic() - opened.idle_since)
+        finally:
+            opened.idle_since = time.monotonic()
+        return next(event for event in reversed(log.events) if isinstance(event, ToolFinished))
+
+
+def _standing(opened: OpenProblem) -> str:
+    if not (best := opened.episode.best_submission()) or not best.is_correct:
+        return "No submission has passed yet."
+    speedup = f", at {format_speedup(best.speedup)}" if best.speedup else ""
+    return f"Best submission so far: {best.kernel_id}{speedup}."
 
 
 def _spec(name: str) -> ToolSpec:

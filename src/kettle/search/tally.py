@@ -3,21 +3,22 @@
 import time
 from collections import Counter
 from collections.abc import Collection
-from typing import Protocol
 
 from kettle.records.events import RESUMABLE, EpisodeEnded, Event, ModelReplied
-from kettle.sweep.folder import Stored
+from kettle.runs.episode_log import EpisodeLog, EpisodeStatus
 
 
-class Tally:
+class RunTally:
     """Outcomes are those of the planned episodes. Spend is that of the whole folder."""
 
-    def __init__(self, planned: Collection[str], stored: dict[str, Stored]) -> None:
-        finished = [stored[id_] for id_ in planned if id_ in stored and stored[id_].is_finished]
-        costs = [each.cost_usd for each in stored.values() if each.cost_usd is not None]
+    def __init__(self, planned: Collection[str], statuses: dict[str, EpisodeStatus]) -> None:
+        finished = [
+            statuses[id_] for id_ in planned if id_ in statuses and statuses[id_].is_finished
+        ]
+        costs = [each.cost_usd for each in statuses.values() if each.cost_usd is not None]
         self.planned = len(planned)
         self.outcomes = Counter(each.outcome for each in finished)
-        self.tokens = sum(each.tokens or 0 for each in stored.values())
+        self.tokens = sum(each.tokens or 0 for each in statuses.values())
         self.cost_usd = sum(costs) if costs else None
         self._finished_before = len(finished)
         self._began = time.monotonic()
@@ -49,11 +50,14 @@ class Tally:
                 self.cost_usd = (self.cost_usd or 0) + event.cost_usd
 
 
-class Watcher(Protocol):
-    def begin(self, tally: Tally) -> None:
+class RunWatcher:
+    """Follows a run. This one shows nothing."""
+
+    def begin(self, tally: RunTally) -> None:
         """The tally that is kept up from here on."""
 
-    def observe(self, episode_id: str, event: Event) -> None:
+    def observe(self, log: EpisodeLog, event: Event) -> None:
         """Called once the event is on disk and in the tally."""
 
-    def note(self, line: str) -> None: ...
+    def note(self, line: str) -> None:
+        """What the user should know, though no event says it."""
