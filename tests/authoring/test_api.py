@@ -53,6 +53,8 @@ def test_the_public_surface():
 def test_every_name_imports_without_torch_and_a_missing_extra_names_its_command():
     code = (
         "import sys; sys.modules['gymnasium'] = None\n"
+        "from importlib import metadata; installed = metadata.distributions\n"
+        "metadata.distributions = lambda name: installed(name=name.replace('gymnasium', '?'))\n"
         "from kettle import *\n"
         "assert 'torch' not in sys.modules\n"
         "KernelEnv('core')"

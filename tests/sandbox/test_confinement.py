@@ -68,7 +68,7 @@ def test_it_reads_only_what_it_is_given(sandbox, secret_folder):
 def test_it_cannot_read_the_tuned_solutions_even_where_kettle_is_readable(sandbox):
     package = Path(kettle.__file__).parent
     answer = next((package / "suite").rglob("*.cuda.py"))
-    assert run(sandbox, f"open({str(package / 'errors.py')!r})", package).status == 0
+    assert run(sandbox, f"open({str(package / '__init__.py')!r})", package).status == 0
     assert refused(run(sandbox, f"open({str(answer)!r})", package))
 
 

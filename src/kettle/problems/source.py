@@ -17,10 +17,6 @@ from kettle.records.job import Problem
 _CODING_LINE = re.compile(r"\A((?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*)([-\w.]+)")
 
 
-class FileTooLarge(UsageError):
-    pass
-
-
 def read_source(path: str | Path, limit_bytes: int) -> str:
     """A Python file's text as Python reads it, ready to be written out again as UTF-8."""
     # Line ends go first, as in Python's own parser; `decode_source` would drop a last CR.
@@ -41,9 +37,7 @@ def read_text(
     except ValueError as error:
         raise UsageError(f"Cannot read {str(path)!r}: {error}.") from error
     if len(data) > limit_bytes:
-        raise FileTooLarge(
-            f"{path} is larger than the limit of {limit_bytes:,} bytes for a source."
-        )
+        raise UsageError(f"{path} is larger than the limit of {limit_bytes:,} bytes for a source.")
     try:
         text = decode(data)
         text.encode()  # a few codecs let lone surrogates through

@@ -16,7 +16,7 @@ from kettle.problems.formats.format import (
     name_within,
 )
 from kettle.problems.replies import defines
-from kettle.problems.source import FileTooLarge, declared_keys, read_source
+from kettle.problems.source import declared_keys, read_source
 from kettle.records.job import Problem, Workload
 
 _LEVEL = re.compile(r"level(\d+)")
@@ -38,11 +38,9 @@ def _find(place: Path) -> list[ProblemFile]:
 
 
 def _is_problem(path: Path) -> bool:
-    try:
-        source = read_source(path, LIMIT_BYTES)
-    except FileTooLarge:  # generated code, unless it begins like a problem
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            source = file.read(LIMIT_BYTES)
+    # Leniently, so that a problem in another encoding is found, and refused by name when read.
+    with path.open(encoding="ascii", errors="ignore") as file:
+        source = file.read(LIMIT_BYTES).replace("\0", "")
     return defines(source, "Model") and defines(source, "get_inputs")
 
 
