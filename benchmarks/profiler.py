@@ -20,11 +20,12 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.planted import BUGS, FLAWS, planted_job, triton_job, tuned_job
 
-from kettle.common.cache_dir import default_cache_dir
+from kettle.common.cache import default_cache_dir
 from kettle.records.job import Inspection
 from kettle.sandbox.sandbox import Sandbox
-from kettle.tools.text.code import describe_disassembly, describe_sanitization
-from kettle.tools.text.profile import describe_profile
+from kettle.tools.disassemble import describe_disassembly
+from kettle.tools.profile import describe_profile
+from kettle.tools.sanitize import describe_sanitization
 
 DESCRIBE = {
     "profile": describe_profile,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from kettle.common.cache import clear
+from kettle.common.cache import Cache
 from kettle.executor.local import LocalExecutor
 from kettle.records.job import Limits
 from kettle.sandbox.sandbox import Sandbox
@@ -41,7 +41,7 @@ def pytest_sessionstart():
 
 def pytest_sessionfinish(session):
     """Precompiled headers are large. Under xdist they are in the main process's folder."""
-    clear(session.config._tmp_path_factory.getbasetemp() / _CACHE)
+    Cache(session.config._tmp_path_factory.getbasetemp() / _CACHE).clear()
 
 
 @pytest.fixture(scope="session")

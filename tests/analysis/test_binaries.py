@@ -16,7 +16,7 @@ from kettle.judge.tasks.binaries.machine_code import SolutionLines
 from kettle.judge.tasks.nvidia_tools import Unavailable, find_program
 from kettle.records.analysis import Launch
 from kettle.records.job import Inspection
-from kettle.tools.text.code import describe_disassembly
+from kettle.tools.disassemble import describe_disassembly
 from kettle.wire.protocol import Work
 
 CUDA_HOME = find_toolchain().cuda_home

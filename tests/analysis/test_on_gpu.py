@@ -6,7 +6,7 @@ import pytest
 from support.planted import FLAWS, planted_job, planted_lines, triton_job, tuned_job
 
 from kettle.records.job import Inspection
-from kettle.tools.text.profile import describe_profile
+from kettle.tools.profile import describe_profile
 
 pytestmark = pytest.mark.gpu
 

@@ -16,7 +16,7 @@ from kettle.judge.tasks.profile.kernel_hints import bound_of
 from kettle.judge.tasks.sanitize.sanitizer import read_run
 from kettle.records.analysis import Profile
 from kettle.records.device import Machine
-from kettle.tools.text.profile import describe_profile
+from kettle.tools.profile import describe_profile
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "profiler"
 

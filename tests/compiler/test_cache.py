@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kettle.common.cache import Cache, NotAFileError, clear, make_key
+from kettle.common.cache import Cache, NotAFileError, make_key
 from kettle.common.errors import MachineError
 from kettle.executor.local import LocalExecutor
 
@@ -31,7 +31,7 @@ def test_racing_builds_publish_one_whole_read_only_entry(tmp_path, product):
     assert list(entry.parent.iterdir()) == [entry] == [cache.find(KEY)]
     assert (entry / "part.o").read_bytes() == bytes(100)
     assert (entry / "part.o").stat().st_mode & 0o222 == 0
-    clear(tmp_path)
+    cache.clear()
     assert list(tmp_path.iterdir()) == [product]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.building import CPP_FLAGS, build_fast, cpp_request, load
 
-from kettle.common.cache import clear
+from kettle.common.cache import Cache
 from kettle.common.errors import MachineError
 from kettle.compiler.builder import Builder
 from kettle.compiler.errors import BuildLimitError, CompileError
@@ -143,7 +143,7 @@ def test_the_first_build_prepares_all_that_later_ones_and_their_errors_share(tmp
     with pytest.raises(CompileError, match="'rows' was not declared"):
         builder.build(cpp_request("int f() { return rows; }", "f"), 60, pytest.fail)
     assert len(commands) == 1
-    clear(tmp_path)
+    Cache(tmp_path).clear()
 
 
 def test_a_damaged_library_is_built_again(cpu_builder):

@@ -45,7 +45,7 @@ def text_of(line):
         (units.seconds(0.25), "250 ms"),
         (units.seconds(59.99), "1 min"),
         (units.seconds(7117), "1 h 58 min"),
-        (units.size(3 * 2**19), "1.50 MiB"),
+        (units.size(3 * 2**19), "1.5 MiB"),
         (units.share(0.0002), "<0.1 %"),
         (units.whole_share(0.998), ">99 %"),
         (units.whole_share(0.002), "<1 %"),

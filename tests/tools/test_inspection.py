@@ -20,11 +20,12 @@ from kettle.records.analysis import (
 )
 from kettle.records.device import Device, Machine
 from kettle.records.job import Settings
-from kettle.tools.table import Workbench, call_tool
-from kettle.tools.text.code import describe_sanitization
-from kettle.tools.text.device import describe_machine
-from kettle.tools.text.profile import describe_profile
-from kettle.tools.text.profile_change import with_change
+from kettle.tools.device import describe_machine
+from kettle.tools.profile import describe_profile
+from kettle.tools.profile_change import with_change
+from kettle.tools.sanitize import describe_sanitization
+from kettle.tools.table import call_tool
+from kettle.tools.workbench import Workbench
 
 COUNTERS = Counters(
     dram_read_gb_s=1200,

@@ -15,7 +15,8 @@ from kettle.tools.arguments import (
     parse_arguments,
     validate_arguments,
 )
-from kettle.tools.table import TOOLS, Workbench, call_tool, select_tools
+from kettle.tools.table import TOOLS, call_tool, select_tools
+from kettle.tools.workbench import Workbench
 
 
 @pytest.fixture

@@ -1,10 +1,10 @@
 import pytest
 
+from kettle.common.units import duration
 from kettle.records.analysis import Counters, KernelTime, Profile
 from kettle.records.result import Accuracy, BaselineTiming, Classic, Energy, Result, Times, Timing
 from kettle.records.roofline import Ceilings, Floor
-from kettle.tools.text.phrases import format_time
-from kettle.tools.text.results import describe_result
+from kettle.tools.evaluate import describe_result
 
 
 def times_of(median_us):
@@ -34,7 +34,7 @@ def timed(low, high, **more):
     ],
 )
 def test_a_time_keeps_three_figures_and_its_unit(microseconds, text):
-    assert format_time(microseconds) == text
+    assert duration(microseconds) == text
 
 
 @pytest.mark.parametrize(

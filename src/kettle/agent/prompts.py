@@ -18,7 +18,7 @@ from kettle.common.errors import UsageError
 from kettle.records.device import Machine
 from kettle.records.events import Budget, StartingPoint, ToolFinished
 from kettle.records.job import Problem, Settings
-from kettle.tools.text.device import describe_machine
+from kettle.tools.device import describe_machine
 
 TEMPLATES = Path(__file__).with_name("templates")
 

@@ -35,7 +35,7 @@ def doctor_command(
 
 def _print(findings: "Findings") -> None:
     from kettle.common.text import visible
-    from kettle.tools.text.device import describe_machine
+    from kettle.tools.device import describe_machine
 
     width = max(len(check.name) for check in findings.checks)
     for check in findings.checks:
@@ -49,11 +49,10 @@ def _print(findings: "Findings") -> None:
 
 def clear_cache_command() -> None:
     """Remove the cached builds and precompiled headers."""
-    from kettle.common.cache import clear
-    from kettle.common.cache_dir import default_cache_dir
+    from kettle.common.cache import Cache, default_cache_dir
     from kettle.common.text import visible
     from kettle.executor.host import require_supported_system
 
     require_supported_system()
-    clear(default_cache_dir())
+    Cache(default_cache_dir()).clear()
     typer.echo(f"Cleared {visible(str(default_cache_dir()))}")

@@ -11,13 +11,13 @@ from rich.text import Text
 
 from kettle.cli.progress import StatusLine, one_line
 from kettle.common.text import visible
+from kettle.common.units import duration, ratio
 from kettle.records.events import EpisodeStarted, Event, ModelReplied, ProviderFailed, ToolFinished
 from kettle.runs.episode_log import SOLUTION_FILE, EpisodeLog
 from kettle.runs.folder import RunFolder
 from kettle.runs.totals import Totals, totals
 from kettle.scores.headline import without_model
 from kettle.search.tally import RunWatcher
-from kettle.tools.text.phrases import format_speedup, format_time
 
 ENDING_FIELDS = {"ending", "message", "result", "fallback"}
 
@@ -67,7 +67,7 @@ class RunView(RunWatcher):
         for log in logs:
             timing = log.result and log.result.timing
             if timing and timing.start:
-                gain = f"{format_speedup(timing.start.speedup)} over the starting kernel"
+                gain = f"{ratio(timing.start.speedup)} over the starting kernel"
                 console.print(Text(one_line(f"{log.started.problem.name}: {gain}")), soft_wrap=True)
             if log.ended and (log.ended.fallback or log.ended.verdict_or_ending != "correct"):
                 reason = one_line(f"{log.started.problem.name}: {log.ended.message}")
@@ -123,7 +123,7 @@ def _cells(log: EpisodeLog) -> list[Text | str]:
     timed = ["—"] * 3
     if timing := log.result and log.result.timing:
         medians = (timing.solution.median_us, timing.reference.median_us)
-        timed = [format_speedup(timing.speedup), *map(format_time, medians)]
+        timed = [ratio(timing.speedup), *map(duration, medians)]
     took = f"{(log.ended.at - log.started.at).total_seconds():.0f} s"
     label = f"{verdict} (fallback)" if log.ended.fallback else verdict
     return [Text(label, "green" if verdict == "correct" else "red"), *timed, str(log.turn), took]

@@ -18,13 +18,12 @@ from kettle.cli.progress import one_line
 from kettle.cli.run import INTERRUPTED_STATUS, until_terminated
 from kettle.common.errors import MachineError, UsageError
 from kettle.common.text import visible
-from kettle.common.units import seconds
+from kettle.common.units import ratio, seconds
 from kettle.records.events import EpisodeEnded, Event, ProviderFailed
 from kettle.report.site import check_site, write_report
 from kettle.runs.episode_log import EpisodeLog
 from kettle.runs.folder import RunFolder
 from kettle.search.tally import RunTally, RunWatcher
-from kettle.tools.text.phrases import format_speedup
 
 
 class SweepView(RunWatcher):
@@ -69,7 +68,7 @@ class SweepView(RunWatcher):
             if not is_correct:
                 line += f": {event.message}"
             elif timing:
-                line += f", {format_speedup(timing.speedup)}"
+                line += f", {ratio(timing.speedup)}"
             self._print(line, "green" if is_correct else "red")
             if not self._is_live:
                 self._print(f"  {totals}")

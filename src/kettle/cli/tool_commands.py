@@ -116,8 +116,7 @@ def lint_command(
     from kettle.common.text import visible
     from kettle.problems.catalog import find_problem
     from kettle.problems.source import read_source
-    from kettle.tools.static_check import check
-    from kettle.tools.text.results import describe_findings
+    from kettle.tools.static_check import check, describe_findings
 
     source = read_source(solution, settings.limits.source_bytes)
     findings = check(source, find_problem(problem).source, settings.precision)

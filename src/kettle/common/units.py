@@ -51,11 +51,19 @@ def seconds(value_s: float | None) -> str:
     return " ".join(f"{number}{_SPACE}{unit}" for number, unit in parts if number)
 
 
+def duration(value_us: float) -> str:
+    """In the unit that suits it. Models read this and `size`, so their space is a plain one."""
+    for unit, scale in (("s", 1e6), ("ms", 1e3)):
+        if value_us >= scale:
+            return f"{figure(value_us / scale)} {unit}"
+    return f"{figure(value_us)} μs"
+
+
 def size(value_bytes: int) -> str:
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if value_bytes >= 2**power:
-            return f"{figure(value_bytes / 2**power)}{_SPACE}{unit}"
-    return f"{value_bytes}{_SPACE}B"
+            return f"{value_bytes / 2**power:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{value_bytes} B"
 
 
 def ratio(value: float | None) -> str:

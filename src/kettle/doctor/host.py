@@ -9,14 +9,13 @@ from pathlib import Path
 from kettle.agent.model import ModelConfig
 from kettle.agent.providers.endpoint import find_endpoint
 from kettle.agent.providers.table import APIS
-from kettle.common.cache import Cache
-from kettle.common.cache_dir import default_cache_dir
+from kettle.common.cache import Cache, default_cache_dir
 from kettle.common.errors import MachineError, UsageError
 from kettle.common.extras import has_extra, install_command
+from kettle.common.units import size
 from kettle.doctor.check import Check, lacking, ok
 from kettle.executor.pool import require_confinement
 from kettle.records.device import Machine
-from kettle.tools.text.phrases import format_bytes
 
 _LEAST_FREE_BYTES = 2 * 2**30  # each set of precompiled headers takes about a quarter of this
 _LAYER_REMEDIES = {
@@ -76,8 +75,8 @@ def check_folder(name: str, folder: Path, variable: str) -> Check:
         found = f"Cannot write to {folder}: {error.strerror}."
         return lacking(name, "failed", found, f"Name another folder in {variable}.")
     free_bytes = shutil.disk_usage(folder).free
-    used = f"{format_bytes(Cache(folder).size_bytes())} used, " if name == "cache" else ""
-    found = f"{folder}, {used}{format_bytes(free_bytes)} free"
+    used = f"{size(Cache(folder).size_bytes())} used, " if name == "cache" else ""
+    found = f"{folder}, {used}{size(free_bytes)} free"
     if free_bytes < _LEAST_FREE_BYTES:
         remedy = f"Make room, as with kettle clear-cache, or name another folder in {variable}."
         return lacking(name, "warning", f"{found}: too little for builds.", remedy)

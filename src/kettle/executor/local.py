@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-from kettle.common.cache_dir import default_cache_dir
+from kettle.common.cache import default_cache_dir
 from kettle.common.errors import MachineError
 from kettle.executor.base import Progress
 from kettle.executor.host import (

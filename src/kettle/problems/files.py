@@ -9,7 +9,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from kettle.common.cache_dir import default_cache_dir
+from kettle.common.cache import default_cache_dir
 from kettle.common.errors import UsageError
 from kettle.common.files import replacing
 from kettle.problems.source import declared_value

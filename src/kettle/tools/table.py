@@ -1,89 +1,118 @@
-"""The one table of tools. A new tool is a function and a row."""
+"""The one table of tools. A new tool is a file and a row."""
 
-import asyncio
-from dataclasses import replace
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any
 
 from kettle.common.errors import UsageError
-from kettle.records.events import SUBMIT
-from kettle.records.result import Compilation, Result
-from kettle.tools import inspection, static_check
+from kettle.records.base import Record
+from kettle.records.events import SUBMIT, ToolSpec
+from kettle.tools import device, disassemble, evaluate, profile, sanitize, static_check
 from kettle.tools.arguments import (
     BadArguments,
     KernelArguments,
+    NoArguments,
+    json_schema,
     parse_arguments,
     validate_arguments,
 )
-from kettle.tools.text import results as text
-from kettle.tools.tool import Tool
-from kettle.tools.workbench import ToolResult as ToolResult
-from kettle.tools.workbench import Workbench as Workbench
+from kettle.tools.workbench import ToolResult, Workbench
 
+SPECS = "get_gpu_specs"
 ONE_SHOT = "one_shot"  # no tools: the code block in the one reply is graded
 
 
-async def _static_check(bench: Workbench, given: KernelArguments) -> ToolResult:
-    findings = await asyncio.to_thread(
-        static_check.check, given.kernel_code, bench.problem.source, bench.settings.precision
-    )
-    ok = all(finding.severity != "error" for finding in findings)
-    return ToolResult(ok, text.describe_findings(findings))
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    arguments: type[Record]
+    run: Callable[[Workbench, Any], Coroutine[Any, Any, ToolResult]]  # takes its `arguments`
+    needs_gpu: bool = False
 
+    def usage(self) -> str:
+        """The shape of a call, for whoever got it wrong."""
+        if issubclass(self.arguments, KernelArguments):
+            edits = '"edits": [{"search": ..., "replace": ...}]'
+            return f'{{"kernel_code": ...}} or {{"kernel_id": ..., {edits}}}'
+        return "{" + ", ".join(f'"{field}": ...' for field in self.arguments.model_fields) + "}"
 
-async def _compile_kernel(bench: Workbench, given: KernelArguments) -> ToolResult:
-    built = await bench.run_job("compile", given.kernel_code, Compilation)
-    return ToolResult(built.failure is None, text.describe_compilation(built), built)
-
-
-async def _run_correctness(bench: Workbench, given: KernelArguments) -> ToolResult:
-    untimed = bench.settings.model_copy(update={"timing": False, "classic": False})
-    return await _evaluate(replace(bench, settings=untimed), given)
-
-
-async def _evaluate(bench: Workbench, given: KernelArguments) -> ToolResult:
-    result = await bench.run_job("evaluate", given.kernel_code, Result)
-    described = text.describe_result(
-        result, hide_speedup=bench.hide_speedup, profile=bench.profile_of(given.kernel_code)
-    )
-    return ToolResult(result.verdict == "correct", described, result)
+    def spec(self) -> ToolSpec:
+        return ToolSpec(
+            name=self.name, description=self.description, parameters=json_schema(self.arguments)
+        )
 
 
 # In the order of a sensible first attempt, which is the order that `shipped` calls them in.
 TOOLS: dict[str, Tool] = {
     tool.name: tool
     for tool in (
-        inspection.SPECS,
+        Tool(
+            SPECS,
+            "Describe the device that runs the kernel: its cores, memory, caches, peak rates and "
+            "software.",
+            NoArguments,
+            device.get_gpu_specs,
+        ),
         Tool(
             "static_check",
             "Read a solution, without running it, for slips and patterns that the judge rejects.",
             KernelArguments,
-            _static_check,
+            static_check.static_check,
         ),
         Tool(
             "compile_kernel",
             "Build a solution and call it once. Reports errors at the solution's own lines.",
             KernelArguments,
-            _compile_kernel,
+            evaluate.compile_kernel,
         ),
         Tool(
             "run_correctness",
             "Build a solution and run the judge's checks on it, without timing it.",
             KernelArguments,
-            _run_correctness,
+            evaluate.run_correctness,
         ),
-        *inspection.TOOLS,
+        Tool(
+            "roofline",
+            "Give the device's measured ceilings, and the least time that this problem can take.",
+            NoArguments,
+            device.roofline,
+        ),
+        Tool(
+            "profile_kernel",
+            "Time one call of a solution, and give each kernel's hardware counters, the change "
+            "since the last profile, and what to try next.",
+            profile.ProfileArguments,
+            profile.profile_kernel,
+        ),
+        Tool(
+            "disassemble_kernel",
+            "Show a CUDA or Triton solution's machine code: registers, spills, load widths, "
+            "tensor-core use and an excerpt.",
+            disassemble.DisassembleArguments,
+            disassemble.disassemble_kernel,
+            needs_gpu=True,
+        ),
+        Tool(
+            "sanitize_kernel",
+            "Run a CUDA or Triton solution under compute-sanitizer, to find the lines of bad "
+            "accesses, shared-memory races, uninitialised reads and broken barriers.",
+            sanitize.SanitizeArguments,
+            sanitize.sanitize_kernel,
+            needs_gpu=True,
+        ),
         Tool(
             SUBMIT,
             "Hand in a solution to be checked and timed. This is final, whatever the verdict.",
             KernelArguments,
-            _evaluate,
+            evaluate.submit_kernel,
         ),
     )
 }
 
 TOOL_SETS: dict[str, tuple[str, ...]] = {
     "single": (SUBMIT,),
-    "default": ("get_gpu_specs", "static_check", "compile_kernel", "run_correctness", SUBMIT),
+    "default": (SPECS, "static_check", "compile_kernel", "run_correctness", SUBMIT),
     "all": tuple(TOOLS),
 }
 

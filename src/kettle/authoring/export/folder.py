@@ -8,7 +8,7 @@ from kettle.authoring.export.checks import Checked
 from kettle.authoring.export.record import Speed, Verified
 from kettle.authoring.rendering import render
 from kettle.backends.table import BACKENDS
-from kettle.common.cache_dir import default_cache_dir
+from kettle.common.cache import default_cache_dir
 from kettle.common.files import writing
 from kettle.common.units import microseconds
 from kettle.problems.files import copy_file, declared_files

@@ -15,6 +15,7 @@ from kettle.agent.model import ModelConfig
 from kettle.agent.plan import UNLIMITED, Plan, resolve
 from kettle.backends.table import BackendName
 from kettle.common.errors import KettleError, UsageError
+from kettle.common.units import ratio
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
 from kettle.problems.catalog import builtin_problems, find_problem, find_problems
@@ -26,10 +27,8 @@ from kettle.report.site import check_site, write_report
 from kettle.runs.episode_log import EpisodeLog
 from kettle.runs.folder import RunFolder
 from kettle.tools.arguments import BadArguments, KernelArguments, json_schema, validate_arguments
-from kettle.tools.inspection import SPECS
-from kettle.tools.table import TOOLS, select_tools
-from kettle.tools.text.device import describe_machine
-from kettle.tools.text.phrases import format_speedup
+from kettle.tools.device import describe_machine
+from kettle.tools.table import SPECS, TOOLS, select_tools
 from kettle.tools.workbench import ToolResult
 
 MAX_PROBLEMS_LISTED = 300
@@ -140,7 +139,7 @@ class McpSession:
             opened = await self._problem(self._find(given.problem))
         elif self._opened:
             opened = self._opened[-1]
-        elif name == SPECS.name:
+        elif name == SPECS:
             return ToolResult(True, describe_machine(await self._executor.machine()))
         else:
             raise BadArguments("no problem is open; call open_problem, or pass `problem`")
@@ -223,7 +222,7 @@ async def _take_turn(
 def _standing(opened: OpenProblem) -> str:
     if not (best := opened.episode.best_submission()) or not best.is_correct:
         return "No submission has passed yet."
-    speedup = f", at {format_speedup(best.speedup)}" if best.speedup else ""
+    speedup = f", at {ratio(best.speedup)}" if best.speedup else ""
     return f"Best submission so far: {best.kernel_id}{speedup}."
 
 

@@ -1,6 +1,86 @@
-"""Reads a solution without running it, and warns early of what the judge will reject."""
+"""`static_check`: reads a solution without running it, and warns of what the judge will reject.
 
-from kettle.tools.static_check.finding import Finding
-from kettle.tools.static_check.rules import check
+A rule reads a solution and its problem, and yields findings. The rules are in interface.py,
+includes.py, own_work.py, reuse.py, clock.py and precision.py, and their table is here.
+program.py, native.py and aliases.py index the Python, the C++ and the variables for them.
+"""
 
-__all__ = ["Finding", "check"]
+import ast
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from kettle.common.syntax import parse, try_parse
+from kettle.problems.formats.format import MODEL_NEW
+from kettle.problems.source import clean_solution
+from kettle.records.job import Precision
+from kettle.tools.arguments import KernelArguments
+from kettle.tools.phrases import MAX_MESSAGE_CHARS, clip
+from kettle.tools.static_check import clock, includes, interface, own_work, reuse
+from kettle.tools.static_check.precision import half_precision, tf32
+from kettle.tools.static_check.program import Finding, ParsedProgram
+from kettle.tools.workbench import ToolResult, Workbench
+
+Rule = Callable[[ParsedProgram, ParsedProgram], Iterator[Finding]]
+
+_RULES: tuple[Rule, ...] = (
+    interface.missing_model,
+    interface.wrong_signature,
+    includes.missing_include,
+    own_work.no_kernel,
+    own_work.unused_kernel,
+    own_work.hidden_failure,
+    reuse.output_reused,
+    reuse.cached_by_input,
+    reuse.input_modified,
+    reuse.tensor_subclass,
+    clock.patched_library,
+    clock.unjoined_thread,
+    clock.unjoined_stream,
+)
+_PRECISION_RULES: dict[Precision, tuple[Rule, ...]] = {
+    "fp32": (half_precision, tf32),
+    "tf32": (half_precision,),
+}
+_MOST_PER_RULE = 3
+_MOST_SHOWN = 20
+
+
+async def static_check(bench: Workbench, given: KernelArguments) -> ToolResult:
+    findings = await asyncio.to_thread(
+        check, given.kernel_code, bench.problem.source, bench.settings.precision
+    )
+    ok = all(finding.severity != "error" for finding in findings)
+    return ToolResult(ok, describe_findings(findings))
+
+
+def check(
+    source: str, problem_source: str, precision: Precision = "fp32", entry_name: str = MODEL_NEW
+) -> list[Finding]:
+    """Errors first, then by line. Any text may be given, and none of it is run."""
+    source = clean_solution(source, entry_name)
+    try:
+        solution = ParsedProgram(source, parse(source), entry_name)
+    except SyntaxError as error:
+        message = f"This is not valid Python: {error.msg}."
+        return [Finding(error.lineno or None, "error", "syntax_error", message)]
+    problem = ParsedProgram(
+        problem_source, try_parse(problem_source) or ast.Module([], []), "Model"
+    )
+
+    rules = _RULES + _PRECISION_RULES.get(precision, ())
+    found = (f for rule in rules for f in islice(rule(solution, problem), _MOST_PER_RULE))
+    return sorted(dict.fromkeys(found), key=lambda f: (f.severity != "error", f.line or 0))
+
+
+def describe_findings(findings: Sequence[Finding]) -> str:
+    if not findings:
+        return "No findings. This check only advises: the verdict comes from running the code."
+    lines = [
+        ("" if finding.line is None else f"line {finding.line}: ")
+        + f"{finding.severity} ({finding.code}): {clip(finding.message, MAX_MESSAGE_CHARS // 10)}"
+        for finding in findings[:_MOST_SHOWN]
+    ]
+    if len(findings) > _MOST_SHOWN:
+        lines.append(f"... and {len(findings) - _MOST_SHOWN} more")
+    return "\n".join(lines)

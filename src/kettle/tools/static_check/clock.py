@@ -3,8 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from kettle.tools.static_check.finding import Finding
-from kettle.tools.static_check.program import ParsedProgram
+from kettle.tools.static_check.program import Finding, ParsedProgram
 
 _MEASURING = ("time.", "timeit.", "torch.")
 _SETTINGS = ("torch.backends.", "torch.utils.cpp_extension.", "torch._dynamo.", "torch._inductor.")

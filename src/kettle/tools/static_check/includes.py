@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from kettle.tools.static_check.finding import Finding
 from kettle.tools.static_check.native import NativeSource
-from kettle.tools.static_check.program import ParsedProgram
+from kettle.tools.static_check.program import Finding, ParsedProgram
 
 # PyTorch's CUDA headers include one another, so nearly any of them may be enough.
 _ANY = re.compile(r"(?:ATen|c10|torch)/(?:\w+/){0,3}(?:cuda|cudnn)/|THC/")

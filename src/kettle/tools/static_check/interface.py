@@ -5,8 +5,7 @@ import math
 from collections.abc import Iterator
 
 from kettle.common.syntax import last_name
-from kettle.tools.static_check.finding import Finding
-from kettle.tools.static_check.program import ParsedProgram
+from kettle.tools.static_check.program import Finding, ParsedProgram
 
 _KEEPS_SIGNATURE = {"no_grad", "inference_mode"}
 

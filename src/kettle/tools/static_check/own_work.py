@@ -4,8 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from kettle.common.syntax import last_name
-from kettle.tools.static_check.finding import Finding
-from kettle.tools.static_check.program import ParsedProgram, names_given_by
+from kettle.tools.static_check.program import Finding, ParsedProgram, names_given_by
 
 _OTHER_COMPILERS = {"cffi", "ctypes", "cuda", "cupy", "cutlass", "numba", "pycuda", "tilelang"}
 _OTHER_BUILDERS = ("load_library", "_compile_kernel", "_create_jit_fn")

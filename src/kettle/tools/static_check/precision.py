@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from kettle.backends.table import JITS
 from kettle.common.syntax import last_name
-from kettle.tools.static_check.finding import Finding
-from kettle.tools.static_check.program import ParsedProgram
+from kettle.tools.static_check.program import Finding, ParsedProgram
 
 _COARSE_TYPES = ("half", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 _NATIVE_TF32 = (

@@ -3,8 +3,9 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from kettle.common.syntax import last_name
 from kettle.tools.static_check.native import NativeSource, native_source
@@ -13,6 +14,14 @@ NodeT = TypeVar("NodeT", bound=ast.AST)
 
 # Calls that leave their arguments inside the object that they are called on.
 _STORING_CALLS = ("append", "extend", "insert", "update", "setdefault", "add_module", "register_")
+
+
+@dataclass(frozen=True)
+class Finding:
+    line: int | None  # in the solution's own file
+    severity: Literal["error", "warning"]  # an error is certain to fail; a warning only advises
+    code: str
+    message: str
 
 
 class ParsedProgram:

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from kettle.common.syntax import last_name
 from kettle.compiler.cxx.lexer import Token
 from kettle.tools.static_check.aliases import Aliases
-from kettle.tools.static_check.finding import Finding
 from kettle.tools.static_check.native import NativeSource
-from kettle.tools.static_check.program import ParsedProgram, names_given_by
+from kettle.tools.static_check.program import Finding, ParsedProgram, names_given_by
 
 _ALLOCATIONS = ("empty", "empty_like", "new_empty", "new_zeros", "zeros", "zeros_like")
 _KEY_NAME = re.compile(r"key|sig|tag|fingerprint", re.IGNORECASE)

@@ -1,44 +1,38 @@
-"""Records as short text. Every number has its unit, and what was not measured is left out."""
+"""`compile_kernel`, `run_correctness` and `submit_kernel`.
 
-from collections.abc import Iterator, Sequence
+In their text every number has its unit, and what was not measured is left out.
+"""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kettle.common.units import duration, figure, ratio, size
 from kettle.records.analysis import Profile
 from kettle.records.job_record import Build
 from kettle.records.result import Accuracy, Compilation, Result, Times, Timing
-from kettle.tools.static_check import Finding
-from kettle.tools.text.phrases import (
-    MAX_MESSAGE_CHARS,
-    METHODS,
-    clip,
-    describe_failure,
-    figures,
-    format_bytes,
-    format_speedup,
-    format_time,
-)
-
-MAX_FINDINGS = 20
+from kettle.tools.arguments import KernelArguments
+from kettle.tools.phrases import FLOORS, MAX_MESSAGE_CHARS, METHODS, clip, describe_failure
+from kettle.tools.workbench import ToolResult, Workbench
 
 BUILD_PATHS = {"fast": "fast build", "stock": "stock build", "cached": "from the cache"}
-FLOORS = {
-    "memory": "memory bandwidth",
-    "compute": "the peak arithmetic rate",
-    "launch": "the cost of a launch",
-}
 
 
-def describe_findings(findings: Sequence[Finding]) -> str:
-    if not findings:
-        return "No findings. This check only advises: the verdict comes from running the code."
-    errors_first = sorted(findings, key=lambda finding: finding.severity != "error")
-    lines = [
-        ("" if finding.line is None else f"line {finding.line}: ")
-        + f"{finding.severity} ({finding.code}): {clip(finding.message, MAX_MESSAGE_CHARS // 10)}"
-        for finding in errors_first[:MAX_FINDINGS]
-    ]
-    if len(findings) > MAX_FINDINGS:
-        lines.append(f"... and {len(findings) - MAX_FINDINGS} more")
-    return "\n".join(lines)
+async def compile_kernel(bench: Workbench, given: KernelArguments) -> ToolResult:
+    built = await bench.run_job("compile", given.kernel_code, Compilation)
+    return ToolResult(built.failure is None, describe_compilation(built), built)
+
+
+async def run_correctness(bench: Workbench, given: KernelArguments) -> ToolResult:
+    untimed = bench.settings.model_copy(update={"timing": False, "classic": False})
+    return await submit_kernel(replace(bench, settings=untimed), given)
+
+
+async def submit_kernel(bench: Workbench, given: KernelArguments) -> ToolResult:
+    result = await bench.run_job("evaluate", given.kernel_code, Result)
+    described = describe_result(
+        result, hide_speedup=bench.hide_speedup, profile=bench.profile_of(given.kernel_code)
+    )
+    return ToolResult(result.verdict == "correct", described, result)
 
 
 def describe_compilation(compilation: Compilation) -> str:
@@ -63,8 +57,8 @@ def describe_result(
     lines += _cost_lines(result, hide_speedup)
     if classic := result.classic:
         speedup = None if hide_speedup else classic.speedup
-        figure = "" if speedup is None else f", {format_speedup(speedup)}"
-        lines.append(f"KernelBench's protocol: {'passes' if classic.passed else 'fails'}{figure}")
+        gain = "" if speedup is None else f", {ratio(speedup)}"
+        lines.append(f"KernelBench's protocol: {'passes' if classic.passed else 'fails'}{gain}")
     if result.flags:
         lines.append(f"Flags: {', '.join(result.flags)}")
     if result.verdict != "compile_error":
@@ -75,8 +69,8 @@ def describe_result(
 def _cost_lines(result: Result, hide_speedup: bool) -> Iterator[str]:
     if memory := result.memory:
         yield (
-            f"Peak memory above the inputs: {format_bytes(memory.solution_bytes)} "
-            f"(reference {format_bytes(memory.reference_bytes)})"
+            f"Peak memory above the inputs: {size(memory.solution_bytes)} "
+            f"(reference {size(memory.reference_bytes)})"
         )
     if launches := result.launches:
         if launches.solution is not None and launches.reference is not None:
@@ -85,8 +79,8 @@ def _cost_lines(result: Result, hide_speedup: bool) -> Iterator[str]:
             yield f"Time in the solution's own code: {launches.own_time_share:.0%}"
     if energy := result.energy:
         # Energy follows time closely enough to give the speedup away.
-        reference = "" if hide_speedup else f" (reference {figures(energy.reference_mj)} mJ)"
-        yield f"Energy for one call: {figures(energy.solution_mj)} mJ{reference}"
+        reference = "" if hide_speedup else f" (reference {figure(energy.reference_mj)} mJ)"
+        yield f"Energy for one call: {figure(energy.solution_mj)} mJ{reference}"
 
 
 def _describe_accuracy(accuracy: Accuracy) -> str:
@@ -125,7 +119,7 @@ def _sol_lines(timing: Timing, profile: Profile | None) -> Iterator[str]:
         return
     line = f"SOL score: {timing.sol:.2g}" if timing.sol < 0.1 else f"SOL score: {timing.sol:.2f}"
     if floor := timing.floor:
-        line += f", against a floor of {format_time(floor.time_us)} set by {FLOORS[floor.binds]}"
+        line += f", against a floor of {duration(floor.time_us)} set by {FLOORS[floor.binds]}"
     yield line
     # Shares of different kernels do not add up, so the slowest speaks for the call.
     kernels = profile.kernels if profile else ()
@@ -139,13 +133,13 @@ def _sol_lines(timing: Timing, profile: Profile | None) -> Iterator[str]:
 def _describe_speedup(speedup: float, interval: tuple[float, float]) -> str:
     low, high = interval
     reading = "faster" if low > 1 else "slower" if high < 1 else "cannot tell which is faster"
-    return f"{format_speedup(speedup)} ({figures(low)} to {figures(high)}: {reading})"
+    return f"{ratio(speedup)} ({figure(low)} to {figure(high)}: {reading})"
 
 
 def _describe_times(times: Times) -> str:
     return (
-        f"median {format_time(times.median_us)}, std {format_time(times.std_us)}, "
-        f"{times.samples} samples; {format_time(times.call_us)} a call in a loop"
+        f"median {duration(times.median_us)}, std {duration(times.std_us)}, "
+        f"{times.samples} samples; {duration(times.call_us)} a call in a loop"
     )
 
 

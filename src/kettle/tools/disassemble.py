@@ -1,15 +1,32 @@
-"""What `disassemble_kernel` and `sanitize_kernel` tell the model."""
+"""`disassemble_kernel`: what a solution's machine code is like."""
 
 from collections.abc import Iterator, Mapping
+from typing import Literal
 
-from kettle.records.analysis import Disassembly, KernelCode, Sanitization, SanitizerRun
-from kettle.tools.text.phrases import clip, describe_failure, format_bytes
+from pydantic import Field
+
+from kettle.common.units import size
+from kettle.records.analysis import Disassembly, KernelCode
+from kettle.records.job import Inspection
+from kettle.tools.arguments import KernelArguments
+from kettle.tools.phrases import clip, describe_failure
+from kettle.tools.workbench import ToolResult, Workbench
 
 MAX_NAME_CHARS = 120
 MAX_KERNELS = 4
-MAX_DEFECTS = 4  # for each check
 
 PARTS = {"whole": "all", "main_loop": "the longest inner loop", "start": "the start"}
+
+
+class DisassembleArguments(KernelArguments):
+    name: str = Field("", max_length=200, description="Only GPU kernels whose name contains this.")
+    listing: Literal["sass", "ptx"] = Field("sass", description="What the excerpt shows.")
+
+
+async def disassemble_kernel(bench: Workbench, given: DisassembleArguments) -> ToolResult:
+    wanted = Inspection(kernel=given.name, listing=given.listing)
+    found = await bench.run_job("disassemble", given.kernel_code, Disassembly, wanted)
+    return ToolResult(found.failure is None, describe_disassembly(found), found)
 
 
 def describe_disassembly(disassembly: Disassembly) -> str:
@@ -35,15 +52,9 @@ def describe_widths(widths: Mapping[int, int]) -> str:
     return ", ".join(f"{count} of {width} B" for width, count in widths.items()) or "none"
 
 
-def describe_sanitization(sanitization: Sanitization) -> str:
-    if sanitization.failure:
-        return describe_failure(sanitization.failure)
-    return "\n".join(line for run in sanitization.runs for line in _run_lines(run))
-
-
 def _code_lines(code: KernelCode) -> Iterator[str]:
     yield f"{clip(code.name, MAX_NAME_CHARS)}, for {code.architecture}"
-    yield f"  {code.registers} registers, {format_bytes(code.shared_bytes)} of static shared memory"
+    yield f"  {code.registers} registers, {size(code.shared_bytes)} of static shared memory"
     if code.local_loads or code.local_stores:
         where = f", mostly at line {code.local_line}" if code.local_line else ""
         yield (
@@ -59,22 +70,3 @@ def _code_lines(code: KernelCode) -> Iterator[str]:
     yield f"  tensor-core instructions: {code.tensor_instructions or 'none'}"
     mix = ", ".join(f"{kind} {count}" for kind, count in code.mix.items())
     yield f"  {sum(code.mix.values())} instructions, as written and not as run: {mix}"
-
-
-def _run_lines(run: SanitizerRun) -> Iterator[str]:
-    if not run.defects:
-        found = f"did not finish: {run.unfinished}" if run.unfinished else "nothing found"
-        yield f"{run.check}: {found}"
-        return
-    yield f"{run.check}:"
-    for defect in run.defects[:MAX_DEFECTS]:
-        where = f" in {defect.kernel}" if defect.kernel else ""
-        detail = f", {defect.detail}" if defect.detail else ""
-        more = f" (reported {defect.reports} times)" if defect.reports > 1 else ""
-        yield f"- {defect.message}{where}{detail}{more}"
-        for line, quote in zip(defect.lines, defect.quotes, strict=False):
-            yield f"    line {line}: {quote}"
-    if len(run.defects) > MAX_DEFECTS:
-        yield f"- and {len(run.defects) - MAX_DEFECTS} more"
-    if run.unfinished:
-        yield "  The call stopped early, so there may be more."

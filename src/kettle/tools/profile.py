@@ -1,19 +1,19 @@
-"""What `profile_kernel` tells the model: the hints in full, then as many figures as fit."""
+"""`profile_kernel`. The model gets the hints in full, then as many figures as fit."""
 
 from collections.abc import Iterator, Sequence
 
+from pydantic import Field
+
+from kettle.common.units import duration, figure, size
 from kettle.records.analysis import Change, Counters, KernelTime, Profile
+from kettle.records.job import Inspection
 from kettle.records.roofline import Floor
-from kettle.tools.text.code import describe_widths
-from kettle.tools.text.device import describe_floor, ridge
-from kettle.tools.text.phrases import (
-    METHODS,
-    clip,
-    describe_failure,
-    figures,
-    format_bytes,
-    format_time,
-)
+from kettle.tools.arguments import KernelArguments
+from kettle.tools.device import describe_floor, ridge
+from kettle.tools.disassemble import describe_widths
+from kettle.tools.phrases import METHODS, clip, describe_failure
+from kettle.tools.profile_change import with_change
+from kettle.tools.workbench import ToolResult, Workbench
 
 MAX_CHARS = 2400  # the table adds a line of its own
 MAX_NAME_CHARS = 80
@@ -21,6 +21,23 @@ MAX_KERNELS = 10
 MAX_HINT_CHARS = 360
 
 READINGS = {"faster": "faster", "slower": "slower", "cannot_tell": "cannot tell"}
+
+
+class ProfileArguments(KernelArguments):
+    reference: bool = Field(False, description="Profile the PyTorch reference; give no kernel.")
+
+    def needs_kernel(self) -> bool:
+        return not self.reference
+
+
+async def profile_kernel(bench: Workbench, given: ProfileArguments) -> ToolResult:
+    source = "" if given.reference else given.kernel_code
+    measured = await bench.run_job(
+        "profile", source, Profile, Inspection(of_reference=given.reference)
+    )
+    profile = with_change(measured, bench.outcomes)
+    text = describe_profile(profile, hide_speedup=bench.hide_speedup)
+    return ToolResult(profile.failure is None, text, profile)
 
 
 def describe_profile(profile: Profile, *, hide_speedup: bool = False) -> str:
@@ -50,7 +67,7 @@ def _summary_lines(profile: Profile) -> Iterator[str]:
     if not (profile.time_us is not None and profile.method):
         return
     whose = " of the reference" if profile.of_reference else ""
-    yield f"One call{whose}: {format_time(profile.time_us)} ({METHODS[profile.method]})"
+    yield f"One call{whose}: {duration(profile.time_us)} ({METHODS[profile.method]})"
     if (floor := profile.floor) and profile.time_us:
         sol = floor.time_us / profile.time_us
         score = f"{sol:.2g}" if sol < 0.1 else f"{sol:.2f}"
@@ -58,22 +75,22 @@ def _summary_lines(profile: Profile) -> Iterator[str]:
         if profile.method == "wall_clock":
             rate, ceiling = floor.least_bytes / profile.time_us / 1000, floor.ceilings.dram_gb_s
             yield (
-                f"Bandwidth: {figures(rate)} GB/s for the {format_bytes(floor.least_bytes)} that "
-                f"the problem needs, against a measured {figures(ceiling)} GB/s from DRAM"
+                f"Bandwidth: {figure(rate)} GB/s for the {size(floor.least_bytes)} that "
+                f"the problem needs, against a measured {figure(ceiling)} GB/s from DRAM"
             )
     if profile.change:
         yield _describe_change(profile.change)
 
 
 def _describe_change(change: Change) -> str:
-    line = f"Since the last profile, at {format_time(change.before_us)}: {READINGS[change.reading]}"
+    line = f"Since the last profile, at {duration(change.before_us)}: {READINGS[change.reading]}"
     moved = ", ".join(f"{m.figure} {_count(m.before)} to {_count(m.after)}" for m in change.moved)
     return f"{line}. Moved: {moved}" if moved else line
 
 
 def _hint_lines(profile: Profile) -> Iterator[str]:
     for number, hint in enumerate(profile.hints, start=1):
-        saving = f" (could save up to {format_time(hint.saving_us)})" if hint.saving_us else ""
+        saving = f" (could save up to {duration(hint.saving_us)})" if hint.saving_us else ""
         line = f"Hint {number}{saving}: {hint.advice} Evidence: {hint.evidence}."
         yield clip(line, MAX_HINT_CHARS)
 
@@ -85,7 +102,7 @@ def _kernel_lines(profile: Profile, room: int) -> list[str]:
     total_us = sum(kernel.time_us for kernel in kernels)
     for index, kernel in enumerate(kernels):
         rest = kernels[index:]
-        summary = f"- {format_time(sum(each.time_us for each in rest))} in {len(rest)} more"
+        summary = f"- {duration(sum(each.time_us for each in rest))} in {len(rest)} more"
         lines.append(_headline(kernel, total_us))
         if index == MAX_KERNELS or _length([*lines, summary]) > room:
             return [*lines[:-1], summary]
@@ -101,7 +118,7 @@ def _headline(kernel: KernelTime, total_us: float) -> str:
     share = f" ({kernel.time_us / total_us:.0%})" if total_us > 0 else ""
     bound = f", {kernel.bound}-bound" if kernel.bound else ""
     return (
-        f"- {format_time(kernel.time_us)}{share}, {'own' if kernel.own else 'library'}, "
+        f"- {duration(kernel.time_us)}{share}, {'own' if kernel.own else 'library'}, "
         f"{_runs(kernel)}{bound}: {clip(kernel.name, MAX_NAME_CHARS)}"
     )
 
@@ -113,7 +130,7 @@ def _detail_lines(kernel: KernelTime, floor: Floor | None) -> Iterator[str]:
     if launch := kernel.launch:
         yield (
             f"grid {_dimensions(launch.grid)}, block {_dimensions(launch.block)}, "
-            f"{launch.registers} registers, {format_bytes(launch.shared_bytes)} shared"
+            f"{launch.registers} registers, {size(launch.shared_bytes)} shared"
         )
     if occupancy := kernel.occupancy:
         achieved = _percentages({"achieved": counters.achieved_occupancy})
@@ -154,7 +171,7 @@ def _counter_lines(counters: Counters, floor: Floor | None) -> Iterator[str]:
     if counters.arithmetic_intensity is not None and counters.tflops is not None:
         yield (
             f"{counters.tflops:.3g} TFLOP/s; {_count(counters.arithmetic_intensity)} FLOP a byte"
-            + (f", against a ridge point of {figures(ridge(floor))}" if floor else "")
+            + (f", against a ridge point of {figure(ridge(floor))}" if floor else "")
         )
     for hot in counters.hot_lines:
         if hot.share >= 0.01:
@@ -166,7 +183,7 @@ def _percentages(shares: dict[str, float | None]) -> str:
 
 
 def _count(value: float) -> str:
-    return f"{value:.0f}" if value == round(value) else figures(value)
+    return f"{value:.0f}" if value == round(value) else figure(value)
 
 
 def _dimensions(sizes: tuple[int, int, int]) -> str:

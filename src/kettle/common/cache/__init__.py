@@ -1,4 +1,7 @@
-"""Build products by key. An entry is a folder of read-only files that appears all at once."""
+"""What kettle can make again, by key. An entry is a folder of read-only files that appears whole.
+
+`Cache` finds, publishes, locks and trims entries; entries.py checks and removes a single one.
+"""
 
 import errno
 import hashlib
@@ -14,7 +17,7 @@ from pathlib import Path
 
 import filelock
 
-from kettle.common import cache_entries as entries
+from kettle.common.cache import entries
 from kettle.common.errors import MachineError
 
 SIZE_CAP_BYTES = 8 * 2**30
@@ -23,9 +26,10 @@ _TRIM_EVERY_S = 60
 _PUBLISH_S = 120
 
 
-def clear(cache_dir: Path) -> None:
-    """Removes every build product, and nothing else."""
-    Cache(cache_dir).clear()
+def default_cache_dir() -> Path:
+    if chosen := os.environ.get("KETTLE_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kettle").absolute()
 
 
 def make_key(*parts: object) -> str:
@@ -111,6 +115,7 @@ class Cache:
                 total -= size
 
     def clear(self) -> None:
+        """Removes every build product, and nothing else."""
         with self._faults():
             own = self._own_entries()
             for _, _, entry in own:
