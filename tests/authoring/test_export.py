@@ -17,8 +17,7 @@ from support.model_server import ModelServer
 from support.model_wire import Chat, call
 
 import kettle
-from kettle.authoring.export.folder import warnings_for
-from kettle.authoring.export.record import Verified
+from kettle.authoring.export.folder import Verified, warnings_for
 from kettle.records.events import EpisodeEnded
 from kettle.records.job import Problem, Settings
 from kettle.runs.events_file import append_event, read_events

@@ -20,7 +20,7 @@ from kettle.common.errors import MachineError
 from kettle.executor import offers
 from kettle.executor.base import Progress
 from kettle.executor.dask_worker import run_job
-from kettle.executor.offers import OFFERS_KEY, VERSION_KEY, Offer, Offers
+from kettle.executor.offers import OFFERS_KEY, VERSION_KEY, Offer, WorkerOffers
 from kettle.executor.pool import Pool, PoolLost
 from kettle.records.device import Machine
 from kettle.records.job import Job
@@ -212,14 +212,14 @@ def _connect(address: str, timeout_s: float) -> Any:
     return client
 
 
-def _read(worker: dict[str, Any]) -> Offers:
+def _read(worker: dict[str, Any]) -> WorkerOffers:
     if VERSION_KEY not in worker:
-        return Offers(fault=f"no judges; start them with --preload {run_job.__module__}.")
+        return WorkerOffers(fault=f"no judges; start them with --preload {run_job.__module__}.")
     if worker[VERSION_KEY] != offers.version():
         ours = f"this is {offers.version()}; install the same on both"
-        return Offers(fault=f"kettle {worker[VERSION_KEY]}, and {ours}.")
-    told = Offers.model_validate_json(worker[OFFERS_KEY])
-    return Offers(fault=f"a fault. {told.fault}") if told.fault else told
+        return WorkerOffers(fault=f"kettle {worker[VERSION_KEY]}, and {ours}.")
+    told = WorkerOffers.model_validate_json(worker[OFFERS_KEY])
+    return WorkerOffers(fault=f"a fault. {told.fault}") if told.fault else told
 
 
 def _cause(error: BaseException) -> str:

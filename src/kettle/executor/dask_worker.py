@@ -8,7 +8,7 @@ import click
 from distributed import Worker, WorkerPlugin, get_worker
 
 from kettle.executor.local_pool import LocalPool
-from kettle.executor.offers import OFFERS_KEY, VERSION_KEY, Offer, Offers, version
+from kettle.executor.offers import OFFERS_KEY, VERSION_KEY, Offer, WorkerOffers, version
 from kettle.executor.pool import require_confinement
 from kettle.records.job import Job
 from kettle.records.result import Outcome
@@ -39,10 +39,10 @@ async def dask_setup(worker: Worker, allow_unconfined: bool) -> None:
     try:
         pool = await asyncio.to_thread(LocalPool, "auto")
         await worker.plugin_add(_Judges(pool), catch_errors=False)
-        found = Offers(offers=await _offers(pool, worker.state.nthreads, allow_unconfined))
+        found = WorkerOffers(offers=await _offers(pool, worker.state.nthreads, allow_unconfined))
     except Exception as error:  # noqa: BLE001 (Dask would only log it, where no client sees it)
         _log.error("kettle cannot grade here: %s", error)
-        found = Offers(fault=str(error))
+        found = WorkerOffers(fault=str(error))
     for offer in found.offers:
         name = offer.machine.device.name
         _log.info("kettle grades on %d x %s, %d at a time", offer.devices, name, offer.jobs)

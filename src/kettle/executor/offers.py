@@ -27,7 +27,7 @@ class Offer(Record):
         return {_resource(self.machine, n): self.jobs for n in range(1, self.devices + 1)}
 
 
-class Offers(Record):
+class WorkerOffers(Record):
     offers: tuple[Offer, ...] = ()
     fault: str | None = None  # why there are none
 
@@ -50,7 +50,7 @@ def outcomes() -> TypeAdapter[Outcome]:
 def version() -> str:
     """The release, and a digest of the records, which also change between releases."""
     release = next((found.version for found in metadata.distributions(name="kettle")), "source")
-    schemas = [Job.model_json_schema(), Offers.model_json_schema(), outcomes().json_schema()]
+    schemas = [Job.model_json_schema(), WorkerOffers.model_json_schema(), outcomes().json_schema()]
     # Names alone, as the rest of a schema depends on pydantic's version.
     records = [record for schema in schemas for record in (schema, *schema["$defs"].values())]
     fields = sorted(sorted(record.get("properties", ())) for record in records)

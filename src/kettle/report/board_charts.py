@@ -20,7 +20,7 @@ _HEAT_STEPS = (1, 1.5, 2, 4)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class OutcomeRow:
     standing: Standing
     label: str
     reason: str
@@ -36,7 +36,7 @@ class Chip:
 
 
 @dataclass(frozen=True)
-class Cell:
+class GridCell:
     chips: list[Chip]  # for each sample
     best: Timed | None
 
@@ -44,7 +44,7 @@ class Cell:
 @dataclass(frozen=True)
 class GridRow:
     problem: Subject
-    cells: list[Cell]  # for each entrant
+    cells: list[GridCell]  # for each entrant
     best: Timed | None
     solved: bool
 
@@ -107,12 +107,12 @@ def speedup_against_cost(board: Board, series: dict[Entrant, int]) -> Plot | Non
     return None
 
 
-def outcomes(board: Board) -> list[Outcome]:
+def outcomes(board: Board) -> list[OutcomeRow]:
     """Correct ones first, then failures from the most common down, then what is counted apart."""
     tallies = [Counter(map(_outcome, score.episodes)) for score in board.scores]
     total = sum(tallies, Counter())
     order = sorted(total, key=lambda kind: (_STANDINGS.index(kind[0]), -total[kind], kind))
-    return [Outcome(*kind, [tally[kind] for tally in tallies]) for kind in order]
+    return [OutcomeRow(*kind, [tally[kind] for tally in tallies]) for kind in order]
 
 
 def grid(board: Board) -> list[GridRow]:
@@ -120,7 +120,7 @@ def grid(board: Board) -> list[GridRow]:
     for problem, episodes in board.problems.items():
         groups = grouped(sorted(episodes, key=lambda e: e.sample), lambda e: e.entrant)
         cells = [
-            Cell([_chip(board, each, len(own) == 1) for each in own], _fastest(board, own))
+            GridCell([_chip(board, each, len(own) == 1) for each in own], _fastest(board, own))
             for own in (groups.get(score.entrant, []) for score in board.scores)
         ]
         solved = any(episode.standing == "correct" for episode in episodes)

@@ -15,19 +15,19 @@ _MOST_EQUAL_PAIRS = 30_000
 
 
 @dataclass(frozen=True)
-class Listing:
+class SourceListing:
     html: Markup
     lines: int
     added: int = 0
     removed: int = 0
 
 
-def listing(source: str) -> Listing:
+def listing(source: str) -> SourceListing:
     lines = _highlighted(source)
-    return Listing(_block(_numbered("span", lines, 0, len(lines))), len(lines))
+    return SourceListing(_block(_numbered("span", lines, 0, len(lines))), len(lines))
 
 
-def diff(before: str, after: str) -> Listing | None:
+def diff(before: str, after: str) -> SourceListing | None:
     """The changed lines and those around them; None if a source is too long to compare."""
     old, new = _highlighted(before), _highlighted(after)
     if max(len(old), len(new)) > MOST_LINES_TO_COMPARE:
@@ -44,7 +44,7 @@ def diff(before: str, after: str) -> Listing | None:
                 added, removed = added + new_end - new_start, removed + old_end - old_start
             hunk += _numbered("span" if tag == "equal" else "ins", new, new_start, new_end)
         hunks.append(hunk)
-    return Listing(Markup().join(map(_block, hunks)), sum(map(len, hunks)), added, removed)
+    return SourceListing(Markup().join(map(_block, hunks)), sum(map(len, hunks)), added, removed)
 
 
 def _numbered(tag: str, lines: list[str], start: int, end: int) -> list[str]:

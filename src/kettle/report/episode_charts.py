@@ -123,12 +123,5 @@ def _plain(value: float) -> str:
 
 
 def _bytes(value: float) -> str:
-    scale, unit = next(
-        (
-            pair
-            for pair in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
-            if value >= pair[0]
-        ),
-        (1, "B"),
-    )
-    return f"{value / scale:g} {unit}"
+    power = sum(value >= 1000**step for step in range(1, 5))
+    return f"{value / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -112,6 +112,8 @@ def _environment() -> Environment:
         data_url=_data_url,
     )
     environment.filters["breakable"] = _breakable
+    for macros in ("parts", "plots", "rows"):
+        environment.globals[macros] = environment.get_template(f"{macros}.html").module
     return environment
 
 

@@ -81,8 +81,11 @@ class Site:
         self._unreadable: list[Unreadable] = []
 
     def refresh(self) -> None:
-        for folder in _FOLDERS:
-            _make_folder(self.out / folder)
+        try:
+            for folder in _FOLDERS:
+                (self.out / folder).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot make the report in {self.out}: {error.strerror}.") from error
         logs = {log.page: log for log in find_logs(self._runs)}
         current = self._episode_pages(logs)
         episodes = [page.summary for page in current.values() if page.summary]
@@ -148,9 +151,9 @@ def _read_ledger(path: Path) -> _Ledger:
 
 @cache
 def _code_digest() -> str:
-    """Of the code and templates, so that no page outlives a change to them."""
+    """So that no page outlives a change to its making, in which many packages have a part."""
     here = Path(__file__).parent
-    files = sorted([*here.glob("*.py"), *here.glob("../scores/*.py"), *here.glob("templates/*")])
+    files = sorted([*here.parent.rglob("*.py"), *here.glob("templates/*")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
@@ -160,13 +163,6 @@ def _stamp(path: Path | str) -> str:
     except OSError:
         return ""
     return f"{status.st_size}:{status.st_mtime_ns}"
-
-
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"Cannot make the report in {folder.parent}: {error.strerror}.") from error
 
 
 def _may_replace(path: Path, own: re.Pattern[str]) -> bool:

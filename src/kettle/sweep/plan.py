@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import math
 import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +14,7 @@ from kettle.agent.plan import Plan
 from kettle.agent.prompts import check_templates
 from kettle.agent.providers.table import find_provider, spec_forms
 from kettle.common.errors import UsageError
+from kettle.common.text import slug
 from kettle.executor.host import select_device
 from kettle.problems.source import clean_solution, read_source
 from kettle.problems.workloads import select_workloads
@@ -54,7 +54,7 @@ def episode_id(*names: str) -> str:
 
 @cache
 def _words(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
+    return slug(name)[:40]
 
 
 def digest(*texts: str) -> str:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kettle.authoring.export.checks import Unfit, verify
-from kettle.authoring.export.folder import module_name, write_folder
-from kettle.authoring.export.record import Verified
+from kettle.authoring.export.folder import Verified, module_name, write_folder
 from kettle.common.errors import UsageError
 from kettle.common.text import slug
 from kettle.executor.base import Executor, Progress

@@ -3,9 +3,9 @@
 import hashlib
 import tempfile
 from pathlib import Path
+from typing import Literal
 
 from kettle.authoring.export.checks import Checked
-from kettle.authoring.export.record import Speed, Verified
 from kettle.authoring.rendering import render
 from kettle.backends.table import BACKENDS
 from kettle.common.cache import default_cache_dir
@@ -14,7 +14,12 @@ from kettle.common.units import microseconds
 from kettle.problems.files import copy_file, declared_files
 from kettle.problems.workloads import select_workloads
 from kettle.records import flags
-from kettle.records.result import Result
+from kettle.records.base import Record
+from kettle.records.device import Device
+from kettle.records.events import Timestamped
+from kettle.records.job import Precision
+from kettle.records.job_record import TimingMethod
+from kettle.records.result import Accuracy, Result
 from kettle.runs.candidate import Candidate
 
 RECORD_FILE = "verified.json"
@@ -26,6 +31,41 @@ _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _LEAST_TOLERANCE = 1e-4
 _TOLERANCE_OVER_ERROR = 8  # other draws, and other builds of torch, have other errors
 _SENSITIVE_SHARE = 0.01
+
+
+class Speed(Record):
+    """Against eager PyTorch, at the last size."""
+
+    method: TimingMethod
+    speedup: float
+    speedup_ci: tuple[float, float]
+    call_us: float
+    original_call_us: float
+
+
+class Verified(Timestamped):
+    """verified.json: what was checked of an exported module, and on what."""
+
+    format_version: Literal[1] = 1
+    problem: str
+    episode_id: str
+    model: str
+    module: str  # its file's name
+    module_sha256: str
+    backend: str | None
+    forward_only: Literal[True] = True
+    mode: Literal["eval", "as_constructed"]
+    loads_weights: Literal["at_any_time", "before_first_call"]
+    inputs: tuple[tuple[str, ...], ...]
+    sizes: tuple[str, ...]
+    precision: Precision
+    world_size: int
+    device: Device
+    versions: dict[str, str]
+    accuracy: Accuracy | None
+    speed: Speed | None  # None: Triton's interpreter is not timed
+    flags: tuple[str, ...]
+    warnings: tuple[str, ...]
 
 
 def module_name(folder: Path) -> str:
