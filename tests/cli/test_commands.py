@@ -94,6 +94,15 @@ def test_lint_runs_nothing(files):
     assert "ModelNew" in json.loads(done.stdout)["findings"][0]["message"]
 
 
+def test_lint_reads_a_solution_under_its_precision(files):
+    files[1].write_text(files[1].read_text() + "\ntorch.backends.cuda.matmul.allow_tf32 = True\n")
+
+    def count(*options):
+        return len(json.loads(command("lint", *files, "--json", *options).stdout)["findings"])
+
+    assert count() == count("--precision", "tf32") + 1
+
+
 def test_problems_lists_selects_and_checks(files):
     assert re.search(r"^collectives/logsumexp +small, .*large$", command("problems").stdout, re.M)
     second_level = command("problems", "core", "--level", "2").stdout

@@ -104,6 +104,14 @@ def session(executor):
     return McpSession(executor, Settings(), None, "default", Path("out"))
 
 
+def test_a_starting_kernel_loses_its_fence(session):
+    Path("start.py").write_text(f"Try this:\n```python\n{FIXED}```\n")
+    for _ in range(2):
+        assert call(session, "open_problem", problem="sum.py", start_path="start.py").ok
+    session.close()
+    assert only_log(Path("out"))[0].start.source.strip() == FIXED.strip()
+
+
 def test_a_call_that_cannot_run_says_why_and_leaves_nothing(session):
     os.mkfifo("pipe.py")
     Path("notes.txt").write_text("x = 1")

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from kettle.common.errors import UsageError
+from kettle.records.base import explain
 from kettle.records.events import Event
 
 _BLOCK_BYTES = 2**14  # holds most events
@@ -81,10 +82,8 @@ def _parse(line: bytes, where: str) -> Event:
     try:
         return _event_adapter().validate_json(line)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "the line"
         raise UsageError(
-            f"{where} is not an event that this kettle can read ({place}: {first['msg']})."
+            f"{where} is not an event that this kettle can read ({explain(error)})."
         ) from error
 
 

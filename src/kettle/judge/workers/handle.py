@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from kettle.backends.table import JITS
 from kettle.common.errors import MachineError
 from kettle.judge.workers.ranks import join_replies, split_request, split_tree
+from kettle.records.base import explain
 from kettle.records.job import Limits
 from kettle.sandbox.channel import (
     Channel,
@@ -61,7 +62,7 @@ def decode(message: bytes) -> protocol.WorkerReply:
     try:
         return protocol.replies().validate_json(message)
     except ValidationError as error:
-        raise Fault(bad_message=error.errors()[0]["msg"][:200]) from None
+        raise Fault(bad_message=explain(error)) from None
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from kettle.common.units import ratio
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
 from kettle.problems.catalog import builtin_problems, find_problem, find_problems
-from kettle.problems.source import read_source
+from kettle.problems.source import clean_solution, read_source
 from kettle.records.base import Record
 from kettle.records.events import SUBMIT, StartingPoint, ToolCall, ToolFinished, ToolSpec
 from kettle.records.job import Problem, Settings
@@ -121,7 +121,9 @@ class McpSession:
             self._write_report()
 
     async def _open(self, given: OpenArguments) -> ToolResult:
-        start = StartingPoint(source=self._read(given.start_path)) if given.start_path else None
+        start = None
+        if given.start_path:
+            start = StartingPoint(source=clean_solution(self._read(given.start_path)))
         opened = await self._problem(self._find(given.problem), given.backend, start)
         self._opened.sort(key=lambda each: each is opened)
         started = opened.episode.log.started
