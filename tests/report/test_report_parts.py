@@ -46,6 +46,8 @@ def text_of(line):
         (units.seconds(59.99), "1 min"),
         (units.seconds(7117), "1 h 58 min"),
         (units.size(3 * 2**19), "1.5 MiB"),
+        (units.size(5 * 2**28), "1.25 GiB"),
+        (units.size(100 * 2**10), "100 KiB"),
         (units.share(0.0002), "<0.1 %"),
         (units.whole_share(0.998), ">99 %"),
         (units.whole_share(0.002), "<1 %"),

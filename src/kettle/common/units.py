@@ -1,6 +1,7 @@
 """Numbers with their units. What was not measured is a dash, and nothing else reads as zero."""
 
 import math
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -62,7 +63,7 @@ def duration(value_us: float) -> str:
 def size(value_bytes: int) -> str:
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if value_bytes >= 2**power:
-            return f"{value_bytes / 2**power:.1f}".removesuffix(".0") + f" {unit}"
+            return re.sub(r"\.0*$|(?<=\.\d)0$", "", figure(value_bytes / 2**power)) + f" {unit}"
     return f"{value_bytes} B"
 
 
