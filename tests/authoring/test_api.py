@@ -19,7 +19,10 @@ from support.model_server import ModelServer, Silence
 from support.model_wire import Chat, Say
 
 import kettle
+from kettle.agent.plan import Plan
 from kettle.common import extras
+from kettle.records.job import Settings
+from kettle.records.options import declared
 from kettle.runs.events_file import read_events
 from kettle.runs.folder import RunFolder
 
@@ -27,10 +30,10 @@ GRADING = (
     "precision size baseline timing classic strict energy seed world_size timeout limits "
     "require_sandbox"
 )
+EPISODE = "base_url backend tools start_from max_turns max_tool_calls hide_speedup prompts"
 SURFACE = {
-    "evaluate": "problem solution device readable progress grading",
-    "optimize": "problem model base_url model_options backend tools start_from max_turns budget "
-    "out device readable progress grading",
+    "evaluate": "problem solution device readable progress settings",
+    "optimize": "problem model model_options budget out device readable progress settings",
     "new": "path module args kwargs fixed overwrite device readable",
     "export": "run problem out overwrite device readable progress",
     "Episode": "ending message folder report result solution",
@@ -47,14 +50,15 @@ def test_the_public_surface():
     assert sorted(kettle.__all__) == sorted([*SURFACE, *OTHER_NAMES.split()])
     for name, parameters in SURFACE.items():
         assert list(inspect.signature(getattr(kettle, name)).parameters) == parameters.split()
-    assert list(kettle.executor.shared.Grading.__annotations__) == GRADING.split()
+    assert set(declared(Settings)) >= set(GRADING.split())
+    assert set(declared(Plan)) >= {*GRADING.split(), *EPISODE.split()}
 
 
 def test_every_name_imports_without_torch_and_a_missing_extra_names_its_command():
     code = (
         "import sys; sys.modules['gymnasium'] = None\n"
         "from importlib import metadata; installed = metadata.distributions\n"
-        "metadata.distributions = lambda name: installed(name=name.replace('gymnasium', '?'))\n"
+        "metadata.distributions = lambda name='': installed(name=name.replace('gymnasium', '?'))\n"
         "from kettle import *\n"
         "assert 'torch' not in sys.modules\n"
         "KernelEnv('core')"
