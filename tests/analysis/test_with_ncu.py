@@ -43,6 +43,9 @@ def extra(path):
         ("gh100", (9, 0)),
         ("gb100", (10, 0)),
         ("gb202", (12, 0)),
+        ("ga10b", (8, 7)),
+        ("gb10b", (11, 0)),
+        ("gb20b", (12, 1)),
     ],
 )
 def test_each_metric_exists_on_the_chip(ncu, chip, capability):

@@ -4,12 +4,14 @@ import signal
 import socket
 
 import pytest
+from dask.system import CPU_COUNT
 from support import small_problems as problems
 from support.cases import kernels, solution
 from support.dask_cluster import Cluster, running, wait_for
 
 from kettle.common.errors import MachineError
 from kettle.executor.dask_pool import DaskPool
+from kettle.executor.dask_worker import workers_on_host
 from kettle.executor.opening import open_executor
 from kettle.records.job import Job, Settings
 
@@ -110,6 +112,14 @@ def test_unsuitable_workers_and_a_lost_scheduler_are_named(tmp_path):
                 asyncio.run(pool.machine())
             cluster.scheduler.kill()
             wait_for(lambda: "scheduler at" in asyncio.run(pool.submit(CHECK)).failure.message)
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [("", 1), ("--nworkers 4", 4), ("--nworkers=-1", CPU_COUNT), ("--nworkers auto", CPU_COUNT)],
+)
+def test_a_worker_knows_how_many_share_its_host(options, count):
+    assert workers_on_host(["worker", "tcp://127.0.0.1:1", *options.split()], threads=1) == count
 
 
 def test_a_missing_scheduler_is_a_machine_fault():

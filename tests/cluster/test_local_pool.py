@@ -10,7 +10,7 @@ from support import small_problems as problems
 from kettle.common.errors import MachineError, UsageError
 from kettle.executor import local_pool
 from kettle.executor.gpus import Gpu, visible_gpus
-from kettle.executor.host import host_limits, judges_for
+from kettle.executor.host import judges_for
 from kettle.executor.opening import open_executor
 from kettle.records.device import Device, Machine
 from kettle.records.job import Job, Settings
@@ -179,15 +179,6 @@ def test_a_job_cancelled_at_any_moment_gives_its_place_back(host):
 )
 def test_judges_suit_the_host(device_gib, devices, cores, memory_gib, judges):
     assert judges_for(device_gib and device_gib * GIB, devices, cores, memory_gib * GIB) == judges
-
-
-def test_a_containers_quota_counts(tmp_path):
-    whole = host_limits(tmp_path)
-    (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert host_limits(tmp_path) == whole
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    (tmp_path / "memory.max").write_text("4096\n")
-    assert host_limits(tmp_path) == (0.5, 4096)
 
 
 @pytest.mark.parametrize(

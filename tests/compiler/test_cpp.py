@@ -1,5 +1,6 @@
 """Plain C++ through the real, confined compilers."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -9,8 +10,11 @@ from support.building import CPP_FLAGS, build_fast, cpp_request, load
 
 from kettle.common.cache import Cache
 from kettle.common.errors import MachineError
+from kettle.compiler import steps
 from kettle.compiler.builder import Builder
 from kettle.compiler.errors import BuildLimitError, CompileError
+from kettle.compiler.steps import StepFailed
+from kettle.compiler.toolchain import find_toolchain
 from kettle.records.job import Limits
 
 SIGNATURES = """
@@ -171,3 +175,15 @@ def test_a_missing_compiler_is_the_machines_fault(tmp_path, runner, monkeypatch)
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(MachineError, match="no-such-compiler"):
         Builder(tmp_path, tmp_path, runner, None).build(cpp_request(""), 60, print)
+
+
+@pytest.mark.parametrize(("kills", "error"), [([0, 1], MachineError), ([1, 1], StepFailed)])
+def test_a_killed_compiler_is_the_hosts_fault_only_if_the_kernel_says_so(
+    runner, tmp_path, monkeypatch, kills, error
+):
+    monkeypatch.setattr(steps, "out_of_memory_kills", iter(kills).__next__)
+    step = steps.BuildStep([["sh", "-c", "echo Killed signal terminated cc1plus; exit 1"]], [])
+    with pytest.raises(error):
+        steps.StepRunner(Cache(tmp_path), tmp_path, runner, find_toolchain()).make(
+            step, time.monotonic() + 60
+        )

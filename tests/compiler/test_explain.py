@@ -28,6 +28,13 @@ ninja: build stopped: subcommand failed.
 """
 
 
+def test_an_instruction_of_one_architecture_names_its_target():
+    log = (
+        "ptxas k.ptx, line 21; error   : Instruction 'wgmma.fence' not supported on .target 'sm_90'"
+    )
+    assert '"9.0a"' in CompileError(parse_diagnostics(log), {}).explain("")
+
+
 def test_a_log_becomes_the_error_at_the_solutions_line_with_its_fix():
     error = CompileError(parse_diagnostics(NINJA_LOG), {"cuda.cu": CUDA})
     assert error.explain(f'import torch\n\nsource = r"""\n{CUDA}\n"""\n').split("\n") == [

@@ -1,6 +1,5 @@
 """The doctor, on this machine as it is and with things broken."""
 
-import dataclasses
 import json
 import os
 import subprocess
@@ -9,10 +8,11 @@ import sys
 import pytest
 
 from kettle.compiler.toolchain import find_toolchain
-from kettle.doctor import host, software
+from kettle.doctor import compilers, host, software
 from kettle.doctor.software import TorchFacts
 from kettle.records.device import Device, Machine
 
+TARGET = "x86_64-linux" if os.uname().machine == "x86_64" else "sbsa-linux"
 KEY = "sk-dummy-0123456789abcdef"
 ON_GPU = TorchFacts(jit_faults={}, version="2.11.0+cu130", cuda="13.0", capability="90")
 
@@ -39,7 +39,7 @@ def test_a_sound_machine_shows_its_specs_and_ceilings_and_no_key():
     statuses = {
         line.split()[1]: line.split()[0] for line in done.stdout.split("\n\n")[0].splitlines()
     }
-    for name in ("torch", "compiler", "ninja", "judge", "rlimits", "OPENAI_API_KEY"):
+    for name in ("torch", "compiler", "ninja", "judge", "cpp", "rlimits", "OPENAI_API_KEY"):
         assert statuses[name] == "ok"
     assert statuses["ANTHROPIC_API_KEY"] == "absent"
     assert "cores" in done.stdout and "Measured bandwidth" in done.stdout
@@ -71,14 +71,17 @@ def program(path, script):
     return path
 
 
-def test_a_compiler_is_tried_and_not_only_found(tmp_path):
+def test_a_compiler_is_tried_inside_the_sandbox(tmp_path, monkeypatch, layers):
     def check(script):
-        compiler = (str(program(tmp_path / "c++", script)),)
-        return software.check_compiler(dataclasses.replace(find_toolchain(), compiler=compiler))
+        monkeypatch.setenv("CXX", str(program(tmp_path / "bin/c++", script)))
+        return compilers.check_compiler(find_toolchain())
 
     old = check("echo 'error: unrecognized command-line option' >&2; exit 1")
     assert (old.status, "unrecognized" in old.found, "CXX" in old.remedy) == ("failed", True, True)
     assert check('case "$*" in *-fopenmp*) exit 1;; esac').status == "warning"
+    (tmp_path / "licence").touch()
+    if {"namespaces", "landlock"} & set(layers):
+        assert check(f"cat {tmp_path}/licence").status == "failed"
 
 
 @pytest.mark.parametrize(
@@ -90,12 +93,23 @@ def test_a_compiler_is_tried_and_not_only_found(tmp_path):
         (None, None, "failed", "nvcc was not found"),
     ],
 )
-def test_the_toolkit_is_held_against_torch(tmp_path, version, nvcc, status, says):
-    program(tmp_path / "bin/nvcc", nvcc)
-    (tmp_path / "include").mkdir()
-    (tmp_path / "include/cuda.h").write_text(f"#define CUDA_VERSION {version}\n")
-    toolchain = dataclasses.replace(find_toolchain(), cuda_home=tmp_path if version else None)
-    check = software.check_toolkit(ON_GPU, toolchain)
+@pytest.mark.parametrize(
+    "headers", ["include", f"targets/{TARGET}/include"], ids=["usual", "conda"]
+)
+def test_the_toolkit_is_held_against_torch(
+    tmp_path, monkeypatch, headers, version, nvcc, status, says
+):
+    (tmp_path / headers).mkdir(parents=True)
+    (tmp_path / headers / "cuda_runtime.h").touch()
+    (tmp_path / headers / "cuda.h").write_text(f"#define CUDA_VERSION {version}\n")
+    if nvcc:
+        program(tmp_path / "bin/nvcc", nvcc)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    # A stand-in that succeeds only if it is told where the headers are.
+    compiler = program(tmp_path / "bin/c++", f'echo "$@" | grep -q "{tmp_path / headers} "')
+    monkeypatch.setenv("CXX", str(compiler))
+    toolchain = find_toolchain()
+    check = compilers.check_toolkit(toolchain, "13.0", "90")
     assert (check.status, says in check.found) == (status, True), check
 
 
@@ -121,16 +135,17 @@ def test_refused_counters_and_layers_have_remedies(tmp_path, monkeypatch):
 
     device = Device(kind="cpu", name="any", memory_bytes=1)
     machine = Machine(
-        device=device, versions={}, sandbox=(), sandbox_missing=("namespaces", "seccomp")
+        device=device, versions={}, sandbox=("landlock",), sandbox_missing=("namespaces", "seccomp")
     )
-    namespaces, _, network = host.sandbox_checks(machine)
+    _, namespaces, _, network = host.sandbox_checks(machine)
     assert "apparmor_restrict_unprivileged_userns" in namespaces.remedy
-    assert "the network" in network.found
+    assert "your files and the network" in network.found
 
 
 @pytest.mark.gpu
 def test_a_gpu_has_its_toolkit_and_cupti():
     done = doctor("--device", "cuda", "--json")
     checks = checks_of(done)
-    assert [checks[name]["status"] for name in ("gpu", "cuda toolkit", "cupti")] == ["ok"] * 3
+    names = ("gpu", "cuda toolkit", "cupti", "cuda example", "triton example")
+    assert [checks[name]["status"] for name in names] == ["ok"] * 5, done.stdout
     assert json.loads(done.stdout)["machine"]["ceilings"]["dram_gb_s"] > 0

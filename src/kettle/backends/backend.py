@@ -43,7 +43,7 @@ class Backend:
     # Given the names that a solution imports or takes as attributes, and all of its nodes.
     is_used: Callable[[set[str], Sequence[ast.AST]], bool]
     instruction: str  # for the prompt, as is the example
-    example: str  # a solution for `(a - b) ** 2`
+    example: str  # a solution for `(a - b) ** 2`, with `gap` in its kernel's name
     jit: Jit | None = None  # None: the judge builds it, through load_inline
 
     def is_interpreted(self, device: str) -> bool:

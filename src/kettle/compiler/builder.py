@@ -114,4 +114,4 @@ def _build_stock(
         return steps.make(step, time.monotonic() + timeout_s) / LIBRARY
     except StepFailed as failure:
         diagnostics = parse_diagnostics(str(failure)) or [last_words(str(failure))]
-        raise CompileError(diagnostics, stock_sources(request)) from failure
+        raise CompileError(diagnostics, stock_sources(request), by_stock=True) from failure

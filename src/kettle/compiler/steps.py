@@ -1,6 +1,7 @@
 """Runs one step of a build, confined, and caches what it makes."""
 
 import os
+import re
 import shlex
 import shutil
 import tempfile
@@ -15,6 +16,7 @@ from kettle.common.errors import MachineError
 from kettle.compiler.errors import BuildLimitError
 from kettle.compiler.toolchain import NATIVE, Toolchain
 from kettle.sandbox.command import Command, Runner
+from kettle.sandbox.usage import out_of_memory_kills
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,15 @@ class StepRunner:
                 raise BuildLimitError("time")
             # Confining a process takes a tenth of a second, so one shell runs them all.
             argv = ["/bin/sh", "-c", " && ".join(map(shlex.join, step.programs))]
+            kills = out_of_memory_kills()
             done = self.run(Command(argv, scratch, left_s, readable, env))
             if done.limit:
                 raise BuildLimitError(done.limit)
             if done.status != 0:
                 self._check_disk()
+                # The words alone could be forged, and the count alone may be another program's.
+                if out_of_memory_kills() > kills and re.search("Killed|signal 9", done.output):
+                    raise MachineError("The host ran out of memory, and killed a compiler.")
                 if not all(folder.exists() for folder in step.readable):
                     raise MachineError("The cache was cleared during the build. Try again.")
                 output = done.output.replace(f"{scratch}{os.sep}", "").strip()

@@ -16,14 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kettle.common.errors import MachineError
+from kettle.sandbox.policy import COMPILER_SETTINGS
 
 NATIVE = Path(__file__).parent / "native"
-
-_SETTINGS = (
-    *("PATH", "CXX", "CC", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"),
-    *("CUDA_HOME", "CUDA_PATH", "CUDA_INC_PATH", "CUDNN_HOME"),
-    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"),
-)
 
 
 @dataclass(frozen=True)
@@ -47,13 +42,22 @@ class Toolchain:
         return self.cuda_home
 
     @property
+    def nvcc(self) -> list[str]:
+        host_compiler = ["-ccbin", self.env["CC"]] if "CC" in self.env else []
+        return [str(self.cuda / "bin" / "nvcc"), *host_compiler]
+
+    @property
+    def cuda_include(self) -> Path:
+        return _headers_of(self.cuda) or self.cuda / "include"
+
+    @property
     def cuda_libraries(self) -> Path:
-        return self.cuda / ("lib64" if (self.cuda / "lib64").exists() else "lib")
+        return self.cuda / ("lib64" if (self.cuda / "lib64/libcudart.so").exists() else "lib")
 
     @property
     def cuda_version(self) -> int:
         """As in CUDA_VERSION: 12080 for 12.8."""
-        header = self.cuda / "include" / "cuda.h"
+        header = self.cuda_include / "cuda.h"
         text = header.read_text(errors="replace") if header.exists() else ""
         found = re.search(r"#define CUDA_VERSION (\d+)", text)
         return int(found[1]) if found else 0
@@ -61,28 +65,24 @@ class Toolchain:
     @property
     def readable(self) -> list[Path]:
         """What the sandbox may not know of, beside the system's folders and the toolkit's."""
-        names = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CUDA_INC_PATH")
-        named = [Path(path) for name in names for path in self.env.get(name, "").split(":")]
-        if "CUDNN_HOME" in self.env:
-            named += [Path(self.env["CUDNN_HOME"], part) for part in ("include", "lib64")]
-        return [self.torch, self.python_include, *filter(Path.is_absolute, named)]
+        return [self.torch, self.python_include]
 
     def include_flags(self, with_cuda: bool) -> list[str]:
         folders = [self.torch / "include", self.torch / "include/torch/csrc/api/include"]
         if with_cuda:
-            folders.append(self.cuda / "include")
+            folders.append(self.cuda_include)
             if "CUDA_INC_PATH" in self.env:
                 folders.append(Path(self.env["CUDA_INC_PATH"]))
             if "CUDNN_HOME" in self.env:
                 folders.append(Path(self.env["CUDNN_HOME"], "include"))
         folders.append(self.python_include)
         # Naming /usr/include as a system folder breaks the standard headers' #include_next.
-        named = [folder for folder in folders if folder != Path("/usr/include")]
+        named = [folder for folder in dict.fromkeys(folders) if folder != Path("/usr/include")]
         return [word for folder in named for word in ("-isystem", str(folder))]
 
 
 def find_toolchain() -> Toolchain:
-    env = {name: os.environ[name] for name in _SETTINGS if os.environ.get(name)}
+    env = {name: os.environ[name] for name in ("PATH", *COMPILER_SETTINGS) if os.environ.get(name)}
     program, *options = shlex.split(env.get("CXX", "c++"))
     compiler = shutil.which(program)
     if compiler is None:
@@ -107,6 +107,11 @@ def find_toolchain() -> Toolchain:
     if cuda_home:
         env["CUDA_HOME"] = str(cuda_home)
         programs.append(cuda_home / "bin" / "nvcc")
+        if (headers := _headers_of(cuda_home)) != cuda_home / "include":
+            env.setdefault("CUDA_INC_PATH", str(headers))  # how the stock build can find them
+    if "CC" in env and "NVCC_PREPEND_FLAGS" in env:
+        # conda names a compiler in both. CC wins, but nvcc would warn, and lose its quick path.
+        env["NVCC_PREPEND_FLAGS"] = re.sub(r"(?<!\S)-ccbin[= ]\S+", "", env["NVCC_PREPEND_FLAGS"])
     settings = {name: value for name, value in env.items() if name != "PATH"}
     stamps = [(p.resolve(), p.stat().st_size, p.stat().st_mtime_ns) for p in programs]
     identity = repr((stamps, settings, python_include, sys.version, _processor()))
@@ -133,8 +138,14 @@ def _find_cuda_home(env: dict[str, str]) -> Path | None:
 
 
 def _is_toolkit(home: Path) -> bool:
-    headers = (*home.glob("include/cuda_runtime.h"), *home.glob("targets/*/include/cuda_runtime.h"))
-    return (home / "bin" / "nvcc").exists() and bool(headers)
+    return (home / "bin" / "nvcc").exists() and _headers_of(home) is not None
+
+
+def _headers_of(home: Path) -> Path | None:
+    """conda has them only under targets, where NVIDIA's own layout links to."""
+    target = "x86_64" if platform.machine() == "x86_64" else "[as]*"  # aarch64 or sbsa
+    folders = (home / "include", *sorted(home.glob(f"targets/{target}-linux/include")))
+    return next((folder for folder in folders if (folder / "cuda_runtime.h").exists()), None)
 
 
 def _processor() -> str:

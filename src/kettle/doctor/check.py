@@ -31,11 +31,11 @@ class ProgramFailed(Exception):
     """The message is the line of its output that most likely says why."""
 
 
-def output_of(*command: object, env: Mapping[str, str], given: str = "") -> str:
+def output_of(*command: object, env: Mapping[str, str]) -> str:
     try:
         done = subprocess.run(
             list(map(str, command)),
-            input=given,
+            input="",
             env=env,
             cwd="/",
             capture_output=True,
@@ -49,7 +49,11 @@ def output_of(*command: object, env: Mapping[str, str], given: str = "") -> str:
     except OSError as error:
         raise ProgramFailed(f"{command[0]}: {error.strerror}") from error
     if done.returncode:
-        lines = done.stderr.strip().splitlines() or [f"it ended with status {done.returncode}"]
-        errors = [] if "Traceback" in done.stderr else [x for x in lines if "error" in x.lower()]
-        raise ProgramFailed((errors or lines[-1:])[0].strip()[:300])
+        raise ProgramFailed(likely_cause(done.stderr, done.returncode))
     return done.stdout
+
+
+def likely_cause(output: str, status: int) -> str:
+    lines = output.strip().splitlines() or [f"it ended with status {status}"]
+    errors = [] if "Traceback" in output else [x for x in lines if "error" in x.lower()]
+    return (errors or lines[-1:])[0].strip()[:300]

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
+from kettle.backends.example_job import example_job
+from kettle.backends.table import BACKENDS
 from kettle.common.errors import MachineError
 from kettle.doctor import host
 from kettle.doctor.check import Check, lacking, ok
@@ -14,6 +16,7 @@ from kettle.executor.host import require_supported_system, select_device
 from kettle.records.base import Record
 from kettle.records.device import Machine
 from kettle.records.job import Job, Problem
+from kettle.records.result import Result
 from kettle.records.roofline import Roofline
 
 _SMALLEST_PROBLEM = Problem(
@@ -70,12 +73,35 @@ def _try_judge(
         wait_for_others()  # they would disturb the measuring of the ceilings
         job = Job(task="roofline", problem=_SMALLEST_PROBLEM)
         roofline = asyncio.run(Grader(executor).run(job, Roofline))
+        examples = [] if roofline.failure else list(_try_examples(Grader(executor), machines[0]))
     machines.append(machines[0].model_copy(update={"ceilings": roofline.ceilings}))
     if roofline.failure:
         yield lacking("judge", "failed", roofline.failure.message, remedy)
     else:
         yield ok("judge", f"A confined worker ran on {machines[0].device.name}.")
+    yield from examples
     yield from host.sandbox_checks(machines[0])
+
+
+def _try_examples(grader: Grader, machine: Machine) -> Iterator[Check]:
+    """Grade each backend's example, which takes all that a model's solution will need."""
+    for backend in BACKENDS.values():
+        installed = backend.jit is None or backend.jit.package in machine.versions
+        if not (installed and backend.runs_on(machine.device.kind)):
+            continue
+        name = f"{backend.name} example"
+        result = asyncio.run(grader.run(example_job(backend, "evaluate"), Result))
+        if result.failure:
+            cause = " ".join(result.failure.message.split("`kettle doctor`.")[-1].split())
+            remedy = "Mend what else has failed here, or else what this message names."
+            if "libstdc++" in cause:
+                remedy = "Put the compiler's lib folder in LD_LIBRARY_PATH, or use its own Python."
+            yield lacking(name, "failed", cause, remedy)
+        elif reason := result.build.fallback_reason:
+            found = f"It is correct, but took the slow stock build because of {reason}"
+            yield lacking(name, "warning", found, "Use a g++ that nvcc and torch support.")
+        else:
+            yield ok(name, "It ran in the sandbox, and is correct.")
 
 
 def _guarded(name: str, checks: Callable[[], Iterable[Check]]) -> list[Check]:

@@ -4,10 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from importlib import metadata
-from pathlib import Path
 
 from packaging.version import Version
 
@@ -15,8 +13,9 @@ from kettle.backends.backend import Backend
 from kettle.backends.table import BACKENDS
 from kettle.common.errors import MachineError
 from kettle.common.extras import install_command, pip_command
-from kettle.compiler.toolchain import Toolchain, find_toolchain
+from kettle.compiler.toolchain import find_toolchain
 from kettle.doctor.check import Check, ProgramFailed, Status, lacking, ok, output_of
+from kettle.doctor.compilers import check_compiler, check_toolkit
 from kettle.executor.gpus import visible_gpus
 from kettle.executor.host import select_device
 from kettle.judge.tasks import nvidia_tools as programs
@@ -25,7 +24,6 @@ from kettle.sandbox.policy import clean_environment
 
 OLDEST_TORCH = "2.11"
 
-_OPENMP_PROGRAM = "#include <Python.h>\n#include <omp.h>\nint f() { return omp_get_max_threads(); }"
 _TOOL_USES: dict[programs.NvidiaTool, str] = {
     "ncu": "profiles have no hardware counters",
     "compute-sanitizer": "kettle sanitize cannot run",
@@ -67,7 +65,7 @@ def software_checks(device: str) -> Iterator[Check]:
     if device != "cpu":
         yield check_gpu(torch, _driver_gpus(env), wanted=device != "auto")
         if torch.cuda and toolchain:
-            yield check_toolkit(torch, toolchain)
+            yield check_toolkit(toolchain, torch.cuda, torch.capability)
     if torch.capability:
         yield check_cupti(torch)
         yield from check_tools(programs.counters_restricted())
@@ -84,27 +82,6 @@ def check_torch(torch: TorchFacts) -> Check:
         remedy = pip_command(f"cuda-bindings=={str(torch.cuda).partition('.')[0]}.*")
         return lacking("torch", "failed", f"{found}. {torch.bindings_fault}", remedy)
     return ok("torch", found)
-
-
-def check_compiler(toolchain: Toolchain) -> Check:
-    def build(program: str, *flags: str) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            flags += ("-isystem", str(toolchain.python_include), "-o", f"{folder}/probe.so")
-            command = (*toolchain.compiler, toolchain.standard, "-shared", "-fPIC", *flags)
-            output_of(*command, "-x", "c++", "-", env=toolchain.env, given=program)
-
-    try:
-        build("#include <Python.h>\n#include <string_view>\n")
-        version = output_of(*toolchain.compiler, "--version", env=toolchain.env).partition("\n")[0]
-    except ProgramFailed as error:
-        found = f"{toolchain.compiler[0]} cannot build with {toolchain.standard}: {error}"
-        return lacking("compiler", "failed", found, "Install a recent g++, or name one in CXX.")
-    try:
-        build(_OPENMP_PROGRAM, "-fopenmp")
-    except ProgramFailed as error:
-        found = f"{version} lacks OpenMP, which most C++ kernels use: {error}"
-        return lacking("compiler", "warning", found, "Use g++, or install libomp-dev for clang.")
-    return ok("compiler", version)
 
 
 def check_ninja(env: dict[str, str]) -> Check:
@@ -147,30 +124,6 @@ def check_gpu(torch: TorchFacts, gpus: list[str], *, wanted: bool) -> Check:
         "built for this driver and GPU. nvidia-smi shows the driver's CUDA version."
     )
     return lacking("gpu", status, f"torch cannot use {gpus[0]}: {torch.gpu_fault}", remedy)
-
-
-def check_toolkit(torch: TorchFacts, toolchain: Toolchain) -> Check:
-    name = "cuda toolkit"
-    install = f"Install the CUDA {torch.cuda} toolkit, and put its nvcc on PATH or set CUDA_HOME."
-    if toolchain.cuda_home is None:
-        found = "nvcc was not found, so CUDA kernels cannot be built. Triton needs none."
-        return lacking(name, "failed" if torch.capability else "absent", found, install)
-    status: Status = "failed" if torch.capability else "warning"
-    major, minor = toolchain.cuda_version // 1000, toolchain.cuda_version % 1000 // 10
-    found = f"{major}.{minor} in {toolchain.cuda_home}; torch was built with {torch.cuda}"
-    if major != Version(str(torch.cuda)).major:
-        return lacking(name, status, f"{found}. The major versions must agree.", install)
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            (source := Path(folder, "probe.cu")).write_text("__global__ void probe() {}\n")
-            flags = [f"-arch=sm_{torch.capability}"] if torch.capability else []
-            flags += ["-ccbin", toolchain.env["CC"]] if "CC" in toolchain.env else []
-            command = (toolchain.cuda / "bin" / "nvcc", toolchain.standard, *flags, "-c", source)
-            output_of(*command, "-o", f"{folder}/probe.o", env=toolchain.env)
-    except ProgramFailed as error:
-        remedy = f"{install} If nvcc refuses your gcc, name one that it supports in CC and CXX."
-        return lacking(name, status, f"{found}. It cannot build a kernel: {error}", remedy)
-    return ok(name, found)
 
 
 def check_cupti(torch: TorchFacts) -> Check:

@@ -2,9 +2,13 @@
 
 import asyncio
 import logging
+import re
+import sys
 import time
+from collections.abc import Sequence
 
 import click
+from dask.system import CPU_COUNT
 from distributed import Worker, WorkerPlugin, get_worker
 
 from kettle.executor.local_pool import LocalPool
@@ -55,13 +59,23 @@ async def dask_setup(worker: Worker, allow_unconfined: bool) -> None:
 
 
 async def _offers(pool: LocalPool, threads: int, allow_unconfined: bool) -> tuple[Offer, ...]:
-    offers = []
+    offers, workers = [], workers_on_host(sys.argv[1:], threads)
     for kind, jobs in (await pool.capacity()).items():
         machine = await pool.describe(kind)
         if not allow_unconfined:
             require_confinement(machine)  # whoever reaches a scheduler can run code on its clients
-        offers.append(Offer(machine=machine, devices=pool.devices(kind), jobs=min(jobs, threads)))
+        share = min(max(jobs // workers, 1), threads)
+        offers.append(Offer(machine=machine, devices=pool.devices(kind), jobs=share))
     return tuple(offers)
+
+
+def workers_on_host(arguments: Sequence[str], threads: int) -> int:
+    """How many `dask worker` started. Each process inherits its command line, but no count."""
+    found = re.search(r"(?:^| )--nworkers[= ](auto|-?\d+)", " ".join(arguments))
+    if found is None:
+        return 1
+    count = CPU_COUNT // threads if found[1] == "auto" else int(found[1])
+    return max(CPU_COUNT + 1 + count if count < 0 else count, 1)
 
 
 async def run_job(name: str, kind: str, job_json: str, topic: str) -> tuple[str, float]:

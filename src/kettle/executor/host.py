@@ -10,6 +10,7 @@ from pathlib import Path
 from kettle.common.errors import MachineError, UsageError
 
 _GIB = 2**30
+_MOST_GPUS = 16
 # A judge builds on up to three cores, but spends part of its time waiting for the device.
 _CORES_PER_JUDGE = 2.5
 _HOST_BYTES_PER_JUDGE = 6 * _GIB
@@ -37,7 +38,9 @@ def select_device(device: str) -> tuple[str, dict[str, str]]:
     if device == "cpu":
         return "cpu", {"CUDA_VISIBLE_DEVICES": ""}
     index = int(match[2] or 0)
-    count = max(len([*Path("/dev").glob("nvidia[0-9]*")]), index + 1)
+    # WSL2 has one device for all GPUs. CUDA ignores the numbers past its last.
+    present = _MOST_GPUS if Path("/dev/dxg").exists() else len([*Path("/dev").glob("nvidia[0-9]*")])
+    count = max(present, index + 1)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
     return match[1] or "cuda", {"CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[index:])}
 
@@ -54,15 +57,6 @@ def readable_folders(given: Sequence[str | Path]) -> list[Path]:
     return folders
 
 
-def host_limits(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[float, int]:
-    """Cores and bytes of memory, within a container's quota."""
-    cores: float = len(os.sched_getaffinity(0))
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if quota := _numbers(cgroup / "cpu.max"):
-        cores = min(cores, quota[0] / quota[1])
-    return cores, min([memory_bytes, *_numbers(cgroup / "memory.max")])
-
-
 def judges_for(device_bytes: int | None, devices: int, cores: float, memory_bytes: int) -> int:
     """For one of a host's `devices`. The CPU has no memory of its own."""
     bounds = [
@@ -74,10 +68,3 @@ def judges_for(device_bytes: int | None, devices: int, cores: float, memory_byte
         return max(1, int(min(bounds)))
     # Two at least where the host allows, so that a small GPU does not idle through each build.
     return max(1, int(min(*bounds, max(2, device_bytes / _DEVICE_BYTES_PER_JUDGE))))
-
-
-def _numbers(path: Path) -> list[int]:
-    try:
-        return [int(word) for word in path.read_text().split()]
-    except (OSError, ValueError):  # no such file, or "max"
-        return []

@@ -22,7 +22,7 @@ from kettle.records.device import Machine
 from kettle.records.job import Job
 from kettle.records.job_record import Failure
 from kettle.records.result import Outcome, failed_outcome
-from kettle.sandbox.policy import clean_environment
+from kettle.sandbox.policy import clean_environment, left_exposed
 
 
 class SandboxWarning(UserWarning):
@@ -102,6 +102,8 @@ class LocalExecutor:
         if machine.sandbox_missing:
             missing = ", ".join(machine.sandbox_missing)
             message = f"This host lacks {missing}, so solutions are only partly confined."
+            if exposed := left_exposed(machine.sandbox):
+                message += f" They can reach {' and '.join(exposed)}."
             warnings.warn(message, SandboxWarning, stacklevel=1)
         return machine
 

@@ -15,12 +15,13 @@ from pathlib import Path
 from kettle.common.errors import MachineError
 from kettle.executor.base import Progress
 from kettle.executor.gpus import Gpu, visible_gpus
-from kettle.executor.host import host_limits, judges_for, require_supported_system
+from kettle.executor.host import judges_for, require_supported_system
 from kettle.executor.local import LocalExecutor
 from kettle.executor.pool import Pool
 from kettle.records.device import Machine
 from kettle.records.job import Job
 from kettle.records.result import Outcome
+from kettle.sandbox.host_limits import host_limits
 from kettle.sandbox.policy import clean_environment
 
 

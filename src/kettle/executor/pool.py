@@ -10,6 +10,7 @@ from kettle.records.device import Machine
 from kettle.records.job import Job
 from kettle.records.job_record import Failure
 from kettle.records.result import Outcome, failed_outcome
+from kettle.sandbox.policy import left_exposed
 
 
 class PoolLost(MachineError):
@@ -84,9 +85,7 @@ def _no_device(pool: Pool, job: Job, error: MachineError) -> Outcome:
 
 def require_confinement(machine: Machine) -> None:
     """For services, where a solution that got out could reach other people's work."""
-    layers = set(machine.sandbox)
-    stoppers = {"files": {"namespaces", "landlock"}, "the network": {"namespaces", "seccomp"}}
-    if exposed := [what for what, enough in stoppers.items() if not layers & enough]:
+    if exposed := left_exposed(machine.sandbox):
         raise MachineError(
             f"Solutions would not be kept from {' and '.join(exposed)}, as the host lacks "
             f"{', '.join(machine.sandbox_missing)}. `kettle doctor` gives the remedy. "

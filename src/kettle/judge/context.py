@@ -8,7 +8,8 @@ from pathlib import Path
 
 from kettle.common.cache import Cache
 from kettle.common.errors import UsageError
-from kettle.compiler.builder import Builder
+from kettle.compiler.builder import Builder, Built
+from kettle.compiler.errors import CompileError
 from kettle.judge.workers.pool import WorkerPool
 from kettle.problems.workloads import select_workloads
 from kettle.records.device import Machine
@@ -54,6 +55,7 @@ class JobContext:
     notes: Notes
     workers: WorkerPool
     host: Host
+    builds: list[Built | CompileError] = field(default_factory=list)  # the solution's, so far
 
     @property
     def settings(self) -> Settings:

@@ -1,4 +1,4 @@
-"""One evaluation at a time on a device, across all kettle processes on the machine."""
+"""One evaluation at a time on a device, across all kettle processes that share a /tmp."""
 
 import contextlib
 import fcntl
@@ -6,13 +6,15 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from pathlib import Path
 
 from kettle.records.job_record import JobFailed
 
 _POLL_S = 0.002
 _REPORT_EVERY_S = 5
 _TIMEOUT_S = 3600
+
+_descriptors: dict[Path, int] = {}
 
 
 class DeviceLock:
@@ -24,7 +26,8 @@ class DeviceLock:
         self._holder: int | None = None
         self._since = 0.0
         # In one order everywhere, so that two jobs never each hold what the other waits for.
-        self._descriptors = [_lock_file(identity) for identity in sorted(identities)]
+        # Not in TMPDIR, which differs between users.
+        self._paths = [Path(f"/tmp/kettle-{identity}.lock") for identity in sorted(identities)]
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -53,20 +56,17 @@ class DeviceLock:
     def _acquire(self) -> None:
         start = time.monotonic()
         try:
-            for descriptor in self._descriptors:
-                self._wait_for(descriptor, start)
+            for path in self._paths:
+                self._wait_for(path, start)
         except BaseException:
             self._unlock()
             raise
         self._holder, self._since = threading.get_ident(), time.monotonic()
         self.waited_s += self._since - start
 
-    def _wait_for(self, descriptor: int, start: float) -> None:
+    def _wait_for(self, path: Path, start: float) -> None:
         next_report = start + 0.5
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
+        while not _try_to_lock(path):
             now = time.monotonic()
             if now > start + _TIMEOUT_S:
                 message = f"Other evaluations kept the device busy for {_TIMEOUT_S} s."
@@ -83,14 +83,27 @@ class DeviceLock:
             self._unlock()
 
     def _unlock(self) -> None:
-        for descriptor in self._descriptors:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        for path in self._paths:
+            if path in _descriptors:
+                fcntl.flock(_descriptors[path], fcntl.LOCK_UN)
 
 
-@cache
-def _lock_file(identity: str) -> int:
-    # Not TMPDIR, which differs between users. Read access is enough to lock a file.
-    path = f"/tmp/kettle-{identity}.lock"
+def _try_to_lock(path: Path) -> bool:
+    if path not in _descriptors:
+        _descriptors[path] = _open(path)
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(_descriptors[path], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(_descriptors[path]), path.lstat()):
+                with contextlib.suppress(PermissionError):  # another user's
+                    os.utime(_descriptors[path])  # cleaners of /tmp go by age
+                return True
+        os.close(_descriptors.pop(path))  # it was removed, and others lock a new file
+    return False
+
+
+def _open(path: Path) -> int:
+    """Read access is enough to lock a file."""
     try:
         return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
     except FileNotFoundError:

@@ -1,7 +1,7 @@
 """Finding the device, and reading its specs."""
 
 import importlib.metadata
-import os
+import math
 import platform
 import re
 from pathlib import Path
@@ -10,13 +10,20 @@ import torch
 
 from kettle.backends.table import JITS
 from kettle.common.errors import MachineError
+from kettle.common.extras import pip_command
 from kettle.records.device import CpuSpecs, Device, GpuSpecs
 from kettle.records.job_record import JobFailed
+from kettle.sandbox.host_limits import host_limits
 from kettle.wire.driver import api, checked
 
 
 def find_device(kind: str) -> torch.device:
     if kind != "cpu" and torch.cuda.is_available():
+        try:
+            api()
+        except ImportError as error:  # PyPI's torch brings it, but not every other build
+            command = pip_command(f"cuda-bindings=={str(torch.version.cuda).partition('.')[0]}.*")
+            raise MachineError(f"A GPU needs cuda-bindings ({error}): {command}") from error
         return torch.device("cuda", 0)
     if kind == "cuda":
         cause = "no such GPU is visible" if torch.version.cuda else "this torch is a CPU build"
@@ -82,14 +89,15 @@ def _describe_gpu(device: torch.device) -> Device:
 
 def _describe_cpu() -> Device:
     model = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    limits = host_limits()
     cpu = CpuSpecs(
         architecture=platform.machine(),
-        cores=len(os.sched_getaffinity(0)),
+        cores=math.ceil(limits.cores),
         vector_extension=torch.backends.cpu.get_cpu_capability(),
     )
     return Device(
         kind="cpu",
         name=model[1] if model else f"{platform.machine()} CPU",
-        memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        memory_bytes=limits.memory_bytes,
         cpu=cpu,
     )

@@ -10,11 +10,13 @@ import torch
 
 from kettle.common.cache import Cache
 from kettle.common.errors import MachineError
-from kettle.compiler.builder import Builder
+from kettle.compiler.builder import Builder, Built
+from kettle.compiler.errors import CompileError
 from kettle.judge import hardware
 from kettle.judge.context import Host, JobContext, Notes, Seeds
 from kettle.judge.tasks.table import TASKS
 from kettle.judge.timing.roofline import known_ceilings
+from kettle.judge.toolchain_check import ToolchainCheck
 from kettle.judge.workers.pool import WorkerPool
 from kettle.records.device import Machine
 from kettle.records.job import Job
@@ -41,12 +43,27 @@ class Judge:
         capability = machine.device.gpu.capability if machine.device.gpu else None
         builder = Builder(cache_dir, sandbox.scratch_root, self.workers.run_confined, capability)
         self._host = Host(self.machine, cache_dir, cache, builder)
+        self._toolchain = ToolchainCheck(device.type)
 
     def run(self, job: Job, progress: Callable[[str], None]) -> Outcome:
+        def run_example(example: Job) -> Outcome:
+            progress("Checking that the toolchain works")
+            self.workers.close_all()
+            return self._attempt(example, progress, [])
+
+        builds: list[Built | CompileError] = []
+        outcome = self._attempt(job, progress, builds)
+        fault = self._toolchain.fault_behind(job, outcome, builds, run_example)
+        return failed_outcome(job.task, fault) if fault else outcome
+
+    def _attempt(
+        self, job: Job, progress: Callable[[str], None], builds: list[Built | CompileError]
+    ) -> Outcome:
         start, seeds, workers = time.monotonic(), Seeds(job.settings.seed), self.workers
         try:
             workers.begin(job, progress)
-            outcome = TASKS[job.task](JobContext(job, seeds, Notes(progress), workers, self._host))
+            context = JobContext(job, seeds, Notes(progress), workers, self._host, builds)
+            outcome = TASKS[job.task](context)
         except JobFailed as failed:
             return failed_outcome(job.task, failed.failure)
         except Exception as error:  # noqa: BLE001 (none of these is the solution's fault)

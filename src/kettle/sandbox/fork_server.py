@@ -18,6 +18,8 @@ from kettle.sandbox.confine import Entry, run_and_exit
 from kettle.sandbox.launch import Ended, LaunchRequest, Started
 from kettle.sandbox.supervisor import keep
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
 
 def serve(requests: Channel, entry: Entry) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors need no reaping
@@ -35,10 +37,21 @@ def serve(requests: Channel, entry: Entry) -> None:
         os.close(channel)
 
 
+def _preload(module_name: str) -> Entry:
+    """With the GPUs hidden: torch's build tools count them, which for a MIG slice starts CUDA."""
+    visible = os.environ.get(_VISIBLE)
+    os.environ[_VISIBLE] = ""
+    entry: Entry = importlib.import_module(module_name).preload()
+    del os.environ[_VISIBLE]
+    if visible is not None:
+        os.environ[_VISIBLE] = visible
+    return entry
+
+
 def main() -> None:
     descriptor, module_name = sys.argv[1:]
     gc.disable()  # it only slows the imports down
-    entry: Entry = importlib.import_module(module_name).preload()
+    entry: Entry = _preload(module_name) if module_name else os.close
     for record in (LaunchRequest, Started, Ended):
         record.model_rebuild()
     # The only other threads are the idle ones of NumPy's BLAS, which prepares for forks itself.

@@ -1,7 +1,10 @@
 """Landlock: an allow-list of files that needs no privilege, and no signals to outsiders."""
 
+import errno
 import os
+import shutil
 import struct
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,11 +22,22 @@ _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _DEVICE_IOCTL
 _RIGHTS_BY_VERSION = {1: 13, 2: 14, 3: 15, 4: 15}  # later versions have 16 that we use
 _SCOPE_SOCKETS_AND_SIGNALS = 3
 
+# The ABIs of Linux 6.2 and 6.12. Before them, seccomp stands in.
+COVERS_TRUNCATION, COVERS_SIGNALS = 3, 6
+
+
+def version() -> int:
+    """The kernel's ABI, or 0 without Landlock."""
+    try:
+        return libc.call("syscall", _SYS_CREATE_RULESET, None, 0, _ASK_VERSION)
+    except OSError:
+        return 0
+
 
 def restrict(policy: Policy) -> None:
-    version = libc.call("syscall", _SYS_CREATE_RULESET, None, 0, _ASK_VERSION)
-    handled = (1 << _RIGHTS_BY_VERSION.get(version, 16)) - 1
-    scopes = _SCOPE_SOCKETS_AND_SIGNALS if version >= 6 else 0
+    abi = version()
+    handled = (1 << _RIGHTS_BY_VERSION.get(abi, 16)) - 1
+    scopes = _SCOPE_SOCKETS_AND_SIGNALS if abi >= COVERS_SIGNALS else 0
     attributes = struct.pack("QQQ", handled, 0, scopes)
     ruleset = libc.call("syscall", _SYS_CREATE_RULESET, attributes, len(attributes), 0)
 
@@ -42,6 +56,26 @@ def restrict(policy: Policy) -> None:
     allow(Path("/proc/self/task"), _READ | _WRITE_FILE | _TRUNCATE)
     libc.call("syscall", _SYS_RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
+
+
+def let_files_move() -> None:
+    """The first ABI refuses every move between folders, which is how Triton fills its cache."""
+    if version() != 1:
+        return
+    rename = os.replace
+
+    def move(source: str, target: str, **folders: int | None) -> None:
+        try:
+            rename(source, target, **folders)
+        except OSError as error:
+            if error.errno != errno.EXDEV or folders:
+                raise
+            beside = f"{os.fsdecode(target)}.{uuid.uuid4().hex}"  # so that it still appears whole
+            shutil.copy2(source, beside, follow_symlinks=False)
+            rename(beside, target)
+            Path(os.fsdecode(source)).unlink()
+
+    vars(os).update(rename=move, replace=move)
 
 
 def _rules(policy: Policy, everything: int) -> Iterator[tuple[Path, int]]:

@@ -1,6 +1,7 @@
 """A private view of the machine: own processes, no network, and only the policy's files."""
 
 import ctypes
+import errno
 import fcntl
 import os
 import socket
@@ -8,6 +9,7 @@ import struct
 from pathlib import Path
 
 from kettle.sandbox import libc
+from kettle.sandbox.mounts import read_mounts
 from kettle.sandbox.policy import Policy
 
 _NEW_MOUNTS = 0x00020000
@@ -17,7 +19,7 @@ _NEW_PIDS = 0x20000000
 _NEW_NETWORK = 0x40000000
 
 _READ_ONLY, _NO_SUID, _NO_DEV, _NO_EXEC = 1, 2, 4, 8
-_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
+_REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 0x20, 0x1000, 0x4000, 0x40000
 _DETACH = 2
 _SET_INTERFACE_FLAGS, _INTERFACE_UP = 0x8914, 1
 _SYS_MOUNT_SETATTR = 442
@@ -45,11 +47,11 @@ def isolate(policy: Policy) -> None:
     root = policy.scratch
     _mount("tmpfs", root, "tmpfs", _NO_SUID, "size=1m,mode=755")
 
-    bound: list[Path] = []
+    bound: set[Path] = set()
     for path in sorted({path.resolve() for path in policy.readable}):
-        if not any(path.is_relative_to(parent) for parent in bound):
+        if bound.isdisjoint(path.parents):
             _bind_read_only(path, root)
-            bound.append(path)
+            bound.add(path)
     for path in map(Path.resolve, policy.hidden):
         if _inside(root, path).is_dir() and path not in bound:
             _hide(path, root, [p for p in map(Path.resolve, policy.readable) if path in p.parents])
@@ -142,4 +144,20 @@ def _make_read_only(path: Path, *, recursive: bool = True) -> None:
     attributes = (ctypes.c_uint64 * 4)(_READ_ONLY | _NO_SUID)
     flags = _AT_RECURSIVE if recursive else 0
     size = ctypes.sizeof(attributes)
-    libc.call("syscall", _SYS_MOUNT_SETATTR, _AT_FDCWD, bytes(path), flags, attributes, size)
+    try:
+        libc.call("syscall", _SYS_MOUNT_SETATTR, _AT_FDCWD, bytes(path), flags, attributes, size)
+    except OSError as error:
+        if error.errno != errno.ENOSYS:
+            raise
+        # Before Linux 5.12, each mount is changed by itself.
+        _remount_read_only(path)
+        for mount in read_mounts() if recursive else ():
+            if mount.point.is_relative_to(path) and os.access(mount.point, os.F_OK):
+                _remount_read_only(mount.point)
+
+
+def _remount_read_only(path: Path) -> None:
+    flags = os.statvfs(path).f_flag
+    if not flags & _READ_ONLY:
+        kept = flags & (_NO_DEV | _NO_EXEC)  # a user namespace may not drop these
+        _mount("none", path, flags=_REMOUNT | _BIND | _READ_ONLY | _NO_SUID | kept)

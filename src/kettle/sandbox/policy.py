@@ -1,35 +1,42 @@
 """What a confined process may see and use: files, devices and environment variables."""
 
-import importlib.util
+import math
 import os
-import shutil
 import site
 import sys
-import sysconfig
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
 from kettle.records.base import Record
+from kettle.sandbox.host_limits import SLURM_VARIABLES, host_limits
 
 Layer = Literal["namespaces", "landlock", "seccomp", "rlimits"]
 LAYERS: tuple[Layer, ...] = ("namespaces", "landlock", "seccomp", "rlimits")
 
-# Never a whole prefix: people keep their projects in places such as /usr/src/app.
-_PREFIX_PARTS = (
-    *("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share", "pyvenv.cfg"),
-    *("nvvm", "targets", "extras", "compat"),  # the CUDA toolkit's
-    *("x86_64-conda-linux-gnu", "aarch64-conda-linux-gnu"),
-)
-_SYSTEM_FILES = (
-    *("/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime", "/etc/os-release"),
-    *("/usr/local/nvidia", "/sys"),
-)
 _PLAIN_DEVICES = ("null", "zero", "full", "random", "urandom")
+# After NVIDIA's usual ones come WSL2's, and then Jetson's.
+_GPU_DEVICES = ("nvidia*", "dxg", "nvmap", "nvgpu", "nvhost-*gpu", "nvhost-ctrl")
+# The variables that set up a toolchain, by what they name.
+HEADER_FOLDERS = (
+    *("CPATH", "CPLUS_INCLUDE_PATH", "CUDA_INC_PATH"),
+    *("TRITON_CUDACRT_PATH", "TRITON_CUDART_PATH"),
+)
+LIBRARY_FOLDERS = ("LD_LIBRARY_PATH", "LIBRARY_PATH", "TRITON_LIBCUDA_PATH")
+TOOL_FILES = (
+    *("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LIBDEVICE_PATH"),
+    *("TRITON_CUOBJDUMP_PATH", "TRITON_NVDISASM_PATH"),
+)
+# These decide what a compiler makes, so they are part of every build's key.
+COMPILER_SETTINGS = (
+    *("CXX", "CC", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"),
+    *("CUDA_HOME", "CUDA_PATH", "CUDA_INC_PATH", "CUDNN_HOME"),
+    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"),
+)
 _PASSED_ON = (
-    *("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CC", "CXX"),
-    *("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CUDA_INC_PATH", "CUDNN_HOME"),
-    *("CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
+    *("PATH", "PYTHONPATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
+    *(*COMPILER_SETTINGS, *HEADER_FOLDERS, *LIBRARY_FOLDERS, *TOOL_FILES, *SLURM_VARIABLES),
 )
 
 
@@ -47,36 +54,19 @@ class Policy(Record):
     children_use_gpu: bool = False
 
 
-def system_paths() -> tuple[Path, ...]:
-    """What Python, the compilers and the GPU driver need to read."""
-    prefixes = {"/", "/usr", "/usr/local", "/usr/local/cuda", sys.prefix, sys.base_prefix}
-    prefixes.update(os.environ.get(name, "/") for name in ("CUDA_HOME", "CUDA_PATH"))
-    for program in ("nvcc", "ninja", os.environ.get("CXX", "c++"), os.environ.get("CC", "cc")):
-        if found := shutil.which(program):
-            prefixes.update(_install_prefixes(Path(found)))
-    paths = [Path(prefix, part) for prefix in prefixes for part in _PREFIX_PARTS]
-    paths += map(Path, _SYSTEM_FILES)
-    paths += (Path(sysconfig.get_path(name)) for name in ("stdlib", "include", "purelib"))
-    paths += map(Path, site.getsitepackages())
-    paths += (Path(p) for p in sys.path if p.endswith(("site-packages", "dist-packages")))
-    for package in ("torch", "pydantic"):  # they may come through PYTHONPATH
-        if (spec := importlib.util.find_spec(package)) and spec.origin:
-            paths.append(Path(spec.origin).parents[1])
-    paths += map(Path, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
-    return tuple(sorted({path for path in paths if path.is_absolute() and path.exists()}))
-
-
-def _install_prefixes(program: Path) -> list[str]:
-    # ~/bin and ~/.local/bin are no installation: their neighbours are the user's own files.
-    homes = (Path.home(), Path.home() / ".local")
-    prefixes = {path.parent.parent for path in (program, program.resolve())}
-    return [str(prefix) for prefix in prefixes if prefix not in homes]
+def left_exposed(layers: Collection[str]) -> list[str]:
+    """What a solution can reach when only these layers hold."""
+    if "namespaces" in layers:
+        return []
+    # Landlock alone lets it change a file's mode, and before Linux 6.2 empty the file.
+    needs = {"your files": ("landlock", "seccomp"), "the network": ("seccomp",)}
+    return [what for what, needed in needs.items() if not all(x in layers for x in needed)]
 
 
 def device_paths(*, gpu: bool) -> tuple[Path, ...]:
     paths = [Path("/dev", name) for name in _PLAIN_DEVICES]
     if gpu:
-        paths += [*Path("/dev").glob("nvidia*"), Path("/dev/dxg")]  # dxg is WSL2's
+        paths += [path for pattern in _GPU_DEVICES for path in Path("/dev").glob(pattern)]
     return tuple(path for path in paths if path.exists())
 
 
@@ -91,4 +81,6 @@ def clean_environment() -> dict[str, str]:
     env["TMPDIR"] = tempfile.gettempdir()  # where the scratch folders are
     if site.ENABLE_USER_SITE:  # it is found through HOME, which is not passed on
         env["PYTHONUSERBASE"] = site.getuserbase()
+    if (cores := math.ceil(host_limits().cores)) < len(os.sched_getaffinity(0)):
+        env["OMP_NUM_THREADS"] = str(cores)  # more threads would be throttled, and timed wrongly
     return env | {"LC_ALL": "C.UTF-8", "PYTHONUNBUFFERED": "1"}

@@ -1,6 +1,5 @@
 """Starts confined workers and commands, with as many layers as this host has."""
 
-import os
 import shutil
 import socket
 import subprocess
@@ -16,6 +15,7 @@ from kettle.common.errors import MachineError
 from kettle.records.job import Limits
 from kettle.sandbox.channel import Channel, ChannelClosed, ChannelTimeout
 from kettle.sandbox.command import Command, Completed, Wrapper
+from kettle.sandbox.host_limits import host_limits
 from kettle.sandbox.launch import LaunchRequest
 from kettle.sandbox.policy import (
     LAYERS,
@@ -23,9 +23,9 @@ from kettle.sandbox.policy import (
     Policy,
     clean_environment,
     device_paths,
-    system_paths,
 )
 from kettle.sandbox.process import ConfinedProcess, ConfinementError
+from kettle.sandbox.system_paths import system_paths
 
 _PACKAGE = Path(__file__).parents[1]
 _POLL_S = 0.05
@@ -33,16 +33,18 @@ _SEND_TIMEOUT_S = 300
 
 
 def memory_limit_bytes(limits: Limits) -> int:
-    host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return limits.memory_bytes or host_bytes * 3 // 4
+    return limits.memory_bytes or host_limits().memory_bytes * 3 // 4
 
 
 class Sandbox:
-    """`preload` names a module whose `preload()` returns the function that workers run."""
+    """`preload` names a module whose `preload()` returns the function that workers run.
+
+    With None it can only run commands.
+    """
 
     def __init__(
         self,
-        preload: str,
+        preload: str | None,
         scratch_root: Path,
         hidden: Sequence[Path] = (),
         wanted: Sequence[Layer] = LAYERS,
@@ -58,9 +60,9 @@ class Sandbox:
         with theirs:
             module = "kettle.sandbox.fork_server"
             self._parent = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno()), preload],
+                [sys.executable, "-P", "-m", module, str(theirs.fileno()), preload or ""],
                 pass_fds=[theirs.fileno()],
-                # Importing torch's build tools asks for a GPU, which must not start CUDA.
+                # Lets torch count GPUs without starting CUDA, which no fork would survive.
                 env=clean_environment() | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 stdin=subprocess.DEVNULL,
                 cwd="/",

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from kettle.records.base import Record
+from kettle.sandbox import landlock
 from kettle.sandbox.channel import Channel, ChannelClosed
 from kettle.sandbox.confine import Entry
 from kettle.wire import protocol, tree
@@ -31,12 +32,14 @@ def preload() -> Entry:
                 value.model_rebuild()
     importlib.import_module("numpy.random")
     if torch.version.cuda:
-        importlib.import_module("cuda.bindings.driver")
+        with contextlib.suppress(ImportError):  # the CPU needs none, and a GPU's judge says so
+            importlib.import_module("cuda.bindings.driver")
     return serve
 
 
 def serve(descriptor: int) -> None:
     tempfile.tempdir = None  # the fork server's is out of reach
+    landlock.let_files_move()
     link = _link(descriptor)
     with contextlib.suppress(ChannelClosed):
         start, _ = link.receive()

@@ -18,7 +18,7 @@ import torch
 
 from kettle.authoring.capture.definitions import Definition, closure_of, find_definition
 from kettle.common.errors import UsageError
-from kettle.sandbox.policy import system_paths
+from kettle.sandbox.system_paths import system_paths
 
 # The problem file's own names. The user's things of these names get a prefix.
 _RESERVED = (

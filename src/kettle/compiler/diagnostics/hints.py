@@ -66,6 +66,10 @@ _MESSAGES = {
         "Static shared memory ends at 48 KiB. Use less, or use extern __shared__ memory with "
         "cudaFuncAttributeMaxDynamicSharedMemorySize."
     ),
+    r"not supported on \.target 'sm_(?:9|1\d)\d'": (
+        "Instructions of one architecture, such as wgmma, need its own target. Before load_inline, "
+        'set os.environ["TORCH_CUDA_ARCH_LIST"] to the compute capability and an a, as in "9.0a".'
+    ),
     r"^assembler: |^ptxas .*(?:known instruction|[Pp]arsing error)": (
         "Check the instructions and operands in asm(...): host code takes this CPU's assembly, and "
         "device code takes PTX."

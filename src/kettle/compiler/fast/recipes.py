@@ -100,8 +100,7 @@ class Recipes:
 
     def _nvcc(self, flags: list[str]) -> list[str]:
         toolchain = self.shared.steps.toolchain
-        argv = [str(toolchain.cuda / "bin" / "nvcc"), "-DTORCH_API_INCLUDE_EXTENSION_H"]
-        argv += ["-ccbin", toolchain.env["CC"]] if "CC" in toolchain.env else []
+        argv = [*toolchain.nvcc, "-DTORCH_API_INCLUDE_EXTENSION_H"]
         argv += [*toolchain.include_flags(True), *toolchain.nvcc_defaults, "-Xcompiler=-fPIC"]
         has_standard = any(flag.startswith("-std=") for flag in flags)
         return [*argv, *flags] if has_standard else [*argv, *flags, toolchain.standard]

@@ -110,7 +110,9 @@ class Solution(Side):
                     context.notes.progress,
                     stock=context.settings.stock_build,
                 )
+                context.builds.append(built)
             except CompileError as error:
+                context.builds.append(error)
                 self.build_error = error.explain(self._source)
                 built = None
             except BuildLimitError as error:

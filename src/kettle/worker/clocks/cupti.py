@@ -11,8 +11,8 @@ from pathlib import Path
 
 from kettle.wire.protocol import LaunchShape
 
-_COPY, _SET, _DRIVER_CALL, _RUNTIME_CALL, _KERNEL = 1, 2, 4, 5, 10
-_DEVICE_KINDS = (_KERNEL, _COPY, _SET)
+_COPY, _SET, _DRIVER_CALL, _RUNTIME_CALL, _KERNEL, _PEER_COPY = 1, 2, 4, 5, 10, 22
+_DEVICE_KINDS = (_KERNEL, _COPY, _SET, _PEER_COPY)
 _HOST_KINDS = (_DRIVER_CALL, _RUNTIME_CALL)
 _BUFFER_BYTES = 2**20
 _FORCED_FLUSH = 1
@@ -20,6 +20,7 @@ _FORCED_FLUSH = 1
 _KERNEL_FIELDS = struct.Struct("=16xQQ16xI40xI8xQ")  # start, end, stream, correlation, name
 _SHAPE_FIELDS = struct.Struct("=6xH44x9I")  # registers, grid, block, two kinds of shared, local
 _MEMORY_FIELDS = struct.Struct("=16xQQ8xII")  # start, end, stream, correlation
+_PEER_FIELDS = struct.Struct("=16xQQ8xI16xI")  # the same, of a copy between GPUs
 _CALL_FIELDS = struct.Struct("=8xQ16xI")  # start, correlation
 
 _size_pointer = ctypes.POINTER(ctypes.c_size_t)
@@ -103,9 +104,10 @@ class Cupti:
                     text = ctypes.string_at(name).decode(errors="replace") if name else "kernel"
                     resources = _read(_SHAPE_FIELDS, record.value)
                     activities.append(Activity(text, start, end, stream, correlation, resources))
-                elif kind in (_COPY, _SET):
-                    text = "memcpy" if kind == _COPY else "memset"
-                    start, end, stream, correlation = _read(_MEMORY_FIELDS, record.value)
+                elif kind in (_COPY, _SET, _PEER_COPY):
+                    text = "memset" if kind == _SET else "memcpy"
+                    fields = _PEER_FIELDS if kind == _PEER_COPY else _MEMORY_FIELDS
+                    start, end, stream, correlation = _read(fields, record.value)
                     activities.append(Activity(text, start, end, stream, correlation))
                 elif kind in _HOST_KINDS:
                     start, correlation = _read(_CALL_FIELDS, record.value)

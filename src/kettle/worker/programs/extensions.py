@@ -37,12 +37,20 @@ class Extensions:
         count = self._own_calls.follow_launches if self._own_calls else lambda *_: None
         install_hooks(Hooks(device.type, started, finished, count))
         vars(cpp_extension)["load_inline"] = self.load_inline
-        stock_load = cpp_extension.load
+        stock_load, run_ninja = cpp_extension.load, cpp_extension._run_ninja_build
 
         def load(*arguments: Any, **options: Any) -> object:
             return self._noting_what_is_new(lambda: stock_load(*arguments, **options))
 
-        vars(cpp_extension)["load"] = load
+        def build(*arguments: Any, **options: Any) -> None:
+            """`load` builds in this process, but on the time for building."""
+            started()
+            try:
+                run_ninja(*arguments, **options)
+            finally:
+                finished()
+
+        vars(cpp_extension).update(load=load, _run_ninja_build=build)
 
     def load_inline(
         self,

@@ -16,6 +16,9 @@ _INSTRUCTION_BYTES = 16
 _MOST_PADDING_BYTES = 272  # a branch, NOPs up to a multiple of 128 bytes, and 128 more
 _STORE = 4  # a value of memory_access_type
 
+# Orin, Thor and GB10 share the host's memory, and have no counters for their own.
+_WITHOUT_DRAM = ((8, 7), (11, 0), (12, 1))
+
 _EXECUTED = "inst_executed"
 _DURATION = "gpu__time_duration.sum"
 _ELIGIBLE = "smsp__warps_eligible.avg.per_cycle_active"
@@ -95,7 +98,8 @@ def _number(text: str) -> float | None:
 def metrics_for(capability: tuple[int, int]) -> list[str]:
     """ncu refuses a name that the chip lacks."""
     common = [_DURATION, _ELIGIBLE, *_PERCENTAGES.values(), *_PIPES.values(), *_OPERATIONS]
-    return [*common, *_dram_metrics(capability), *_tensor_metrics(capability)]
+    metrics = [*common, *_dram_metrics(capability), *_tensor_metrics(capability)]
+    return [m for m in metrics if "dram" not in m] if capability in _WITHOUT_DRAM else metrics
 
 
 def duration_us(reading: Reading) -> float:
