@@ -257,8 +257,8 @@ def test_an_address_off_loopback_needs_a_good_token(monkeypatch):
 @pytest.mark.parametrize(
     ("layers", "allowed", "refusal"),
     [
-        (("landlock",), False, "kept from the network,"),
-        (("seccomp", "rlimits"), False, "kept from files,"),
+        (("landlock",), False, "kept from your files and the network,"),
+        (("seccomp", "rlimits"), False, "kept from your files,"),
         (("landlock", "seccomp"), False, None),
         ((), True, None),
     ],
