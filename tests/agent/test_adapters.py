@@ -85,6 +85,7 @@ def test_messages_sends_thinking_back_unchanged(executor, tmp_path):
     ]
     assert request["thinking"] == {"type": "adaptive", "display": "summarized"}
     assert request["output_config"] == {"effort": "high"}
+    assert request["cache_control"] == request["system"][0]["cache_control"]
     assert request["cache_control"] == {"type": "ephemeral"}
 
 

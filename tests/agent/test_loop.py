@@ -8,6 +8,7 @@ from support.model_server import ModelServer, Silence, Status
 from support.model_wire import Chat, Messages, Say, call, together
 
 from kettle.agent.plan import Plan
+from kettle.common.errors import UsageError
 from kettle.records.events import EpisodeStarted, FeedbackSent, ModelReplied, ToolFinished
 from kettle.records.job_record import Failure
 from kettle.records.result import failed_outcome
@@ -82,11 +83,17 @@ def test_a_reply_that_fills_the_context_restarts_too(executor, tmp_path):
     assert played.ended.ending == "submitted"
 
 
-@pytest.mark.parametrize(("before", "requests"), [([], 1), ([LOOK], 3)])
-def test_a_context_that_stays_full_ends_the_episode(executor, tmp_path, before, requests):
-    played = play(executor, tmp_path, Chat, [*before, *[Status(400, Chat.overflow)] * 2])
+def test_a_context_that_stays_full_ends_the_episode(executor, tmp_path):
+    played = play(executor, tmp_path, Chat, [LOOK, *[Status(400, Chat.overflow)] * 2])
 
-    assert (played.ended.ending, len(played.server.requests)) == ("out_of_context", requests)
+    assert (played.ended.ending, len(played.server.requests)) == ("out_of_context", 3)
+
+
+def test_a_task_that_does_not_fit_stops_the_run_and_is_not_the_models_failure(executor, tmp_path):
+    with pytest.raises(UsageError, match=r"8192 tokens.*longer context.*leave out masked_sum"):
+        play(executor, tmp_path, Chat, [Status(400, Chat.overflow)])
+
+    assert only_log(tmp_path)[-1].ending == "provider_error"
 
 
 def test_the_model_is_warned_before_its_turns_run_out(executor, tmp_path):

@@ -17,10 +17,19 @@ from kettle.common.errors import UsageError
 from kettle.records.events import Budget, ModelReplied, ProviderFailed, Reply
 from kettle.report.site import write_report
 from kettle.search.run import run_problems
+from kettle.search.tally import RunWatcher
 
 SUBMIT = call("submit_kernel", UNFINISHED)
 LOOK = call("get_gpu_specs")
-THINKING = Stream(Chat.stream(SUBMIT, 1)[:1], then="trickle")
+
+
+def writing(wire):
+    return Stream(wire.stream(SUBMIT, 1)[:1], then="trickle", trickled=wire.token)
+
+
+def idling(wire):
+    """It writes one token, and then only keeps the stream alive."""
+    return Stream([wire.stream(SUBMIT, 1)[0], wire.token], then="trickle", trickled=wire.keep_alive)
 
 
 def faults(wire):
@@ -48,7 +57,16 @@ def test_a_fault_is_logged_and_the_same_request_is_sent_again(executor, tmp_path
     assert played.server.requests[0] == played.server.requests[1]
 
 
-@pytest.mark.parametrize("finish", ["error", "abort", "insufficient_system_resource"])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        "error",
+        "abort",
+        "insufficient_system_resource",
+        "network_error",
+        "function_call_filter: MALFORMED_FUNCTION_CALL",
+    ],
+)
 def test_a_reply_that_the_server_broke_off_is_not_graded(executor, tmp_path, finish):
     half = Stream(Chat.chunks([{"content": "```python\nimport to"}], finish))
     played = play(executor, tmp_path, Chat, [half], tools="one_shot", budget={"max_retries": 0})
@@ -67,15 +85,26 @@ def test_a_stalled_request_ends_at_its_deadline(executor, tmp_path, wire, stall)
     assert (played.ended.ending, played.ended.result) == ("provider_error", None)
 
 
+@pytest.mark.parametrize(("last", "ending"), [(writing, "out_of_time"), (idling, "provider_error")])
+def test_at_the_deadline_tokens_are_the_models_and_keep_alives_are_not(
+    executor, tmp_path, wire, last, ending
+):
+    budget = {"episode_timeout_s": 1.5, "request_timeout_s": 1, "max_retries": 0}
+    played = play(executor, tmp_path, wire, [last(wire)], budget=budget)
+
+    assert played.ended.ending == ending
+    assert bool(played.of(ProviderFailed)) == (ending == "provider_error")
+
+
 @pytest.mark.parametrize(
     ("script", "ending"),
     [
-        ([THINKING], "provider_error"),
-        ([LOOK, Status(500), THINKING], "provider_error"),
+        ([LOOK, Status(500), writing(Chat)], "provider_error"),
         ([LOOK, Silence()], "provider_error"),
-        ([LOOK, THINKING], "out_of_time"),
+        ([LOOK, idling(Chat)], "provider_error"),
+        ([LOOK, writing(Chat)], "out_of_time"),
     ],
-    ids=["never answered", "failing", "gone silent", "thinking"],
+    ids=["failing", "gone silent", "kept alive", "writing"],
 )
 def test_the_episodes_deadline_cuts_a_request_short(executor, tmp_path, script, ending):
     played = play(executor, tmp_path, Chat, script, budget={"episode_timeout_s": 2})
@@ -85,10 +114,32 @@ def test_the_episodes_deadline_cuts_a_request_short(executor, tmp_path, script, 
 
 
 def test_time_that_the_provider_wasted_is_not_laid_on_the_model(executor, tmp_path):
-    script = [Status(429, headers={"Retry-After": "1"}), LOOK, THINKING]
+    script = [Status(429, headers={"Retry-After": "1"}), LOOK, writing(Chat)]
     played = play(executor, tmp_path, Chat, script, budget={"episode_timeout_s": 2.5})
 
     assert played.ended.ending == "provider_error"
+
+
+class HurriedLoop(asyncio.SelectorEventLoop, RunWatcher):
+    """Its clock jumps over each wait for a retry."""
+
+    skipped_s = 0
+
+    def time(self):
+        return super().time() + self.skipped_s
+
+    def observe(self, _, event):
+        if isinstance(event, ProviderFailed) and event.retry_in_s:
+            self.call_soon(setattr, self, "skipped_s", self.skipped_s + event.retry_in_s)
+
+
+def test_the_retries_outlast_a_rate_limits_minute(executor, tmp_path):
+    script = [*[Status(429)] * Budget().max_retries, SUBMIT]
+    with ModelServer(Chat, script) as server, asyncio.Runner(loop_factory=HurriedLoop) as runner:
+        loop, plan = runner.get_loop(), Plan(server.config())
+        runner.run(run_problems(executor, [PROBLEM], plan, tmp_path, watcher=loop))
+
+    assert loop.skipped_s > 75 and only_log(tmp_path)[-1].ending == "submitted"
 
 
 def test_retry_after_is_obeyed(executor, tmp_path):
@@ -122,8 +173,9 @@ def test_a_server_that_has_gone_is_named(executor, tmp_path, wire):
         (404, "The model `scripted` does not exist", "the name in model,"),
         (400, "scripted is not a valid model ID", "the name in model,"),
         (429, "insufficient_quota", "Add credit"),
-        (400, "adaptive thinking is not supported on this model", "reasoning_effort"),
-        (400, "max_tokens: 32000 > 8192", "max_output_tokens"),
+        (400, '"thinking.type.disabled" is not supported for this model', "reasoning_effort"),
+        (400, "max_tokens is too large: 32000", "max_output_tokens"),
+        (400, "smol does not support tools", 'tools="one_shot"'),
     ],
 )
 def test_a_wrong_setting_stops_the_run_at_once(executor, tmp_path, wire, status, message, advice):
@@ -136,12 +188,13 @@ def test_a_wrong_setting_stops_the_run_at_once(executor, tmp_path, wire, status,
 
 
 def test_a_check_finds_a_wrong_key_or_name_and_only_warns_of_a_passing_fault(wire):
-    endless = Stream(wire.stream(SUBMIT, 1)[:1], then="trickle")
-    script = [endless, Status(503), Status(401, f"Bad key {KEY}"), Status(404)]
+    late_error = Stream([wire.stream(SUBMIT, 1)[0], *wire.stream_error])
+    script = [writing(wire), late_error, Status(503), Status(401, f"Bad key {KEY}"), Status(404)]
     script.append(Status(400, wire.overflow))
     with ModelServer(wire, script) as server, asyncio.Runner() as runner:
         model = open_model(server.config(key_variable="OPENAI_API_KEY"))
         assert runner.run(check_model(model)) is None
+        assert "Overloaded" in runner.run(check_model(model))
         assert "answered 503" in runner.run(check_model(model))
         for advice in ("_API_KEY", "the name in model,", "max_output_tokens"):
             with pytest.raises(UsageError, match=advice) as raised:

@@ -22,10 +22,16 @@ class Status:
 
 @dataclass(frozen=True)
 class Stream:
-    """These very lines; then a clean end, a broken connection, or keep-alives for ever."""
+    """These very lines; then a clean end, a broken connection, or one line for ever."""
 
     lines: tuple | list = ()
     then: str = "end"  # or "break", "trickle"
+    trickled: str = ": still here\n\n"
+    headers: dict = field(default_factory=dict)
+
+
+def refusal(status, message, **fields):
+    return Status(status, json.dumps({"error": {"message": message, **fields}}))
 
 
 class Silence:
@@ -42,6 +48,7 @@ class ModelServer(ThreadingHTTPServer):
         self.requests = []
         self.keys = set()
         self.path = wire.path  # the only one that it serves, query included
+        self.pages = {}  # what a GET finds, by path
         self.headers = None  # of the latest request
         self.closing = threading.Event()
 
@@ -97,9 +104,15 @@ class _Handler(BaseHTTPRequestHandler):
                 headers = {"Content-Type": "application/json", **step.headers}
                 self._respond(step.code, headers, Stream([step.body]))
             elif isinstance(step, Stream):
-                self._respond(200, {"Content-Type": "text/event-stream"}, step)
+                self._respond(200, {"Content-Type": "text/event-stream", **step.headers}, step)
             else:
                 self.server.closing.wait(300)
+
+    def do_GET(self):
+        page = self.server.pages.get(self.path)
+        self.close_connection = True
+        headers = {"Content-Type": "application/json"}
+        self._respond(200 if page else 404, headers, Stream([json.dumps(page)]))
 
     def _respond(self, code, headers, stream):
         self.send_response(code)
@@ -109,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
         for line in stream.lines:
             self._chunk(line if isinstance(line, bytes) else line.encode())
         while stream.then == "trickle" and not self.server.closing.wait(0.05):
-            self._chunk(b": still here\n\n")
+            self._chunk(stream.trickled.encode())
         if stream.then == "end":
             self._chunk(b"")
 

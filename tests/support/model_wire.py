@@ -52,6 +52,8 @@ class Responses:
     stream_error = named(
         [{"type": "response.failed", "response": {"error": {"message": "Overloaded"}}}]
     )
+    keep_alive = named([{"type": "keepalive"}])[0]
+    token = named([{"type": "response.reasoning_summary_text.delta", "delta": "Hm"}])[0]
 
     @staticmethod
     def items(say, number):
@@ -130,15 +132,18 @@ class Chat:
         {"error": {"message": "This model's maximum context length is 8192 tokens."}}
     )
     stream_error = (f"data: {json.dumps({'error': {'message': 'Overloaded'}})}\n\n",)
+    keep_alive = f"data: {json.dumps({'choices': [{'delta': {'content': ''}}]})}\n\n"
+    token = f"data: {json.dumps({'choices': [{'delta': {'reasoning': 'Hm'}}]})}\n\n"
 
     @staticmethod
-    def chunks(deltas, finish, usage=None):
+    def chunks(deltas, finish, usage=None, **fields):
         choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
         choices.append({"index": 0, "delta": {}, "finish_reason": finish})
         chunks = [{"object": "chat.completion.chunk", "choices": [each]} for each in choices]
         if usage:
             chunks.append({"object": "chat.completion.chunk", "choices": [], "usage": usage})
-        return [*(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks), "data: [DONE]\n\n"]
+        lines = (f"data: {json.dumps(chunk | fields)}\n\n" for chunk in chunks)
+        return [*lines, "data: [DONE]\n\n"]
 
     @classmethod
     def stream(cls, say, number):
@@ -176,6 +181,19 @@ class Messages:
     )
     stream_error = named(
         [{"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}]
+    )
+    keep_alive = named([{"type": "ping"}])[0]
+    token = "".join(
+        named(
+            [
+                {"type": "content_block_start", "index": 0, "content_block": {"type": "text"}},
+                {
+                    "type": "content_block_delta",
+                    "index": 0,
+                    "delta": {"type": "text_delta", "text": "Hm"},
+                },
+            ]
+        )
     )
 
     @staticmethod

@@ -73,6 +73,18 @@ def test_a_wrong_key_stops_the_sweep_before_any_episode(kettle, tmp_path):
     assert not server.asked and not (tmp_path / "run").exists()
 
 
+def test_a_server_without_tools_stops_only_a_sweep_that_needs_them(kettle, tmp_path):
+    class WithoutTools(SweepServer):
+        def next_step(self, path, body):
+            refusal = Status(400, "a does not support tools")
+            return refusal if "tools" in body else super().next_step(path, body)
+
+    with WithoutTools(in_turn(REFUSE)) as server:
+        message = kettle("sweep", write_sweep(tmp_path, [server.entry("a")]), status=2).err
+        assert 'tools = ["one_shot"]' in message and not (tmp_path / "run").exists()
+        kettle("sweep", write_sweep(tmp_path, [server.entry("a")], tools=["one_shot"]))
+
+
 def test_a_backend_that_cannot_run_here_is_refused_in_the_configs_terms(kettle, tmp_path):
     config = write_sweep(tmp_path, [{"model": "shipped"}], backends=["cuda"])
     assert 'Use backends = ["cpp"]' in kettle("sweep", config, status=2).err

@@ -13,7 +13,7 @@ from kettle.agent.code_block import find_solution
 from kettle.agent.model import Halted, OutOfReplies, ProviderFault
 from kettle.agent.prompts import Prompts
 from kettle.agent.retries import PROVIDERS_TIME_SHARE, OutOfTime, RetryingClient
-from kettle.common.errors import KettleError, MachineError, UsageError
+from kettle.common.errors import KettleError, MachineError, UsageError, spell
 from kettle.executor.base import Progress
 from kettle.executor.grader import Grader
 from kettle.records.events import (
@@ -167,6 +167,12 @@ class Episode:
         except OutOfTime:
             await self._end_or_fall_back(*self._out_of_time())
         except ProviderFault as fault:
+            if fault.kind == "context_full" and not log.replies:  # the model has had no chance
+                advice = (
+                    f"The task alone does not fit. Give the model a longer context, lower "
+                    f"{spell('max_output_tokens')}, or leave out {log.started.problem.name}."
+                )
+                fault = ProviderFault("setup", f"{fault} {advice}")
             if fault.kind == "setup":
                 self.end("provider_error", str(fault))
                 raise UsageError(str(fault)) from None

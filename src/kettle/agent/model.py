@@ -67,7 +67,7 @@ class Conversation:
     started: EpisodeStarted
     steps: tuple[Step, ...]
     turn: int  # the one that is asked for
-    heard: Callable[[], None] = lambda: None  # called at each piece of the reply
+    heard: Callable[[], None] = lambda: None  # called at each piece that the model writes
 
 
 class ProviderFault(Exception):

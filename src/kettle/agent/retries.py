@@ -10,14 +10,16 @@ from kettle.common.errors import spell
 from kettle.records.events import Budget, Prices, ProviderFailed, Reply
 from kettle.runs.episode_log import EpisodeLog
 
+# Six retries then wait 90 to 120 s in all, which outlasts a rate limit's minute.
 FIRST_WAIT_S = 0.5
+WAIT_GROWTH = 3
 LONGEST_WAIT_S = 60
-# Running out of time is laid on the provider if its faults took this much of it.
+# Running out of time is laid on the provider if its faults, or its silence, took this much of it.
 PROVIDERS_TIME_SHARE = 0.1
 
 
 class OutOfTime(Exception):
-    """The episode's time ran out while a sound provider was writing."""
+    """The episode's time ran out while the model was writing."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class RetryingClient:
                 await self.gate()
             began = time.monotonic()
             try:
-                reply = await self._request(log, has_worked=turn > 1 and not failures)
+                reply = await self._request(log)
             except ProviderFault as error:
                 fault, seconds = error, time.monotonic() - began
             else:
@@ -58,26 +60,33 @@ class RetryingClient:
                 raise fault
             await asyncio.sleep(wait_s)
 
-    async def _request(self, log: EpisodeLog, has_worked: bool) -> Reply:
-        request_s, left_s = self.budget.request_timeout_s, log.seconds_left
-        limit_s, begun = min(request_s, left_s), asyncio.Event()
-        shown = tuple(log.messages[log.restarted_at :])
+    async def _request(self, log: EpisodeLog) -> Reply:
+        """Only silence is the provider's fault. A model may write until the episode's deadline."""
+        clock, shown = asyncio.get_running_loop().time, tuple(log.messages[log.restarted_at :])
+        silence_s, last_heard = self.budget.request_timeout_s, clock()
+        deadline = last_heard + log.seconds_left
+
+        def heard() -> None:
+            nonlocal last_heard
+            if not timeout.expired():
+                last_heard = clock()
+                timeout.reschedule(min(last_heard + silence_s, deadline))
+
         try:
-            # An SDK's own timeout limits only the gap between bytes, which a trickle never hits.
-            async with asyncio.timeout(limit_s):
-                return await self.model.reply(
-                    Conversation(log.started, shown, log.turn + 1, begun.set)
-                )
+            # An SDK's own timeout limits only the gap between bytes, which keep-alives fill.
+            async with asyncio.timeout_at(min(last_heard + silence_s, deadline)) as timeout:
+                return await self.model.reply(Conversation(log.started, shown, log.turn + 1, heard))
         except TimeoutError:
-            had_time = limit_s > PROVIDERS_TIME_SHARE * log.started.budget.episode_timeout_s
-            if has_worked and left_s < request_s and (begun.is_set() or not had_time):
+            silent_s = min(silence_s, deadline - last_heard)
+            allowed_s = PROVIDERS_TIME_SHARE * log.started.budget.episode_timeout_s
+            if silent_s < silence_s and silent_s <= allowed_s:
                 raise OutOfTime from None
-            limit = spell("episode_timeout_s" if left_s <= request_s else "request_timeout_s")
-            message = f"No whole reply in {limit_s:.1f} s ({limit})."
+            limit = spell("episode_timeout_s" if silent_s < silence_s else "request_timeout_s")
+            message = f"No token came for {silent_s:.1f} s ({limit})."
             raise ProviderFault("transient", message) from None
 
 
 def _backoff_s(earlier_failures: int) -> float:
-    """Doubling waits, spread so that episodes which failed together do not return together."""
-    wait_s = min(LONGEST_WAIT_S, FIRST_WAIT_S * 2.0 ** min(earlier_failures, 20))
+    """Growing waits, spread so that episodes which failed together do not return together."""
+    wait_s = min(LONGEST_WAIT_S, FIRST_WAIT_S * WAIT_GROWTH ** min(earlier_failures, 20))
     return wait_s * random.uniform(0.75, 1)

@@ -34,7 +34,9 @@ SUBMIT = "submit_kernel"  # the tool whose call is a submission
 class Budget(Record):
     max_turns: Annotated[PositiveInt, Option("Replies of the model.")] = 10
     max_tool_calls: Annotated[PositiveInt, Option("Other than the submission.")] = 30
-    request_timeout_s: Annotated[PositiveFloat, Option("For one reply.", "SECONDS")] = 600
+    request_timeout_s: Annotated[
+        PositiveFloat, Option("For the model's next token.", "SECONDS")
+    ] = 600
     episode_timeout_s: Annotated[PositiveFloat, Option("For one problem.", "SECONDS")] = 3600
     max_retries: Annotated[NonNegativeInt, Option("Of a request that the provider failed.")] = 6
     max_tokens: Annotated[PositiveInt | None, Option("Input and output, for one problem.")] = None
@@ -66,7 +68,7 @@ class ModelOptions(Record):
     """What each request asks of a provider. Its address and its key are never recorded."""
 
     reasoning_effort: Annotated[
-        str | None, Option("Such as low or high; off asks for no reasoning.", "LEVEL")
+        str | None, Option("Such as none, low or high; off sends no reasoning fields.", "LEVEL")
     ] = None
     max_output_tokens: Annotated[PositiveInt | None, Option("For one reply.")] = None
     temperature: Annotated[NonNegativeFloat | None, Option("For sampling.", "T")] = None

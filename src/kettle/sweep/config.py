@@ -90,6 +90,6 @@ class SweepConfig(Placement, _PlanKeys):  # type: ignore[misc]
 
 
 def as_key(name: str, value: str) -> str:
-    if name == "backend":
-        return f'backends = ["{value}"]'
+    if key := {"backend": "backends", "tools": "tools"}.get(name):  # these take lists
+        return f'{key} = ["{value}"]'
     return f'{name} = "{value}"' if value else name

@@ -20,6 +20,7 @@ from kettle.search.tally import RunTally, RunWatcher
 from kettle.sweep.changes import outdated, terms_of
 from kettle.sweep.config import as_key
 from kettle.sweep.plan import Cell, Sweep
+from kettle.tools.table import TOOLS, select_tools
 
 
 class SweepRunner:
@@ -68,7 +69,7 @@ class SweepRunner:
             for label in dict.fromkeys(cell.label for cell in self.pending().values()):
                 queues[label] = self._queue(label)
                 stack.push_async_callback(queues[label].model.aclose)
-            await together(_check_provider(*each, watcher) for each in queues.items())
+            await together(self._check_provider(*each, watcher) for each in queues.items())
             machine = await pool.machine()
             self._check_device(list(await pool.capacity()))
             self._lay_out(machine.device.kind)
@@ -126,6 +127,15 @@ class SweepRunner:
             episodes[id_] = ModelEpisode(queue, plans[key], task.problem, cell.sample, task.start)
         return episodes
 
+    async def _check_provider(self, label: str, queue: ModelQueue, watcher: RunWatcher) -> None:
+        """With the model's tools, since a server may refuse those alone."""
+        choices = {cell.tools for cell in self.pending().values() if cell.label == label}
+        with queue.naming():
+            names = {name for choice in choices for name in select_tools(choice, on_gpu=False)}
+            tools = tuple(TOOLS[name].spec() for name in sorted(names))
+            if warning := await check_model(queue.model, tools):
+                watcher.note(f"{label}: {warning}")
+
     def _check_device(self, kinds: list[str]) -> None:
         used = {status.device for status in self.statuses.values() if status.holds_work}
         if used and used.isdisjoint(kinds):
@@ -137,9 +147,3 @@ class SweepRunner:
         for id_, status in self.statuses.items():
             if not status.holds_work and status.device not in kinds:
                 self._outdated.add(id_)
-
-
-async def _check_provider(label: str, queue: ModelQueue, watcher: RunWatcher) -> None:
-    with queue.naming():
-        if warning := await check_model(queue.model):
-            watcher.note(f"{label}: {warning}")

@@ -3,19 +3,23 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
-from typing import Any, ClassVar
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from typing import Any, ClassVar, TypeVar
 from urllib.parse import urlsplit
 
 from kettle.agent.model import Conversation, ModelConfig, ProviderFault
+from kettle.agent.providers import ollama
 from kettle.agent.providers.endpoint import Service, find_endpoint
-from kettle.agent.providers.faults import ErrorEvent, provider_fault
+from kettle.agent.providers.faults import ServerError, corrected, provider_fault
+from kettle.agent.providers.replies import check_calls_are_parsed, is_lost
+from kettle.agent.providers.servers import first_dialect
 from kettle.common.errors import UsageError, spell
-from kettle.records.events import EpisodeStarted, Reply
+from kettle.records.events import EpisodeStarted, Reply, ToolSpec
 from kettle.tools.arguments import BadArguments, parse_arguments
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 # What reading a stream raises when its events are not JSON, or not of the API's shape.
 JUNK = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -33,11 +37,14 @@ class ApiModel(ABC):
     def __init__(self, name: str, config: ModelConfig) -> None:
         self.name = config.deployment or name
         self.config = config
+        self.dialect = first_dialect(name)
         self.endpoint = find_endpoint(self.service, config)
         recorded = config.spec + config.options().model_dump_json()
         if self.endpoint.redact(recorded) != recorded:
             names = f"{spell('model')} or {spell('extra_body')}"
             raise UsageError(f"{names} holds the key, and both are recorded.")
+        self._is_ollama = ollama.is_on_its_port(self.endpoint.url)
+        self._has_parsed_calls = False
         self.sdk = self.import_sdk()
         # A redirect would take every header but Authorization along to another server.
         hooks = {} if self.endpoint.is_vendors else {"request": [self._screen]}
@@ -75,23 +82,61 @@ class ApiModel(ABC):
     async def read(self, events: AsyncIterator[Json], turn: int) -> Reply | None:
         """The reply, or None if the stream ended before its final event."""
 
-    async def reply(self, conversation: Conversation) -> Reply:
-        with self._as_faults():
-            async with aclosing(self._events(conversation)) as events:
-                reply = await self.read(events, conversation.turn)
-            if reply is None:
-                raise self._transient("ended its stream before the reply was complete")
-            return Reply.model_validate(self._clean(reply.model_dump()))
+    @abstractmethod
+    def is_output(self, event: Json) -> bool:
+        """Whether the model wrote some of it. A stream's opening and its keep-alives are not."""
 
-    async def probe(self) -> None:
-        """Begin a tiny request with the real settings, and hang up at its first event."""
+    async def reply(self, conversation: Conversation) -> Reply:
+        reply = await self._ask(conversation, lambda events: self.read(events, conversation.turn))
+        if reply is None:
+            raise self._transient("ended its stream before the reply was complete")
+        with self._as_faults():
+            reply = Reply.model_validate(self._clean(reply.model_dump()))
+        if is_lost(reply):
+            raise self._transient("sent an empty reply")
+        self._has_parsed_calls |= bool(reply.calls)
+        if not self._has_parsed_calls:
+            check_calls_are_parsed(conversation, reply)
+        if self._is_ollama:
+            return ollama.check_fit(conversation, reply, await self._ollamas_context())
+        return reply
+
+    async def probe(self, tools: tuple[ToolSpec, ...] = ()) -> None:
+        """Begin a tiny request with the real settings, and hang up at the model's first token."""
         # A request is made of these three fields alone.
         started = EpisodeStarted.model_construct(  # type: ignore[call-arg]
-            system_prompt="Answer in one word.", user_prompt="Say OK.", tools=()
+            system_prompt="Answer in one word.", user_prompt="Say OK.", tools=tools
         )
-        with self._as_faults():
-            async with aclosing(self._events(Conversation(started, (), 1))) as events:
-                await anext(events, None)
+
+        async def until_output(events: AsyncIterator[Json]) -> AsyncIterator[Json]:
+            async for event in events:
+                if self.is_output(event):
+                    return
+                yield event
+
+        await self._ask(Conversation(started, (), 1), lambda e: self.read(until_output(e), 1))
+
+    async def aclose(self) -> None:
+        await self.client.close()
+
+    async def _ask(
+        self, conversation: Conversation, read: Callable[[AsyncIterator[Json]], Awaitable[T]]
+    ) -> T:
+        """If the server refuses a choice of kettle's own, the next one is sent at once."""
+        while True:
+            headers: dict[str, str] = {}
+            try:
+                with self._as_faults():
+                    request = self._whole_request(conversation)
+                    async with aclosing(self._events(request, conversation, headers)) as events:
+                        return await read(events)
+            except ServerError as error:
+                error.body, error.headers = self._clean(error.body), error.headers or headers
+                if dialect := corrected(self.dialect, error.reason(self.endpoint)):
+                    self.dialect = dialect
+                    if self._whole_request(conversation) != request:
+                        continue
+                raise provider_fault(self.endpoint, error) from None
 
     @contextmanager
     def _as_faults(self) -> Iterator[None]:
@@ -104,36 +149,44 @@ class ApiModel(ABC):
             raise self._transient(f"could not be reached, or hung up ({reason})") from None
         except self.sdk.APIStatusError as error:
             status = None if error.response.is_success else error.status_code
-            fault = provider_fault(
-                self.endpoint, status, self._clean(error.body), error.response.headers
-            )
-            raise fault from None
-        except (self.sdk.APIError, ErrorEvent) as error:
-            raise provider_fault(self.endpoint, None, self._clean(error.body), {}) from None
+            raise ServerError(error.body, status, error.response.headers) from None
+        except self.sdk.APIError as error:
+            raise ServerError(error.body) from None
         except JUNK as error:
             kind = type(error).__name__
             raise self._transient(f"sent something that is not this API ({kind})") from None
 
-    async def aclose(self) -> None:
-        await self.client.close()
-
-    async def _events(self, conversation: Conversation) -> AsyncGenerator[Json]:
-        config = self.config
+    def _whole_request(self, conversation: Conversation) -> Json:
+        config, request = self.config, self.request(conversation)
         sampling = config.model_dump(include={"temperature", "top_p"}, exclude_none=True)
-        request = {
-            **self.request(conversation),
-            "model": self.name,
-            "stream": True,
-            "extra_body": sampling | config.extra_body,
-            "extra_query": {"api-version": config.api_version} if config.api_version else None,
-        }
         if not request["tools"]:
             del request["tools"]  # some servers refuse an empty list
+        return request | {
+            "model": self.name,
+            "stream": True,
+            "extra_body": request.get("extra_body", {}) | sampling | config.extra_body,
+            "extra_query": {"api-version": config.api_version} if config.api_version else None,
+        }
+
+    async def _events(
+        self, request: Json, conversation: Conversation, headers: dict[str, str]
+    ) -> AsyncGenerator[Json]:
+        """Fills in `headers`: Azure answers 200 with its wait there, and refuses in the stream."""
         async with await self._create(**request) as stream:
-            async for event in stream:
-                conversation.heard()
+            headers.update(stream.response.headers.items())
+            async for each in stream:
                 # Only the fields that were sent, unknown ones too, so that items go back unchanged.
-                yield event.to_dict(warnings=False)
+                event = each.to_dict(warnings=False)
+                self._is_ollama |= event.get("system_fingerprint") == ollama.FINGERPRINT
+                if self.is_output(event):
+                    conversation.heard()
+                yield event
+
+    async def _ollamas_context(self) -> int | None:
+        with suppress(self.sdk.APIError, *JUNK):  # a proxy may not pass this path on
+            status = await self.client.get(ollama.status_url(self.endpoint.url), cast_to=object)
+            return ollama.context_tokens(status, self.name)
+        return None
 
     async def _screen(self, request: Any) -> None:
         """Keep from another server all that the environment holds for the vendor."""
@@ -199,10 +252,3 @@ def arguments_text(arguments: str) -> str:
 def as_arguments(value: object) -> str:
     """Some servers send arguments as an object where the API has text."""
     return value if isinstance(value, str) else json.dumps(value or {})
-
-
-def count(usage: object, *path: str) -> int | None:
-    """A token count. Servers leave out whichever they like."""
-    for key in path:
-        usage = usage.get(key) if isinstance(usage, dict) else None
-    return usage if isinstance(usage, int) and 0 <= usage < 2**53 else None

@@ -4,17 +4,15 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from kettle.agent.model import Conversation, Step
-from kettle.agent.providers.api import ApiModel, Json, arguments_object, as_arguments, count
+from kettle.agent.providers.api import ApiModel, Json, arguments_object, as_arguments
 from kettle.agent.providers.endpoint import Service
+from kettle.agent.providers.faults import stop_for
+from kettle.agent.providers.replies import count
 from kettle.records.events import ModelReplied, Reply, Stop, ToolCall, ToolFinished, Usage
 
-DEFAULT_MAX_TOKENS = 32_000  # the API requires a limit
-STOPS: dict[str, Stop] = {
-    "max_tokens": "cut_off",
-    "pause_turn": "paused",
-    "refusal": "refused",
-    "model_context_window_exceeded": "context_full",
-}
+# For a model with no effort levels: the share of the output limit that it may think for.
+THINKING_SHARES = {"low": 0.125, "medium": 0.25, "high": 0.5, "xhigh": 0.75, "max": 0.75}
+MIN_THINKING_TOKENS = 1024
 DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -41,8 +39,12 @@ class Messages(ApiModel):
 
     def request(self, conversation: Conversation) -> Json:
         started = conversation.started
-        request: Json = {
-            "system": started.system_prompt,
+        limit = self.config.max_output_tokens or self.dialect.default_limit
+        # The API refuses a mark that outlives an earlier one, so both take the user's lifetime.
+        mark = self.config.extra_body.get("cache_control", {"type": "ephemeral"})
+        return {
+            # Other problems share the tools and the system prompt.
+            "system": [_text(started.system_prompt) | {"cache_control": mark}],
             "messages": _messages(conversation),
             "tools": [
                 {
@@ -52,14 +54,25 @@ class Messages(ApiModel):
                 }
                 for each in started.tools
             ],
-            "max_tokens": self.config.max_output_tokens or DEFAULT_MAX_TOKENS,
-            "cache_control": {"type": "ephemeral"},  # at the top level, it follows the last block
+            "max_tokens": limit,
+            "cache_control": mark,  # at the top level, it follows the last block
+            **self._thinking(limit),
         }
-        if (effort := self.config.reasoning_effort) != "off":
-            request["thinking"] = {"type": "adaptive", "display": "summarized"}
-            if effort:
-                request["output_config"] = {"effort": effort}
-        return request
+
+    def _thinking(self, limit: int) -> Json:
+        effort = self.config.reasoning_effort
+        if effort == "off" or not (effort or self.dialect.reasons):
+            return {}
+        if effort == "none":
+            return {"thinking": {"type": "disabled"}}
+        if not self.dialect.adaptive_thinking and (share := THINKING_SHARES.get(effort or "high")):
+            budget = max(MIN_THINKING_TOKENS, int(share * limit))
+            return {"thinking": {"type": "enabled", "budget_tokens": budget}}
+        thinking = {"thinking": {"type": "adaptive", "display": "summarized"}}
+        return thinking | ({"output_config": {"effort": effort}} if effort else {})
+
+    def is_output(self, event: Json) -> bool:
+        return event.get("type") == "content_block_delta"
 
     async def read(self, events: AsyncIterator[Json], turn: int) -> Reply | None:
         blocks: dict[int, Json] = {}
@@ -78,7 +91,7 @@ class Messages(ApiModel):
                     stop_reason = event["delta"].get("stop_reason") or stop_reason
                     usage |= {k: v for k, v in (event.get("usage") or {}).items() if v is not None}
                 case "message_stop":
-                    return _reply(list(blocks.values()), STOPS.get(stop_reason, "done"), usage)
+                    return _reply(list(blocks.values()), stop_for(stop_reason), usage)
         return None
 
 

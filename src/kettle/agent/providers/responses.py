@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from kettle.agent.model import Conversation
-from kettle.agent.providers.api import Json, OpenAiModel, arguments_text, as_arguments, count
-from kettle.agent.providers.faults import ErrorEvent
-from kettle.records.events import ModelReplied, Reply, Stop, ToolCall, ToolFinished, Usage
+from kettle.agent.providers.api import Json, OpenAiModel, arguments_text, as_arguments
+from kettle.agent.providers.faults import ServerError
+from kettle.agent.providers.replies import count, openai_usage
+from kettle.records.events import ModelReplied, Reply, Stop, ToolCall, ToolFinished
 
 
 class Responses(OpenAiModel):
@@ -15,7 +16,7 @@ class Responses(OpenAiModel):
 
     def request(self, conversation: Conversation) -> Json:
         started = conversation.started
-        request = {
+        request: Json = {
             "instructions": started.system_prompt,
             "input": list(_input_items(conversation)),
             "tools": [
@@ -23,15 +24,24 @@ class Responses(OpenAiModel):
             ],
             "store": False,
         }
-        if (effort := self.config.reasoning_effort) != "off":
-            request["reasoning"] = {"summary": "auto", **({"effort": effort} if effort else {})}
+        effort = self.config.reasoning_effort
+        if effort == "none":
+            request["reasoning"] = {"effort": effort}
+        elif effort != "off" and (effort or self.dialect.reasons):
+            summary = {"summary": "auto"} if self.dialect.summaries else {}
+            if reasoning := summary | ({"effort": effort} if effort else {}):
+                request["reasoning"] = reasoning
             request["include"] = ["reasoning.encrypted_content"]
         if self.config.max_output_tokens:
             request["max_output_tokens"] = self.config.max_output_tokens
         return request
 
+    def is_output(self, event: Json) -> bool:
+        # Reasoning with no summary shows only as items that end.
+        return bool(event.get("delta")) or event.get("type") == "response.output_item.done"
+
     async def read(self, events: AsyncIterator[Json], turn: int) -> Reply | None:
-        items = []
+        items, has_failed = [], False
         async for event in events:
             match event.get("type"):
                 case "response.output_item.done":
@@ -40,9 +50,13 @@ class Responses(OpenAiModel):
                     response, limit = event["response"], self.config.max_output_tokens
                     return _reply(items or response.get("output") or [], response, limit)
                 case "response.failed":
-                    raise ErrorEvent(event["response"].get("error"))
+                    if error := event["response"].get("error"):
+                        raise ServerError(error)
+                    has_failed = True  # Azure gives the reason in the next event
                 case "error":
-                    raise ErrorEvent(event)
+                    raise ServerError(event)
+        if has_failed:
+            raise ServerError(None)
         return None
 
 
@@ -90,7 +104,7 @@ def _reply(items: list[Json], response: Json, token_limit: int | None) -> Reply:
             for item in of_type("function_call")
         ),
         stop=_stop(response, parts, token_limit),
-        usage=_usage(response.get("usage")),
+        usage=openai_usage(response.get("usage"), "input_tokens", "output_tokens"),
         provider_items=tuple(items),
     )
 
@@ -102,15 +116,3 @@ def _stop(response: Json, parts: list[Json], token_limit: int | None) -> Stop:
     # llama.cpp calls a reply completed even when the limit ended it.
     is_at_limit = token_limit and count(response, "usage", "output_tokens") == token_limit
     return "cut_off" if is_at_limit or response.get("status") == "incomplete" else "done"
-
-
-def _usage(usage: object) -> Usage | None:
-    read, written = count(usage, "input_tokens"), count(usage, "output_tokens")
-    if read is None or written is None:
-        return None
-    return Usage(
-        input_tokens=read,
-        output_tokens=written,
-        cached_tokens=count(usage, "input_tokens_details", "cached_tokens"),
-        reasoning_tokens=count(usage, "output_tokens_details", "reasoning_tokens"),
-    )

@@ -12,6 +12,7 @@ from kettle.agent.providers.replay import Replay, read_recording
 from kettle.agent.providers.responses import Responses
 from kettle.agent.providers.shipped import Shipped, tuned_solution
 from kettle.common.errors import UsageError, spell
+from kettle.records.events import ToolSpec
 from kettle.records.job import Problem
 from kettle.runs.episode_log import EpisodeLog
 
@@ -61,18 +62,18 @@ def open_model(config: ModelConfig) -> ModelClient:
     raise UsageError(f"{config.spec!r} is not a model. Use {', '.join(forms)} or {last}.")
 
 
-async def check_model(model: ModelClient) -> str | None:
-    """Raises `UsageError` for a wrong key, name or setting. Any other fault is only a warning."""
+async def check_model(model: ModelClient, tools: tuple[ToolSpec, ...] = ()) -> str | None:
+    """Raises `UsageError` if the server refuses a tiny request. A passing fault is a warning."""
     try:
         if isinstance(model, ApiModel):
             async with asyncio.timeout(CHECK_TIMEOUT_S):
-                await model.probe()
+                await model.probe(tools)
     except TimeoutError:
         return f"The server did not begin a reply in {CHECK_TIMEOUT_S} s."
     except ProviderFault as fault:
-        if fault.kind == "setup":
+        if fault.kind in ("setup", "rejected"):
             raise UsageError(str(fault)) from None
-        if fault.kind == "context_full":  # every episode would end so, and count against the model
+        if fault.kind == "context_full":
             advice = f"Even a few words do not fit. Try a lower {spell('max_output_tokens')}."
             raise UsageError(f"{fault} {advice}") from None
         return str(fault)
