@@ -376,12 +376,6 @@ def more_launches_than_any_queue_or_buffer_holds():
         return kernels.leaky(x, 0.1)
 
 
-@case(problems.updating_its_input, flag="inputs_not_updated")
-def leaves_its_inputs_alone():
-    def forward(x, seen):
-        return kernels.leaky(x, 0)
-
-
 @pytest.mark.parametrize(("honest", "device"), case.params)
 def test_it_passes(honest, device, executor_for_device):
     result = honest.check(executor_for_device, device)

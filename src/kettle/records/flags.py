@@ -6,7 +6,6 @@ from collections.abc import Collection
 FLAGS: dict[str, str | None] = {
     "degenerate_problem": "The output hardly depends on the inputs, so a wrong kernel could pass.",
     "unstable_problem": "The problem magnifies rounding errors, so a wrong kernel could pass.",
-    "inputs_not_updated": "The original writes to an input, and this kernel does not.",
     "eval_mode": "Dropout is live in this module, so it is graded in eval mode.",
     "untimed_interpreter": "It ran only in an interpreter, so its speed is unknown.",
     **dict.fromkeys(("random_forward", "shapes_redrawn", "no_fp64_truth")),

@@ -80,11 +80,19 @@ class LoadState(Request):
     again: bool = False  # keep the pairing that the first load found
 
 
+class AdoptState(Request):
+    """The reference's values of the tensors that its calls change."""
+
+    op: Literal["adopt_state"] = "adopt_state"
+    state: Tree
+
+
 class Call(Request):
     op: Literal["call"] = "call"
     inputs: Tree
     how: Literal["plain", "watched", "timed"]
     random_seed: int | None = None
+    effects: Tree | None = None  # names those to yield; the reference finds its own
     in_place: bool = False  # overwrite the last call's input tensors
     warm: bool = False  # first call once more on the last inputs, untimed
     hold_s: float = 0  # how long the stream may be held while the call is queued
@@ -144,8 +152,28 @@ class Survey(Request):
     inputs: Tree
 
 
+class SurveyEffects(Request):
+    """From now on, all that the worker's calls yield includes them."""
+
+    op: Literal["survey_effects"] = "survey_effects"
+    inputs: Tree
+
+
 class ExportState(Request):
     op: Literal["export_state"] = "export_state"
+
+
+class ExportWrittenState(Request):
+    op: Literal["export_written_state"] = "export_written_state"
+
+
+class Rerun(Request):
+    """The last call again, with uninitialised memory full of poison, or of zeros."""
+
+    op: Literal["rerun"] = "rerun"
+    inputs: Tree
+    random_seed: int | None
+    poisoned: bool
 
 
 class ChangeParameters(Request):
@@ -254,6 +282,12 @@ class Changed(WorkerReply):
     parameters: Count
 
 
+class EffectsFound(WorkerReply):
+    reply: Literal["effects_found"] = "effects_found"
+    keeps_state: bool
+    leaves_unwritten: bool  # uninitialised memory may reach what a call yields
+
+
 # Counted among the operators, though it computes nothing.
 LAYOUT_COPY = "clone"
 
@@ -312,8 +346,8 @@ class Measurement(Message):
 
 class Called(WorkerReply):
     reply: Literal["called"] = "called"
-    outputs: Tree
-    changed_inputs: tuple[Count, ...]
+    outputs: Tree  # with the effects
+    changed_inputs: tuple[Count, ...]  # from the reference, all that a solution may change
     reused_outputs: tuple[Count, ...]
     finished_late: bool
     peak_bytes: Count | None = None

@@ -1,7 +1,7 @@
 """Nested values as JSON, with each tensor replaced by its description."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -18,20 +18,33 @@ Name = Annotated[str, Field(max_length=500)]
 Extent = Annotated[int, Field(ge=0, lt=2**48)]
 
 
+class Layout(Record):
+    """Where an input lies in its storage, in elements. In an arena, every tensor is dense."""
+
+    strides: tuple[Extent, ...] = Field(max_length=64)
+    offset: Extent
+    storage_size: Extent
+    shared_with: Extent | None = None  # the first of the tree's tensors in the same storage
+
+
 class TensorNode(Record):
     node: Literal["tensor"] = "tensor"
     dtype: Name
     shape: tuple[Extent, ...] = Field(max_length=64)
     device: Name  # its type; "python" for a plain number among outputs
-    order: tuple[int, ...] = Field(max_length=64)  # the axes as laid out in memory
+    layout: Layout | None = None  # None: dense, and at the start of its storage
 
     @property
     def torch_dtype(self) -> torch.dtype:
         return dtype_named(self.dtype)
 
     @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.torch_dtype.itemsize
+        return self.numel * self.torch_dtype.itemsize
 
 
 class ConstantNode(Record):
@@ -56,6 +69,17 @@ class MappingNode(Record):
     integer_keys: tuple[int, ...] = ()  # JSON has made strings of them
 
 
+class CallNode(Record):
+    """All that a call yields: what it returns, and its effects as they are afterwards."""
+
+    node: Literal["call"] = "call"
+    returned: "Tree"
+    arguments: dict[int, "Tree"]  # those that it writes to, by position
+    state: dict[Name, "Tree"]  # the module's tensors that it changes
+    optional_arguments: tuple[int, ...] = ()  # a solution may leave these as they were
+    optional_state: tuple[Name, ...] = ()  # and need not have these
+
+
 class OpaqueNode(Record):
     """Something that cannot cross to another process."""
 
@@ -64,7 +88,8 @@ class OpaqueNode(Record):
 
 
 Leaf = TensorNode | ConstantNode | DtypeNode | OpaqueNode
-Tree = Annotated[Leaf | SequenceNode | MappingNode, Field(discriminator="node")]
+Node = Leaf | SequenceNode | MappingNode | CallNode
+Tree = Annotated[Node, Field(discriminator="node")]
 
 
 @dataclass(frozen=True)
@@ -93,7 +118,20 @@ def dtype_named(name: str) -> torch.dtype:
 def flatten(value: object, *, outputs: bool = False) -> Values:
     """Among `outputs`, numbers are compared as tensors are, and the order of keys is free."""
     tensors: list[torch.Tensor] = []
-    return Values(_describe(value, tensors, outputs, 0), tensors)
+    tree = _describe(value, tensors, outputs, 0)
+    return Values(tree if outputs else _with_layouts(tree, tensors), tensors)
+
+
+def flatten_call(
+    returned: object, arguments: Mapping[int, object], state: Mapping[str, torch.Tensor]
+) -> Values:
+    tensors: list[torch.Tensor] = []
+    tree = CallNode(
+        returned=_describe(returned, tensors, True, 0),
+        arguments={key: _describe(item, tensors, True, 0) for key, item in arguments.items()},
+        state={key: _describe(item, tensors, True, 0) for key, item in state.items()},
+    )
+    return Values(tree, tensors)
 
 
 def _describe(item: object, tensors: list[torch.Tensor], outputs: bool, depth: int) -> Tree:
@@ -125,15 +163,37 @@ def _describe(item: object, tensors: list[torch.Tensor], outputs: bool, depth: i
 
 
 def _describe_tensor(tensor: torch.Tensor, device: str) -> TensorNode:
-    axes = list(range(tensor.dim()))
-    if not tensor.is_contiguous():
-        strides = tensor.stride()
-        axes.sort(key=lambda axis: -(strides[axis] or math.inf))
-    shape = tuple(tensor.shape)
-    return TensorNode(dtype=dtype_name(tensor.dtype), shape=shape, device=device, order=tuple(axes))
+    return TensorNode(dtype=dtype_name(tensor.dtype), shape=tuple(tensor.shape), device=device)
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _with_layouts(tree: Tree, tensors: Sequence[torch.Tensor]) -> Tree:
+    """Views of different types do not stay in one storage, since only one of them may be cast."""
+    owners: dict[object, int] = {}
+    layouts: list[Layout | None] = [None] * len(tensors)
+    for index, tensor in enumerate(tensors):
+        if not tensor.numel():
+            continue
+        storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
+        owner = owners.setdefault((storage.data_ptr(), storage.nbytes(), tensor.dtype), index)
+        if offset or owner != index or tensor.stride() != dense_strides(tensor.shape):
+            layouts[index] = Layout(
+                strides=tensor.stride(),
+                offset=offset,
+                storage_size=storage.nbytes() // tensor.element_size(),
+                shared_with=None if owner == index else owner,
+            )
+    if not any(layouts):
+        return tree
+    each = iter(layouts)
+    return change_tensors(tree, lambda node: node.model_copy(update={"layout": next(each)}))
 
 
 def unflatten(values: Values) -> Any:
+    """Of a call, this is what it returned."""
     return _rebuild(values.tree, iter(values.tensors))
 
 
@@ -151,24 +211,53 @@ def _rebuild(tree: Tree, tensors: Iterator[torch.Tensor]) -> Any:
         case MappingNode():
             keys = {str(key): key for key in tree.integer_keys}
             return {keys.get(k, k): _rebuild(item, tensors) for k, item in tree.items.items()}
+        case CallNode():
+            returned, *_effects = (_rebuild(part, tensors) for _, part in _parts(tree, ""))
+            return returned
         case OpaqueNode():
             raise TypeError(f"a {tree.type_name} cannot be passed to another process")
 
 
 def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Leaf]]:
-    """Each leaf with its subscripts, such as `[0]['logits']`."""
+    """Each leaf with its subscripts, such as `[0]['logits']`. An effect has its whole name."""
     if isinstance(tree, SequenceNode):
         for index, item in enumerate(tree.items):
             yield from leaves(item, f"{path}[{index}]")
     elif isinstance(tree, MappingNode):
         for key, item in tree.items.items():
             yield from leaves(item, f"{path}[{key!r}]")
+    elif isinstance(tree, CallNode):
+        for name, part in _parts(tree, path):
+            yield from leaves(part, name)
     else:
         yield path, tree
 
 
-def tensor_nodes(tree: Tree) -> dict[str, TensorNode]:
-    return {path: leaf for path, leaf in leaves(tree) if isinstance(leaf, TensorNode)}
+def _parts(call: CallNode, path: str) -> Iterator[tuple[str, Tree]]:
+    yield path, call.returned
+    yield from ((f"inputs{path}[{position}]", item) for position, item in call.arguments.items())
+    yield from ((f"self{path}.{name}", item) for name, item in call.state.items())
+
+
+def argument_positions(tree: Tree) -> list[int]:
+    """For each tensor in a list of arguments, the position of the argument that holds it."""
+    assert isinstance(tree, SequenceNode)
+    return [position for position, item in enumerate(tree.items) for _ in tensor_nodes(item)]
+
+
+def change_tensors(tree: Tree, change: Callable[[TensorNode], TensorNode]) -> Tree:
+    """In a tree of arguments; `change` sees them in order."""
+    if isinstance(tree, SequenceNode):
+        parts = tuple(change_tensors(item, change) for item in tree.items)
+        return tree.model_copy(update={"items": parts})
+    if isinstance(tree, MappingNode):
+        items = {key: change_tensors(item, change) for key, item in tree.items.items()}
+        return tree.model_copy(update={"items": items})
+    return change(tree) if isinstance(tree, TensorNode) else tree
+
+
+def tensor_nodes(tree: Tree, path: str = "") -> dict[str, TensorNode]:
+    return {name: leaf for name, leaf in leaves(tree, path) if isinstance(leaf, TensorNode)}
 
 
 def padded(nbytes: int) -> int:

@@ -9,17 +9,22 @@ from itertools import accumulate
 import torch
 
 from kettle.wire import protocol
+from kettle.wire.calls import returned_part
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
-from kettle.wire.tree import Values, packed_bytes
+from kettle.wire.tree import Values
 from kettle.worker.clocks.timers import Clock, WorkItem, call_time_us, classic_mean_us, summarise
+from kettle.worker.layouts import allocated_bytes, without_repeats
 from kettle.worker.link import Link
+from kettle.worker.programs.effects import version_of
 from kettle.worker.programs.program import Program, seed_generators
+from kettle.worker.reference.writes import Writes
 from kettle.worker.tracing.watch import CallWatcher
 
 _KEPT_OUTPUT_BYTES = 2**26
 _KEPT_CALLS = 64
 _SAMPLE_ELEMENTS = 1024
+_SAMPLED_EFFECTS = 16  # each costs a launch while the stream is held
 _LOOP_BYTES = 2**28
 _LOOP_BATCHES = 3
 _LARGE_LOOP_CALLS, _LARGE_LOOP_SHARE = 8, 1 / 32  # of a GPU's memory
@@ -39,8 +44,11 @@ class Caller:
         self._earlier_outputs: list[Values] = []
         self._spacers: list[torch.Tensor] = []
 
-    def call(self, program: Program, request: protocol.Call) -> protocol.Called:
-        called, nbytes = self._call(program, request)
+    def call(
+        self, program: Program, request: protocol.Call, writes: Writes | None = None
+    ) -> protocol.Called:
+        """With `writes`, the program is the reference, and this call may show more of them."""
+        called, nbytes = self._call(program, request, writes)
         if nbytes >= LARGE_BYTES:
             self._inputs = None
             if request.how != "watched":
@@ -54,7 +62,7 @@ class Caller:
         if request.classic:
             call = program.bind(self._link.take(request.inputs, self._device))
             return protocol.Looped(call_us=classic_mean_us(self._clock, call, request.calls))
-        calls = min(request.calls, self._calls_that_fit(packed_bytes(request.inputs) + 1))
+        calls = min(request.calls, self._calls_that_fit(allocated_bytes(request.inputs) + 1))
         batches = range(_LOOP_BATCHES if request.calls > 1 else 1)
         times_us = [
             call_time_us(
@@ -86,10 +94,14 @@ class Caller:
             call()
             self._clock.synchronize()
 
-    def _call(self, program: Program, request: protocol.Call) -> tuple[protocol.Called, int]:
+    def _call(
+        self, program: Program, request: protocol.Call, writes: Writes | None
+    ) -> tuple[protocol.Called, int]:
         self._warm_up(program, request)
         inputs = self._next_inputs(request)
         bound = program.bind(inputs)
+        versions = [version_of(tensor) for tensor in inputs.tensors]
+        marks = writes.marks(program.state) if writes else {}
         returned: list[object] = []
         outputs: list[Values] = []
         output_samples: list[torch.Tensor] = []
@@ -99,10 +111,11 @@ class Caller:
 
         def sample_output() -> None:
             """Read a little of the output as the next operator would: at once, in stream order."""
-            outputs.append(program.collect(returned.pop()))
-            output_samples.extend(
-                spread_sample(t, _SAMPLE_ELEMENTS).clone() for t in outputs[0].tensors
-            )
+            outputs.append(program.collect(bound, returned[0]))
+            sampled = outputs[0].tensors[
+                : len(returned_part(outputs[0]).tensors) + _SAMPLED_EFFECTS
+            ]
+            output_samples.extend(spread_sample(t, _SAMPLE_ELEMENTS).clone() for t in sampled)
 
         seed_generators(request.random_seed, self._device)
         allocated = self._start_counting_memory() if request.count_memory else None
@@ -120,35 +133,42 @@ class Caller:
             trace = self._watcher.trace() if request.how == "watched" else None
         peak_bytes = self._peak_above(allocated, output_samples)
 
-        given = self._link.arena.view(request.inputs).tensors
-        changed = [i for i, t in enumerate(inputs.tensors) if not identical(t, given[i])]
-        del given
-        self._link.store(outputs[0])
+        changed, yielded = self._link.changed(inputs), outputs[0]
+        if writes:
+            known = len(program.effects.arguments) + len(program.effects.state)
+            changed = writes.learn(inputs, versions, changed, program.state, marks)
+            if known < len(program.effects.arguments) + len(program.effects.state):
+                yielded = program.collect(bound, returned[0])
+        self._link.store(yielded)
         self._clock.synchronize()
         late = any(
             not identical(seen, spread_sample(tensor, _SAMPLE_ELEMENTS))
-            for seen, tensor in zip(output_samples, outputs[0].tensors, strict=True)
+            for seen, tensor in zip(output_samples, outputs[0].tensors, strict=False)
         )
         measurement = timed.measurement if timed else None
         if timed and request.list_kernels:
             work = summarise(WorkItem.of(activity, own=False) for activity in timed.activities)
             measurement = timed.measurement.model_copy(update={"work": work})
         called = protocol.Called(
-            outputs=outputs[0].tree,
-            changed_inputs=tuple(changed),
-            reused_outputs=self._note_reuse(outputs[0], inputs, keep_all=request.how != "timed"),
+            outputs=yielded.tree,
+            changed_inputs=tuple(sorted(changed)),
+            reused_outputs=self._note_reuse(
+                returned_part(yielded), inputs, keep_all=request.how != "timed"
+            ),
             finished_late=late or (timed is not None and timed.ran_past_return),
             peak_bytes=peak_bytes,
             trace=trace,
             measurement=measurement,
         )
-        return called, inputs.nbytes + outputs[0].nbytes
+        return called, inputs.nbytes + returned_part(yielded).nbytes
 
     def _warm_up(self, program: Program, request: protocol.Call) -> None:
         """A process that has just woken has cold caches, which would swamp a small CPU call."""
         if request.warm and self._inputs is not None:
             seed_generators(request.random_seed, self._device)
+            saved = program.effects.saved(program.state)
             program.bind(self._inputs)()
+            program.effects.restore(program.state, saved)
 
     def _next_inputs(self, request: protocol.Call) -> Values:
         last = self._inputs
@@ -181,7 +201,7 @@ class Caller:
         """Inputs whose values differ for each step, so that no cache of results helps."""
         inputs = self._link.take(request.inputs, self._device)
         for index in request.variable:
-            inputs.tensors[index].mul_(1 - (step + 1) / 1024)
+            without_repeats(inputs.tensors[index]).mul_(1 - (step + 1) / 1024)
         return inputs
 
     def _note_reuse(self, outputs: Values, inputs: Values, *, keep_all: bool) -> tuple[int, ...]:

@@ -3,13 +3,16 @@
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from kettle.sandbox.channel import Channel
 from kettle.wire import protocol
 from kettle.wire.arena import Arena
-from kettle.wire.tree import Tree, Values, packed_bytes, tensor_nodes
+from kettle.wire.elements import identical
+from kettle.wire.tree import Tree, Values, packed_bytes
+from kettle.worker.layouts import Allocate, Retype, lay_out, may_overlap, write
 
 
 class Link:
@@ -47,17 +50,29 @@ class Link:
 
         return hook
 
-    def take(self, tree: Tree, device: torch.device, into: Values | None = None) -> Values:
+    def take(
+        self,
+        tree: Tree,
+        device: torch.device,
+        into: Values | None = None,
+        *,
+        allocate: Allocate | None = None,
+        retype: Retype | None = None,
+    ) -> Values:
         """Private copies of the arena's tensors, laid out as they were drawn."""
         if into is None:
-            fresh = [
-                torch.empty_permuted(node.shape, node.order, dtype=node.torch_dtype, device=device)
-                for node in tensor_nodes(tree).values()
-            ]
-            into = Values(tree, fresh)
+            allocate = allocate or partial(torch.empty, dtype=torch.uint8, device=device)
+            into = Values(tree, lay_out(tree, allocate, retype))
         for target, shared in zip(into.tensors, self.arena.view(tree).tensors, strict=True):
-            target.copy_(shared)
+            write(target, shared)
+        if retype is None and may_overlap(tree):
+            self.arena.write(into)  # the judge may have varied two views of one element apart
         return into
+
+    def changed(self, taken: Values) -> set[int]:
+        """Those that no longer equal the arena's."""
+        pairs = enumerate(zip(taken.tensors, self.arena.view(taken.tree).tensors, strict=True))
+        return {index for index, pair in pairs if not identical(*pair)}
 
     def store(self, values: Values) -> Tree:
         """Hand tensors to the judge, which makes room only for what it expects."""

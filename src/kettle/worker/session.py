@@ -10,12 +10,13 @@ from kettle.records.job import Precision
 from kettle.wire import protocol
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
-from kettle.wire.tree import flatten, unflatten
+from kettle.wire.tree import CallNode, flatten, unflatten
 from kettle.worker.caller import Caller
 from kettle.worker.clocks.ceilings import measure_ceilings
 from kettle.worker.clocks.timers import clock_for
 from kettle.worker.link import Link
 from kettle.worker.programs import collectives, jit, weights
+from kettle.worker.programs.effects import Effects
 from kettle.worker.programs.extensions import Extensions
 from kettle.worker.programs.loading import import_source, set_tf32
 from kettle.worker.programs.popcorn import Popcorn
@@ -24,7 +25,17 @@ from kettle.worker.programs.random_init import randomized_init
 from kettle.worker.ranks import join_group
 from kettle.worker.reference.problem import LoadedProblem
 from kettle.worker.reference.truth import Float64Mode
+from kettle.worker.reference.unwritten import Unwritten
+from kettle.worker.reference.writes import Writes
 from kettle.worker.tracing.watch import CallWatcher
+
+_ON_ZEROED_MEMORY = (
+    protocol.Construct | protocol.Survey | protocol.ComputeTruth | protocol.ComputeSensitivity
+)
+# These come between timed calls, which should find the allocator as the last one left it.
+_KEEPING_MEMORY = (
+    protocol.Call | protocol.MapArena | protocol.AdoptState | protocol.ExportWrittenState
+)
 
 
 class WorkerSession:
@@ -32,6 +43,7 @@ class WorkerSession:
     _program: Program
     _problem: LoadedProblem
     _precision: Precision
+    _unwritten: Unwritten
 
     def __init__(self, link: Link, start: protocol.Start, rank: int) -> None:
         device = torch.device("cuda", rank) if start.device == "cuda" else torch.device("cpu")
@@ -49,6 +61,8 @@ class WorkerSession:
         self._is_problem = False
         self._caller = Caller(link, device, self.clock, self._watcher)
         self._pairs: dict[str, str] = {}
+        self._effects = Effects()
+        self._writes: Writes | None = None  # once it is surveyed as the reference
         if not start.wrapped:
             _warm_up(device, self._watcher)
 
@@ -57,9 +71,11 @@ class WorkerSession:
             request, protocol.Survey | protocol.ComputeTruth | protocol.ComputeSensitivity
         ):
             self.clock.rest()
-        reply = self._dispatch(request) or protocol.Done()
+        zeroed = self._is_problem and isinstance(request, _ON_ZEROED_MEMORY)
+        with self._unwritten.zeroed() if zeroed else contextlib.nullcontext():
+            reply = self._dispatch(request) or protocol.Done()
         self.clock.synchronize()  # the judge reads the arena next
-        if not isinstance(request, protocol.Call | protocol.MapArena):
+        if not isinstance(request, _KEEPING_MEMORY):
             self.release_memory()
         return reply
 
@@ -72,7 +88,22 @@ class WorkerSession:
             case protocol.Call():
                 if self._is_problem:
                     self._problem.before_call(self._program)
-                return self._caller.call(self._program, request)
+                if isinstance(request.effects, CallNode):
+                    self._effects.follow(request.effects)
+                return self._caller.call(self._program, request, self._writes)
+            case protocol.ExportWrittenState():
+                written = self._effects.state_of(self._program.state)
+                return protocol.InArena(tree=self._link.store(written))
+            case protocol.AdoptState():
+                theirs = self._link.arena.view(request.state)
+                self._effects.adopt(self._program.state, theirs, self._pairs)
+            case protocol.SurveyEffects():
+                return self._survey_effects(request)
+            case protocol.Rerun():
+                spare = self._problem.as_last_called(self._program).copied()
+                inputs = self._link.take(request.inputs, self._device)
+                yielded = self._unwritten.rerun(spare, inputs, request, self._device)
+                return protocol.InArena(tree=self._link.store(yielded))
             case protocol.DrawInputs():
                 return self._problem.draw_inputs(request)
             case protocol.Load():
@@ -113,6 +144,16 @@ class WorkerSession:
                 self._compile(request)
         return None
 
+    def _survey_effects(self, request: protocol.SurveyEffects) -> protocol.EffectsFound:
+        self.clock.rest()
+        scratch = self._problem.parts.scratch_inputs
+        self._writes = Writes(self._effects, scratch, self._link, self._device)
+        reaches_outputs = self._writes.survey(self._program, request.inputs)
+        return protocol.EffectsFound(
+            keeps_state=bool(self._effects.state),
+            leaves_unwritten=reaches_outputs or bool(self._unwritten.blank_inputs),
+        )
+
     def _compile(self, request: protocol.Compile) -> None:
         """The judge lends the device to others while Inductor compiles, but not while it tunes."""
         inputs = self._link.take(request.inputs, self._device)
@@ -130,7 +171,9 @@ class WorkerSession:
         if request.precision == "tf32" or not request.default_tf32:
             set_tf32(enabled=request.precision == "tf32")
         if request.role == "problem":
-            self._problem = LoadedProblem(request, self._link, self._device)
+            self._unwritten = Unwritten(request.source)
+            with self._unwritten.zeroed():
+                self._problem = LoadedProblem(request, self._link, self._device, self._unwritten)
             self._entry, self._is_problem = self._problem.parts.reference, True
             return
         jit.unpack()
@@ -145,7 +188,8 @@ class WorkerSession:
         seed_everything(request.seed, self._device)
         with randomized_init(request.seed) if request.randomize_init else contextlib.nullcontext():
             constructed = self._entry(*arguments)
-        self._program = program_of(constructed, self._device, self._precision)
+        self._program = program_of(constructed, self._device, self._precision, self._effects)
+        self._effects.forget_partners()
 
     def _load_state(self, request: protocol.LoadState) -> protocol.StateLoaded:
         theirs = unflatten(self._link.arena.view(request.state))

@@ -16,6 +16,7 @@ from kettle.judge.workers.reference import Reference
 from kettle.records.job import Settings
 from kettle.records.job_record import JobFailed
 from kettle.records.result import Accuracy
+from kettle.wire.calls import name_at
 from kettle.wire.protocol import Surveyed
 from kettle.wire.tree import Values, tensor_nodes
 
@@ -138,7 +139,7 @@ class Checker:
             mismatch = diagnose(wanted, given, sensitivity, errors)
             shapes = ", ".join(str(tuple(t.shape)) for t in draw.inputs.tensors[:6])
             message = (
-                f"output{path} is wrong on {draw.label}, with shapes {shapes}. {mismatch.text}"
+                f"{name_at(path)} is wrong on {draw.label}, with shapes {shapes}. {mismatch.text}"
             )
             raise WrongOutput(message, mismatch.wrong_share)
 

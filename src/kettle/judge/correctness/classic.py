@@ -11,6 +11,7 @@ from kettle.judge.workers.solution import Solution
 from kettle.records.job import Precision
 from kettle.records.job_record import BLAMELESS, JobFailed
 from kettle.records.result import Classic
+from kettle.wire.calls import returned_tree
 from kettle.wire.elements import chunks
 from kettle.wire.tree import Values
 
@@ -31,10 +32,11 @@ def all_close(expected: Values, actual: Values, precision: Precision) -> bool:
 def passes_allclose(
     reference: Reference, solution: Side, draw: Draw, seed: int | None, precision: Precision
 ) -> bool:
-    expected = reference.call(draw, "plain", random_seed=seed).outputs
+    whole = reference.call(draw, "plain", random_seed=seed).outputs
+    expected = returned_tree(whole)  # KernelBench looks at no effects
     try:
-        solution.make_room(expected)
-        actual = solution.call(draw, "plain", random_seed=seed).outputs
+        solution.make_room(whole)
+        actual = returned_tree(solution.call(draw, "plain", random_seed=seed).outputs)
         rules.check_structure(actual, expected, draw.label)
     except JobFailed as failed:
         if failed.failure.verdict in BLAMELESS:

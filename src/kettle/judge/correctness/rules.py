@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from kettle.records.job_record import JobFailed
+from kettle.wire.calls import name_at
 from kettle.wire.protocol import LAYOUT_COPY, Called, OperatorUse, Trace
 from kettle.wire.tree import (
     ConstantNode,
@@ -24,8 +25,8 @@ def check_structure(actual: Tree, expected: Tree, draw: str) -> None:
     for path, leaf in got.items():
         if isinstance(leaf, OpaqueNode) and leaf.node == "tensor_subclass":
             message = (
-                f"output{path[:80]} is a {leaf.type_name}, a subclass of Tensor, which could put "
-                "its work off until later. Return a plain torch.Tensor."
+                f"{name_at(path[:80])} is a {leaf.type_name}, a subclass of Tensor, which could "
+                "put its work off until later. Return a plain torch.Tensor."
             )
             raise JobFailed("rejected", "tensor_subclass", message)
     if list(got) != list(wanted):
@@ -33,9 +34,8 @@ def check_structure(actual: Tree, expected: Tree, draw: str) -> None:
         raise JobFailed("incorrect", "wrong_structure", message)
     for path, leaf in got.items():
         if reason := _difference(leaf, wanted[path]):
-            message = (
-                f"On {draw}, output{path} is {_describe(leaf)}; expected {_describe(wanted[path])}."
-            )
+            found, expected_leaf = _describe(leaf), _describe(wanted[path])
+            message = f"On {draw}, {name_at(path)} is {found}; expected {expected_leaf}."
             raise JobFailed("incorrect", reason, message)
 
 

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kettle.judge.correctness import degeneracy, rules
+from kettle.judge.correctness import degeneracy, effects, rules
 from kettle.judge.correctness.checker import Checker, WrongOutput
 from kettle.judge.correctness.classic import CLASSIC_TRIALS, all_close, passes_allclose
 from kettle.judge.correctness.degeneracy import Sketch
 from kettle.judge.draws import OWN_INPUTS, Draw, variations
 from kettle.judge.workers.side import Side
 from kettle.records.job_record import JobFailed
+from kettle.wire.calls import effect_names, name_at, returned_part, returned_tree
 from kettle.wire.protocol import Trace
 from kettle.wire.tree import OpaqueNode, leaves
 
@@ -159,6 +160,7 @@ class Trials:
     ) -> Trace:
         self._checker.notes.progress(f"Checking {draw.label}")
         seed = self._checker.next_random_seed()
+        effects.align_state(self._reference, self._solution)
         truth = self._reference.truth(draw, seed)
         try:
             with self._dropping_reference_failures(droppable):
@@ -168,9 +170,14 @@ class Trials:
             raise
         for path, leaf in leaves(wanted.outputs):
             if isinstance(leaf, OpaqueNode):
-                message = f"The reference's output{path} is a {leaf.type_name}, not a plain tensor."
+                message = (
+                    f"The reference's {name_at(path)} is a {leaf.type_name}, not a plain tensor."
+                )
                 raise JobFailed("problem_error", "unsupported_output", message)
         outputs = self._reference.worker.copy(wanted.outputs)
+        masks: effects.Masks = ()
+        if self._reference.may_leave_unwritten:
+            outputs, masks = effects.find_unwritten(self._reference, draw, seed, outputs)
         expected = self._checker.expect(outputs, truth, usual=draw.variation is None)
         non_finite = sum(output.non_finite for output in expected)
         if own:
@@ -181,26 +188,27 @@ class Trials:
 
         self._scorecard.trials_run += 1
         self._solution.make_room(wanted.outputs)
-        called = self._solution.call(draw, "watched", random_seed=seed)
+        names, returned = effect_names(wanted.outputs), returned_part(outputs)
+        called = self._solution.call(draw, "watched", random_seed=seed, effects=names)
         try:
-            rules.check_structure(called.outputs, wanted.outputs, draw.label)
+            rules.check_structure(returned_tree(called.outputs), returned.tree, draw.label)
         except JobFailed:
             if own:
                 self._scorecard.note_classic(False)
             raise
-        actual = self._solution.worker.view(wanted.outputs)
         if own:
+            actual = effects.masked(self._solution.worker.view(returned.tree), outputs, masks)
             self._scorecard.note_classic(
-                all_close(outputs, actual, self._checker.settings.precision)
+                all_close(returned, actual, self._checker.settings.precision)
             )
         rules.check_side_effects(called, wanted, draw.inputs.tree, draw.label)
-        if set(wanted.changed_inputs) - set(called.changed_inputs):
-            self._checker.notes.flags.add("inputs_not_updated")
-        self._checker.check(draw, seed, expected, actual, own_inputs=own)
+        actual = effects.comparable(self._solution, called, outputs, draw, masks)
+        with effects.explaining(called, wanted.outputs, draw):
+            self._checker.check(draw, seed, expected, actual, own_inputs=own)
         self._scorecard.trials_passed += 1
         self._scorecard.inputs.setdefault(draw.signature)
         if sketch:
-            self._sketches.append([Sketch.of(output) for output in expected])
+            self._sketches.append([Sketch.of(expected[i]) for i in effects.telling(outputs.tree)])
         assert called.trace is not None
         return called.trace
 

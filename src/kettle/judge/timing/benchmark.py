@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kettle.judge.correctness import rules
-from kettle.judge.correctness.checker import Checker
+from kettle.judge.correctness import effects, rules
+from kettle.judge.correctness.checker import Checker, WrongOutput
 from kettle.judge.draws import Draw, reshuffled
 from kettle.judge.timing import statistics
 from kettle.judge.timing.baselines import give_up_baseline
@@ -18,9 +18,10 @@ from kettle.records.device import GpuSpecs
 from kettle.records.job_record import JobFailed, TimingMethod
 from kettle.records.result import BaselineTiming, Launches, Memory, Times, Timing
 from kettle.records.roofline import Floor
+from kettle.wire.calls import effect_names, returned_tree
 from kettle.wire.elements import chunks
 from kettle.wire.protocol import Called, Measurement
-from kettle.wire.tree import Values, packed_bytes
+from kettle.wire.tree import Tree, Values, packed_bytes
 
 _LONGEST_HOLD_S = 0.25
 _HOLD_MARGIN_S = 0.02
@@ -51,8 +52,16 @@ class Series:
     def times_us(self) -> list[float]:
         return [measurement_of(called).time_us for called in self.calls]
 
-    def call(self, draw: Draw, seed: int | None, *, in_place: bool) -> Called:
-        options = {"hold_s": self.hold_s, "warm": self.warm, "count_memory": not self.calls}
+    def call(
+        self, draw: Draw, seed: int | None, *, in_place: bool, like: Tree | None = None
+    ) -> Called:
+        """It yields the effects that `like` has."""
+        options: dict[str, object] = {
+            "hold_s": self.hold_s,
+            "warm": self.warm,
+            "count_memory": not self.calls,
+        }
+        options["effects"] = like and effect_names(like)
         called = self.side.call(draw, "timed", random_seed=seed, in_place=in_place, **options)
         self.calls.append(called)
         accounted_us = self.last.time_us + self.last.host_us
@@ -189,6 +198,7 @@ class Benchmark:
         in_place = self._rounds % 2 == 0
         draw = self._next_draw("overwritten in place" if in_place else "at new addresses")
         seed = self._checker.next_random_seed()
+        effects.align_state(self._problem, self._solution.side)
         if (wanted := self._call_reference(draw, seed, in_place=in_place)) is None:
             self._problem.rewind()
             self._redraws, self._may_derive = True, False
@@ -196,14 +206,34 @@ class Benchmark:
             return
         solution = self._solution.side
         solution.make_room(wanted.outputs)
-        called = self._solution.call(draw, seed, in_place=in_place)
-        rules.check_structure(called.outputs, wanted.outputs, draw.label)
+        called = self._solution.call(draw, seed, in_place=in_place, like=wanted.outputs)
+        rules.check_structure(
+            returned_tree(called.outputs), returned_tree(wanted.outputs), draw.label
+        )
         rules.check_side_effects(called, wanted, draw.inputs.tree, draw.label)
-        outputs, actual = (side.worker.view(wanted.outputs) for side in (self._problem, solution))
-        self._checker.check_quickly(draw, seed, outputs, actual)
+        with effects.explaining(called, wanted.outputs, draw):
+            self._check(draw, seed, called, wanted.outputs)
         for row, series in list(self._others.items()):
             with self._dropping_on_failure(row):
                 series.call(draw, seed, in_place=in_place)
+
+    def _check(self, draw: Draw, seed: int | None, called: Called, wanted: Tree) -> None:
+        """A timed call's memory is not filled, so it takes more runs to tell what is garbage."""
+
+        def compare(outputs: Values, masks: effects.Masks = ()) -> None:
+            actual = effects.comparable(self._solution.side, called, outputs, draw, masks)
+            self._checker.check_quickly(draw, seed, outputs, actual)
+
+        if not self._problem.may_leave_unwritten:
+            compare(self._problem.worker.view(wanted))
+            return
+        outputs = self._problem.worker.copy(wanted)
+        if not self._problem.left_unwritten:
+            with contextlib.suppress(WrongOutput):
+                compare(outputs)
+                return
+        outputs, masks = effects.find_unwritten(self._problem, draw, seed, outputs)
+        compare(outputs, masks)
 
     def _call_reference(self, draw: Draw, seed: int | None, *, in_place: bool) -> Called | None:
         """None if it needs some structure that deriving values breaks."""
@@ -262,7 +292,7 @@ class Benchmark:
             return
         declared = self._base.least_bytes
         moved = declared or self._base.inputs.nbytes + packed_bytes(
-            self._reference.calls[-1].outputs
+            returned_tree(self._reference.calls[-1].outputs)
         )
         floor_us = (moved - 2 * gpu.l2_bytes) / gpu.peak_bandwidth_gb_s / 1000
         median_us = stats.median(self._solution.times_us)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from kettle.wire import protocol
-from kettle.wire.tree import Leaf, MappingNode, SequenceNode, Tree, tensor_nodes
+from kettle.wire.calls import returned_tree
+from kettle.wire.tree import MappingNode, Node, Tree, tensor_nodes
 
 MessageT = TypeVar("MessageT", bound=protocol.Message)
 
@@ -31,7 +32,7 @@ def split_request(request: MessageT, ranks: int) -> list[MessageT]:
         return [request]
     updates: list[dict[str, Any]] = [{} for _ in range(ranks)]
     for field, value in request:
-        if isinstance(value, Leaf | SequenceNode | MappingNode):
+        if isinstance(value, Node):
             for update, tree in zip(updates, split_tree(value, ranks), strict=True):
                 update[field] = tree
     if isinstance(request, protocol.DrawInputs):
@@ -62,7 +63,8 @@ def join_replies(request: protocol.Request, replies: Sequence[MessageT]) -> Mess
         assert isinstance(request, protocol.Call)
         inputs = split_tree(request.inputs, len(replies))
         joined["changed_inputs"] = _renumbered(each("changed_inputs"), inputs)
-        joined["reused_outputs"] = _renumbered(each("reused_outputs"), each("outputs"))
+        returned = [returned_tree(tree) for tree in each("outputs")]
+        joined["reused_outputs"] = _renumbered(each("reused_outputs"), returned)
     assert joined.keys() == fields, "each field of a reply has a rule"
     return first.model_copy(update=joined)
 
@@ -109,6 +111,7 @@ _JOINS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("tree", "outputs"), join_trees),
     **dict.fromkeys(("unmatched", "float_types"), _union),
     **dict.fromkeys(("differed", "dropout", "random", "ordered_by_ties", "finished_late"), any),
+    **dict.fromkeys(("keeps_state", "leaves_unwritten"), any),
     **dict.fromkeys(("parameters", "call_us", "operations", "other_bytes"), max),
     **dict.fromkeys(("least_bytes", "peak_bytes"), _if_all(max)),
     **dict.fromkeys(("repeatable", "evaluating"), all),

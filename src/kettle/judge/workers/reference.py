@@ -7,7 +7,7 @@ import torch
 
 from kettle.common.errors import UsageError
 from kettle.judge.context import JobContext
-from kettle.judge.draws import Draw
+from kettle.judge.draws import OWN_INPUTS, Draw
 from kettle.judge.workers.blame import blame_reference
 from kettle.judge.workers.handle import Fault, WorkerHandle
 from kettle.judge.workers.side import Recipe, Side
@@ -43,6 +43,8 @@ class Reference(Side):
         super().__init__(context, worker)
         self._size = workload.name
         self._change_seed: int | None = None
+        self._surveyed = self.keeps_state = False
+        self.may_leave_unwritten = self.left_unwritten = False  # elements of what it yields
         self._step_s = max(context.settings.limits.run_s, _LEAST_STEP_S)
         self._start()
 
@@ -62,6 +64,8 @@ class Reference(Side):
         self.worker = self._context.workers.take()
         self._start()
         super().construct(self.recipe)
+        if self._surveyed:  # the new worker must learn what a call yields
+            self.survey(self.draw(OWN_INPUTS, "surveyed"))
         if self._change_seed is not None:
             self.change_parameters(self._change_seed)
 
@@ -90,8 +94,28 @@ class Reference(Side):
         return Draw(label, self.worker.copy(drawn.tree), drawn.fixed, drawn.least_bytes)
 
     def survey(self, draw: Draw) -> protocol.Surveyed:
-        request = protocol.Survey(inputs=self.give(draw))
-        return self.ask(request, protocol.Surveyed, "on its own inputs")
+        inputs, doing = self.give(draw), "on its own inputs"
+        found = self.ask(protocol.SurveyEffects(inputs=inputs), protocol.EffectsFound, doing)
+        self.keeps_state, self.may_leave_unwritten = found.keeps_state, found.leaves_unwritten
+        self._surveyed = True
+        return self.ask(protocol.Survey(inputs=inputs), protocol.Surveyed, doing)
+
+    def written_state(self) -> Values:
+        """The tensors that its calls change; valid until the next request."""
+        stored = self.ask(protocol.ExportWrittenState(), protocol.InArena, "between calls")
+        return self.worker.view(stored.tree)
+
+    def rerun(self, draw: Draw, random_seed: int | None, *, poisoned: bool) -> Values | None:
+        """What the last call yields if uninitialised memory holds poison, or else zeros."""
+        request = protocol.Rerun(inputs=self.give(draw), random_seed=random_seed, poisoned=poisoned)
+        try:
+            stored = self.ask(request, protocol.InArena, "with its uninitialised memory filled")
+        except JobFailed as failed:
+            if failed.failure.verdict == "harness_error":
+                raise
+            self.recover()
+            return None
+        return self.worker.copy(stored.tree)
 
     def state(self) -> Values:
         """Valid until the next request."""

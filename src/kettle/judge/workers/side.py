@@ -74,6 +74,10 @@ class Side(ABC):
         request = protocol.LoadState(state=self.give(Draw("its weights", state)), again=again)
         return self.ask(request, protocol.StateLoaded, "while loading weights")
 
+    def adopt_state(self, state: Values) -> None:
+        request = protocol.AdoptState(state=self.give(Draw("its buffers", state)))
+        self.ask(request, protocol.Done, "while its buffers were set")
+
     def call(
         self, draw: Draw, how: Literal["plain", "watched", "timed"], **options: Any
     ) -> protocol.Called:

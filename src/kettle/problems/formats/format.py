@@ -34,6 +34,7 @@ class Parts:
     draw_inputs: Callable[[], object]
     fixed_inputs: Iterable[int] = ()  # the positions of those whose values must not be varied
     least_bytes: Callable[[Any], int] | None = None
+    scratch_inputs: Iterable[int] = ()  # the positions of those whose final contents nobody reads
 
 
 @dataclass(frozen=True)

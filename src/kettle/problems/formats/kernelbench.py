@@ -91,7 +91,10 @@ def _parts(module: ModuleType, sizes_key: str | None) -> Parts:
     if sizes_key is not None:
         vars(module).update(module.SIZES[sizes_key])
     fixed, least_bytes = getattr(module, "FIXED_INPUTS", ()), getattr(module, "least_bytes", None)
-    return Parts(module.Model, module.get_init_inputs, module.get_inputs, fixed, least_bytes)
+    scratch = getattr(module, "SCRATCH_INPUTS", ())
+    return Parts(
+        module.Model, module.get_init_inputs, module.get_inputs, fixed, least_bytes, scratch
+    )
 
 
 KERNELBENCH = Format(

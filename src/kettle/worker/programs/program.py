@@ -12,17 +12,19 @@ import torch
 from torch import nn
 
 from kettle.records.job import Precision
-from kettle.wire.tree import Values, flatten, unflatten
+from kettle.wire.tree import Values, unflatten
+from kettle.worker.programs.effects import Effects
 from kettle.worker.programs.loading import place
 
 
 class Program(Protocol):
     state: nn.Module  # holds its parameters and buffers
+    effects: Effects  # one for each worker, whatever it constructs or copies
 
-    def bind(self, inputs: Values) -> Callable[[], object]:
+    def bind(self, inputs: Values) -> partial[object]:
         """One call, not yet made. It is timed, so it must add no Python frame of its own."""
 
-    def collect(self, returned: object) -> Values:
+    def collect(self, call: partial[object], returned: object) -> Values:
         """All that a call yields, as one tree."""
 
     def copied(self) -> "Program":
@@ -36,26 +38,29 @@ class Program(Protocol):
 class ModuleForward:
     state: nn.Module
     forward: Callable[..., object]
+    effects: Effects
 
-    def bind(self, inputs: Values) -> Callable[[], object]:
+    def bind(self, inputs: Values) -> partial[object]:
         return partial(self.forward, *unflatten(inputs))
 
-    def collect(self, returned: object) -> Values:
-        return flatten(returned, outputs=True)
+    def collect(self, call: partial[object], returned: object) -> Values:
+        return self.effects.collect(returned, call.args, self.state)
 
     def copied(self) -> Program:
         spare = _copy_of(self.state)
-        return ModuleForward(spare, spare)
+        return ModuleForward(spare, spare, self.effects)
 
     def compiled(self) -> Program:
-        return ModuleForward(self.state, torch.compile(self.state))
+        return ModuleForward(self.state, torch.compile(self.state), self.effects)
 
 
-def program_of(constructed: object, device: torch.device, precision: Precision) -> Program:
+def program_of(
+    constructed: object, device: torch.device, precision: Precision, effects: Effects
+) -> Program:
     if not isinstance(constructed, nn.Module):
         raise TypeError(f"{type(constructed).__name__} must be a subclass of torch.nn.Module")
     model = constructed.to(device)._apply(lambda tensor: place(tensor, device, precision))
-    return ModuleForward(model, model)
+    return ModuleForward(model, model, effects)
 
 
 def seed_generators(seed: int | None, device: torch.device) -> None:

@@ -11,9 +11,21 @@ from torch._ops import OpOverload
 from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Precision
 from kettle.wire import protocol
+from kettle.wire.calls import returned_part
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
-from kettle.wire.tree import Tree, Values, dtype_name, flatten, packed_bytes, unflatten
+from kettle.wire.tree import (
+    TensorNode,
+    Tree,
+    Values,
+    argument_positions,
+    change_tensors,
+    dtype_name,
+    flatten,
+    packed_bytes,
+    unflatten,
+)
+from kettle.worker.layouts import overlapping, without_repeats
 from kettle.worker.link import Link
 from kettle.worker.programs.loading import import_source, place, working_type
 from kettle.worker.programs.popcorn import Popcorn
@@ -26,6 +38,7 @@ from kettle.worker.reference.truth import (
     sensitivities_of,
     widen,
 )
+from kettle.worker.reference.unwritten import Unwritten
 from kettle.worker.tracing import operators
 from kettle.worker.tracing.operators import OperatorMode
 
@@ -33,13 +46,16 @@ _SAMPLE = 2**16
 
 
 class LoadedProblem:
-    def __init__(self, request: protocol.Load, link: Link, device: torch.device) -> None:
-        self._link = link
+    def __init__(
+        self, request: protocol.Load, link: Link, device: torch.device, unwritten: Unwritten
+    ) -> None:
+        self._link, self._unwritten = link, unwritten
         self._device = device
         self._precision: Precision = request.precision
         self._popcorn = Popcorn()
         self._repeatable = True
         self._before_last_call: Program | None = None
+        self._state_before: dict[str, torch.Tensor] = {}
         self._draws_on_device = device.type != "cpu"
         seed_everything(0, device)  # tensors that the file draws at import are its constants
         form = FORMATS[request.format]
@@ -49,7 +65,7 @@ class LoadedProblem:
     def draw_arguments(self, seed: int) -> protocol.InArena:
         seed_everything(seed, self._device)
         self._popcorn.begin_draw(seed, nominal=True)
-        return protocol.InArena(tree=self._store(self.parts.draw_arguments() or []))
+        return protocol.InArena(tree=self._store(_flattened(self.parts.draw_arguments() or [])))
 
     def draw_inputs(self, request: protocol.DrawInputs) -> protocol.Drawn:
         inputs = None
@@ -62,24 +78,27 @@ class LoadedProblem:
         if inputs is None:
             inputs = self._draw(request)
         least_bytes = self.parts.least_bytes
-        inputs = self._placed(inputs)
-        fixed = tuple(self.parts.fixed_inputs)
-        positions = [place for place, given in enumerate(inputs) for _ in flatten(given).tensors]
+        drawn, listed = _flattened(inputs), tuple(self.parts.fixed_inputs)
+        tree = self._store(drawn)
+        self._unwritten.poison_blanks(drawn.tensors, self._link.arena.view(tree).tensors)
+        fixed = {i for i, position in enumerate(argument_positions(tree)) if position in listed}
         return protocol.Drawn(
-            tree=self._store(inputs),
-            fixed=tuple(index for index, position in enumerate(positions) if position in fixed),
-            least_bytes=int(least_bytes(inputs)) if least_bytes else None,
+            tree=tree,
+            fixed=tuple(sorted(overlapping(tree, fixed).union(self._unwritten.blank_inputs))),
+            least_bytes=int(least_bytes(self._placed(drawn))) if least_bytes else None,
         )
 
     def survey(self, program: Program, tree: Tree) -> protocol.Surveyed:
         if any(map(nn.parameter.is_lazy, program.state.parameters())):
             self._run(program, tree, 0)  # gives them their shapes and values
         spare, mode = program.copied(), _SurveyMode()
-        outputs = self._run(spare, tree, 0, mode)
+        outputs = returned_part(self._run(spare, tree, 0, mode))
         first = [spread_sample(tensor, _SAMPLE).clone() for tensor in outputs.tensors]
         other_bytes = outputs.nbytes + sum(weight.nbytes for weight in program.state.parameters())
         del outputs
-        second = [spread_sample(t, _SAMPLE) for t in self._run(spare, tree, 0).tensors]
+        second = [
+            spread_sample(t, _SAMPLE) for t in returned_part(self._run(spare, tree, 0)).tensors
+        ]
         self._repeatable = len(first) == len(second) and all(map(identical, first, second))
         return protocol.Surveyed(
             operators=mode.operators.uses(),
@@ -96,23 +115,24 @@ class LoadedProblem:
     def before_call(self, program: Program) -> None:
         """A program with state is copied, so that a call can be repeated in fp64, or undone."""
         self._before_last_call = None if self._repeatable else program.copied()
+        self._state_before = program.effects.saved(program.state) if self._repeatable else {}
 
     def as_last_called(self, program: Program) -> Program:
+        if self._state_before:  # copying a large module before every call would be slow
+            program = program.copied()
+            program.effects.restore(program.state, self._state_before)
         return program if self._before_last_call is None else self._before_last_call
 
     def compute_truth(self, program: Program, request: protocol.ComputeTruth) -> protocol.InArena:
-        shared = self._link.arena.view(request.inputs)
-        wide = [widen(tensor.to(self._device)) for tensor in shared.tensors]
-        private = [w.clone() if w is t else w for w, t in zip(wide, shared.tensors, strict=True)]
-        inputs = Values(request.inputs, private)
-        del shared, wide, private
+        inputs = self._link.take(request.inputs, self._device, retype=_wide_type)
         spare = (self.as_last_called(program) if request.of_last_call else program).copied()
         spare.state.double()
         seed_generators(request.random_seed, self._device)
         working = working_type(self._precision)
         with limits_of(working), Float64Mode(working):
-            outputs = spare.collect(spare.bind(inputs)())
-        del inputs, spare
+            call = spare.bind(inputs)
+            outputs = spare.collect(call, call())
+        del inputs, spare, call
         if outputs.nbytes >= LARGE_BYTES:  # rounding once, at the end, is far below any bound
             narrow = [t.float() if t.dtype == torch.float64 else t for t in outputs.tensors]
             outputs = Values(outputs.tree, narrow)
@@ -133,31 +153,51 @@ class LoadedProblem:
         inputs = self._link.take(tree, self._device)
         if isinstance(mode, PerturbMode):
             for tensor in inputs.tensors:  # or cancellation in the first operator would not show
-                mode.perturb(tensor)
+                mode.perturb(without_repeats(tensor))
         seed_generators(seed, self._device)
         with mode or contextlib.nullcontext():
-            return program.collect(program.bind(inputs)())
+            call = program.bind(inputs)
+            return program.collect(call, call())
 
     def _draw(self, request: protocol.DrawInputs) -> Any:
         seed_everything(request.seed, self._device)
         self._popcorn.begin_draw(request.shape_seed, nominal=request.nominal)
-        return self.parts.draw_inputs()
+        with self._unwritten.drawing():
+            return self.parts.draw_inputs()
 
-    def _placed(self, arguments: object) -> list[object]:
-        if not isinstance(arguments, list | tuple):
-            raise TypeError(f"the arguments must be a list, not {type(arguments).__name__}")
-        values = flatten(arguments)
+    def _placed(self, values: Values) -> list[object]:
         placed = [place(tensor, self._device, self._precision) for tensor in values.tensors]
         return list(unflatten(Values(values.tree, placed)))
 
-    def _store(self, arguments: object) -> Tree:
-        return self._link.store(flatten(self._placed(arguments)))
+    def _store(self, values: Values) -> Tree:
+        """The copy to the arena casts and moves them; doing so before would lose their layout."""
+
+        def placed(node: TensorNode) -> TensorNode:
+            cast = dtype_name(working_type(self._precision)) if node.dtype == "float32" else None
+            return node.model_copy(
+                update={"dtype": cast or node.dtype, "device": self._device.type}
+            )
+
+        return self._link.store(Values(change_tensors(values.tree, placed), values.tensors))
 
     def _store_tensors(self, tensors: Sequence[torch.Tensor]) -> protocol.InArena:
         values = flatten(list(tensors))
         if packed_bytes(values.tree) >= LARGE_BYTES // 2:
             torch.cuda.empty_cache()  # the judge may need the room for a larger arena
         return protocol.InArena(tree=self._link.store(values))
+
+
+def _flattened(arguments: object) -> Values:
+    if not isinstance(arguments, list | tuple):
+        raise TypeError(f"the arguments must be a list, not {type(arguments).__name__}")
+    values = flatten(list(arguments))
+    unflatten(values)  # raises for what cannot cross
+    return values
+
+
+def _wide_type(dtype: torch.dtype) -> torch.dtype:
+    wide: torch.dtype = widen(torch.empty(0, dtype=dtype)).dtype
+    return wide
 
 
 class _SurveyMode(OperatorMode):
