@@ -16,6 +16,7 @@ from kettle.agent.retries import PROVIDERS_TIME_SHARE, OutOfTime, RetryingClient
 from kettle.common.errors import KettleError, MachineError, UsageError, spell
 from kettle.executor.base import Progress
 from kettle.executor.grader import Grader
+from kettle.problems.formats.table import FORMATS
 from kettle.records.events import (
     SUBMIT,
     Ending,
@@ -194,7 +195,8 @@ class Episode:
             raise ProviderFault("setup", message)
 
     async def _grade_code_block(self, reply: Reply) -> None:
-        if (solution := find_solution(reply.text)) is None:
+        name = FORMATS[self.log.started.problem.format].entry_name
+        if (solution := find_solution(reply.text, name)) is None:
             why = "was cut off before any" if reply.stop == "cut_off" else "holds no"
             self.end("gave_up", f"The reply {why} code block.")
         else:

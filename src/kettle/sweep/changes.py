@@ -9,7 +9,7 @@ from kettle.problems.source import read_text
 from kettle.records.job import MIB
 from kettle.runs.episode_log import EpisodeStatus
 from kettle.runs.run_file import SweepTerms, SweptModel, SweptProblem
-from kettle.sweep.plan import Sweep, Task, digest
+from kettle.sweep.plan import Sweep, SweptTask, digest
 from kettle.sweep.toml_file import Place
 
 # These decide whether an episode gets through, and not what it comes to.
@@ -63,7 +63,7 @@ def differences(old: Any, new: Any, place: Place = ()) -> Iterator[tuple[Place, 
         yield place, old, new
 
 
-def _problem_terms(task: Task) -> SweptProblem:
+def _problem_terms(task: SweptTask) -> SweptProblem:
     sized = (text for pair in sorted(task.problem.sized_sources.items()) for text in pair)
     return SweptProblem(
         source=digest(task.problem.source, *sized),

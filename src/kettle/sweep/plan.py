@@ -27,7 +27,7 @@ from kettle.tools.table import ONE_SHOT, TOOL_SETS, TOOLS, select_tools
 
 
 @dataclass(frozen=True)
-class Task:
+class SweptTask:
     problem: Problem
     start: StartingPoint | None
 
@@ -69,7 +69,7 @@ class Sweep:
         self.folder = out or self.path_of(config.out or str(Path("runs", file.path.stem)))
         self.prompts = self.path_of(config.prompts) if config.prompts else None
         self.models: dict[str, ModelEntry] = {}  # by label
-        self.tasks: dict[str, Task] = {}  # by the problem's name
+        self.tasks: dict[str, SweptTask] = {}  # by the problem's name
         self._check_top()
         for index, model in enumerate(config.models):
             self._add_model(index, model)
@@ -153,7 +153,7 @@ class Sweep:
         with self.file.at("problems", index, "start_from"):
             starts = self._starts(entry, problems, self.config.settings)
         for problem in problems:
-            task = Task(problem, starts.get(problem.name))
+            task = SweptTask(problem, starts.get(problem.name))
             with self.file.at("problems", index):
                 if self.tasks.setdefault(problem.name, task) != task:
                     raise UsageError(f"Another entry has a different problem {problem.name}.")

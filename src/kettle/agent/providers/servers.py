@@ -67,7 +67,7 @@ STOPS: dict[str, Stop | Literal["broken"]] = {
 }
 
 
-class Rule(NamedTuple):
+class ErrorRule(NamedTuple):
     """It holds for an error with one of the statuses, or with the words in its reason."""
 
     kind: FaultKind
@@ -77,25 +77,25 @@ class Rule(NamedTuple):
 
 
 ERRORS = (
-    Rule(
+    ErrorRule(
         "setup",
         "Add credit to the account, raise its spending limit, or use another key.",
         r"insufficient[_ ](quota|balance|credits)|credit[_ ]balance|(spend|usage)[_ ]limit"
         r"|billing_(not_active|error|hard_limit)",
         (402,),
     ),
-    Rule(
+    ErrorRule(
         "setup",
         "One request is more than the account may send in a minute. "
         "Raise its rate limit, or lower {max_output_tokens}.",
         r"request too large.{0,200}tokens per min",
     ),
-    Rule(
+    ErrorRule(
         "setup",
         "The account's limit for a day is used up. Raise it, or go on tomorrow.",
         r"(requests|tokens|models)(PerModel)?[ -]?per[ -]?day",
     ),
-    Rule(
+    ErrorRule(
         "setup",
         "Turn on tool calls at the server, take another model, or use {one_shot}.",
         # vLLM; llama.cpp; Ollama and OpenRouter; others.
@@ -103,9 +103,11 @@ ERRORS = (
         r"|(tools|tool use|(tool|function) calling).? (is|are) not (supported|enabled)",
     ),
     # A filter dislikes this one conversation. OpenRouter says so with a 403.
-    Rule("rejected", "", r"invalid_prompt|requires moderation|content_filter|(bio|cyber)_policy"),
-    Rule("transient", statuses=(429,)),
-    Rule(
+    ErrorRule(
+        "rejected", "", r"invalid_prompt|requires moderation|content_filter|(bio|cyber)_policy"
+    ),
+    ErrorRule("transient", statuses=(429,)),
+    ErrorRule(
         "context_full",
         "",
         r"context[ _](length|size|window|limit)|(prompt|input)( is)? too long"
@@ -113,28 +115,28 @@ ERRORS = (
         r"|exceeds the maximum number of tokens|input tokens exceed|reduce the length of the mess",
         (413,),
     ),
-    Rule("transient", statuses=(None, 408, 409, *range(500, 1000))),
-    Rule(
+    ErrorRule("transient", statuses=(None, 408, 409, *range(500, 1000))),
+    ErrorRule(
         "setup",
         "kettle follows no redirect. Give {base_url} the final address.",
         statuses=range(400),
     ),
-    Rule("setup", "{key}", r"api[ _-]key", (401, 403)),
-    Rule(
+    ErrorRule("setup", "{key}", r"api[ _-]key", (401, 403)),
+    ErrorRule(
         "setup",
         "Check the name in {model}, and that {base_url} serves this API.",
         r"model_not_found|(invalid|unknown|not a valid) model"
         r"|model.{0,80}(not found|does not exist)",
         (404, 405),
     ),
-    Rule("setup", "Try without {temperature} and {top_p}.", r"temperature|top_p"),
-    Rule(
+    ErrorRule("setup", "Try without {temperature} and {top_p}.", r"temperature|top_p"),
+    ErrorRule(
         "setup",
         "Try another {reasoning_effort}, or leave it out.",
         r"reasoning.effort|^(?=.*(reasoning|thinking|effort|encrypted))(?=.*(not |un)support)",
     ),
-    Rule("setup", "Try another {max_output_tokens}.", r"max_(output_|completion_)?tokens"),
-    Rule("rejected", statuses=range(400, 500)),
+    ErrorRule("setup", "Try another {max_output_tokens}.", r"max_(output_|completion_)?tokens"),
+    ErrorRule("rejected", statuses=range(400, 500)),
 )
 
 # An error inside a stream has no status. Its code or its type may stand for one.

@@ -18,7 +18,7 @@ _TYPE_KEYWORDS = frozenset(["struct", "class", "union", "enum"])
 
 
 @dataclass(frozen=True)
-class Extent:
+class TokenSpan:
     """Where the parts of one declaration are, as indices into the tokens that were scanned."""
 
     end: int  # one past its last token
@@ -47,7 +47,7 @@ class Declaration:
         return identifiers(outer[: ends[0]] if ends else outer)
 
 
-def scan(tokens: Sequence[Token], start: int) -> Extent:
+def scan(tokens: Sequence[Token], start: int) -> TokenSpan:
     """Reads the declaration that `start` is the beginning of, or one of the qualifiers of."""
     name = body = None
     assigns = False
@@ -55,7 +55,7 @@ def scan(tokens: Sequence[Token], start: int) -> Extent:
     for index in _outer(tokens, start):
         text, before = tokens[index].text, tokens[index - 1] if index > start else None
         if text in (";", "}"):
-            return Extent(index + (text == ";"), name)
+            return TokenSpan(index + (text == ";"), name)
         if text == "operator" and not assigns:
             name = index
         elif text == "=" and name is None:
@@ -71,9 +71,9 @@ def scan(tokens: Sequence[Token], start: int) -> Extent:
         # After a constructor's colon, a brace that follows a name starts a member's value.
         elif text == "{" and name is not None and (body is None or tokens[previous].text in "({"):
             end = min(closing(tokens, index) + 1, len(tokens))
-            return Extent(end, name, index if body is None else body)
+            return TokenSpan(end, name, index if body is None else body)
         previous = index
-    return Extent(len(tokens), name)
+    return TokenSpan(len(tokens), name)
 
 
 def parse(tokens: Sequence[Token]) -> list[Declaration]:

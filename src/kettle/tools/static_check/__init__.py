@@ -12,6 +12,7 @@ from itertools import islice
 
 from kettle.common.syntax import parse, try_parse
 from kettle.problems.formats.format import MODEL_NEW
+from kettle.problems.formats.table import FORMATS
 from kettle.problems.source import clean_solution
 from kettle.records.job import Precision
 from kettle.tools.arguments import KernelArguments
@@ -47,8 +48,9 @@ _MOST_SHOWN = 20
 
 
 async def static_check(bench: Workbench, given: KernelArguments) -> ToolResult:
+    problem, name = bench.problem, FORMATS[bench.problem.format].entry_name
     findings = await asyncio.to_thread(
-        check, given.kernel_code, bench.problem.source, bench.settings.precision
+        check, given.kernel_code, problem.source, bench.settings.precision, name
     )
     ok = all(finding.severity != "error" for finding in findings)
     return ToolResult(ok, describe_findings(findings))
