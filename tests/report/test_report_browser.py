@@ -167,12 +167,12 @@ def test_links_lead_from_the_index_to_a_turn_and_back(page, plain):
 def test_columns_sort_by_keyboard_with_missing_figures_last(page, sweep):
     page.goto(sweep.as_uri())
     scores = page.locator("#board-1-scores-view")
-    assert names_in(scores) == ["steady", "bold", "hopeless"]
+    assert names_in(scores) == ["bold", "steady", "hopeless"]
     scores.get_by_role("button", name="vs eager").press("Enter")
     assert names_in(scores) == ["bold", "steady", "hopeless"]
     page.keyboard.press("Space")
     assert names_in(scores) == ["steady", "bold", "hopeless"]
-    expect(scores.locator("[aria-sort=ascending]")).to_have_text("vs eager")
+    expect(scores.locator("[aria-sort=ascending]")).to_contain_text("vs eager")
 
     grid = page.locator("#board-1-grid")
     assert names_in(grid) == ["p1", "p2", "p3", "p9", "p10", "p11"]
@@ -194,7 +194,7 @@ def test_the_leaderboard_switches_views_breaks_down_and_filters(page, sweep):
     sheet.get_by_role("radio", name="Scores").check()
     sheet.get_by_label("Breakdown").select_option("By level")
     assert names_in(sheet) == ["level 1", "level 2"]
-    expect(sheet.locator("tbody:visible td:nth-child(2) b")).to_have_text(["0 %", "100 %"])
+    expect(sheet.locator("tbody:visible td:nth-child(3) b")).to_have_text(["0 %", "100 %"])
 
 
 def test_episodes_filter_by_words_and_by_choice(page, sweep):
@@ -208,6 +208,54 @@ def test_episodes_filter_by_words_and_by_choice(page, sweep):
     expect(page.get_by_role("status")).to_have_text("Nothing matches")
 
 
+def test_a_view_is_shared_by_its_address(page, sweep):
+    def open_again():
+        address = page.url
+        page.goto("about:blank")
+        page.goto(address)
+
+    page.goto(sweep.with_name("episodes.html").as_uri())
+    page.get_by_label("Outcome").select_option("failed")
+    expect(page.get_by_role("status")).to_have_text("9 of 18")  # rejected, or not submitted
+    page.get_by_role("searchbox").fill("p1")
+    for _ in range(2):
+        page.get_by_role("button", name="Problem").click()
+    assert page.url.endswith("?episodes.outcome=failed&episodes.search=p1&episodes.sort=-problem")
+    open_again()
+    assert names_in(page) == ["p11", "p10", "p1", "p1"]
+
+    page.goto(f"{sweep.as_uri()}?board-1-scores.by=gone&board-1-grid.sort=gone")
+    sheet = page.locator("#board-1-scores")
+    sheet.get_by_role("radio", name="Cost").check()
+    sheet.get_by_role("button", name="Cost").click()
+    open_again()
+    assert names_in(sheet) == ["hopeless", "steady", "bold"]
+
+
+def test_all_the_navigation_is_in_view_on_a_phone(page, plain):
+    page.set_viewport_size({"width": 320, "height": 640})
+    page.goto(plain["episode"])
+    links = page.locator("nav a").all()
+    assert len(links) == 7
+    for link in links:
+        expect(link).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("width", [360, 700])
+def test_the_focus_is_never_behind_the_sticky_column(page, sweep, width):
+    hidden = """() => {
+        const focused = document.activeElement, box = focused.getBoundingClientRect();
+        const edge = document.elementFromPoint(box.left + 1, box.top + box.height / 2);
+        return focused.closest("table") && !focused.contains(edge) && focused.textContent;
+    }"""
+    page.set_viewport_size({"width": width, "height": 640})
+    page.goto(sweep.as_uri())
+    page.locator("#board-1-grid button").last.focus()
+    for key in ["Tab"] * 8 + ["Shift+Tab"] * 30:
+        page.keyboard.press(key)
+        assert not page.evaluate(hidden)
+
+
 def test_marks_stand_where_the_axes_say_and_a_legend_picks_one_out(page, sweep):
     def middle(locator):
         box = locator.bounding_box()
@@ -215,7 +263,7 @@ def test_marks_stand_where_the_axes_say_and_a_legend_picks_one_out(page, sweep):
 
     page.goto(sweep.as_uri())
     chart = page.locator("#board-1-cost")
-    (x, _), (_, y) = (middle(chart.get_by_text(tick, exact=True)) for tick in ("$0.1", "2×"))
+    (x, _), (_, y) = (middle(chart.get_by_text(tick, exact=True)) for tick in ("$0.10", "2×"))
     assert middle(chart.locator("g .shape").first) == pytest.approx((x, y), abs=2)
     page.locator("#board-1-fast li", has_text="bold").focus()
     expect(page.locator("#board-1-fast .curve.dimmed")).to_have_count(2)

@@ -6,15 +6,29 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.event_logs import FIRST, FLOOR, SECOND, Log, correct, times, whole_episode
+from support.event_logs import (
+    FIRST,
+    FLOOR,
+    SECOND,
+    Log,
+    correct,
+    failed,
+    faster,
+    times,
+    whole_episode,
+)
 
 from kettle.common import units
 from kettle.common.text import spreadsheet_text, visible
+from kettle.records.analysis import Profile
+from kettle.records.baselines import OTHER_BASELINES
 from kettle.records.events import EpisodeResumed
 from kettle.records.job_record import Build, Spent
+from kettle.records.result import BaselineTiming
 from kettle.report import code, episode_charts
 from kettle.report.highlight import highlighted_lines
 from kettle.report.plots import log_axis
+from kettle.report.progress import progress
 from kettle.report.timeline import timeline
 from kettle.runs.episode_log import EpisodeLog
 
@@ -52,6 +66,10 @@ def text_of(line):
         (units.whole_share(0.998), ">99 %"),
         (units.whole_share(0.002), "<1 %"),
         (units.dollars(0.00123), "$0.0012"),
+        (units.dollars(9.4e-4), "$0.00094"),
+        (units.dollars(0.05), "$0.05"),
+        (units.dollars(0.0999), "$0.10"),
+        (units.dollars(3e-9), "<$0.000001"),
         (units.compact(999_700), "1.00M"),
         (units.interval((0.963, 1.841)), "0.96–1.85×"),
         (units.interval((1.1, 1.1)), "1.10–1.10×"),
@@ -144,6 +162,44 @@ def test_the_timeline_places_each_phase_where_it_ran(tmp_path):
         drawn = lanes[lane][0].x, lanes[lane][0].width
         assert drawn == pytest.approx([100 * s / 33 for s in seconds], abs=0.01)
     assert [span.failed for span in lanes["model"]] == [False, True, False, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "lane"), [("compile_error", "build"), ("incorrect", "device"), (None, "other")]
+)
+def test_a_failed_call_is_marked_in_the_lane_where_it_failed(tmp_path, verdict, lane):
+    phases = {"build": Build(path="fast", seconds=1), "spent": Spent(queue_s=1, device_s=1)}
+    outcome = verdict and failed(verdict).model_copy(update=phases)
+    log = Log(tmp_path)
+    log.use("run_correctness", FIRST, "No.", ok=False, outcome=outcome, seconds=4)
+    lanes = timeline(EpisodeLog.read(log.path)).lanes
+    assert [name for name, spans in lanes.items() if any(s.failed for s in spans)] == [lane]
+
+
+@pytest.mark.parametrize("best", OTHER_BASELINES, ids=lambda row: row.name)
+def test_the_best_speedup_never_falls_and_stands_against_the_best_baseline(tmp_path, best):
+    def profile(source, time_us):
+        outcome = Profile(method="cupti_held", time_us=time_us)
+        log.use("profile_kernel", source, "", outcome=outcome)
+
+    def against(speedup):
+        return BaselineTiming(times=times(1), speedup=speedup, speedup_ci=(speedup, speedup))
+
+    log = Log(tmp_path)
+    log.use("run_correctness", "half", "", outcome=correct(timing=None))
+    profile("half", 500)
+    profile("unchecked", 1)
+    log.use("benchmark_kernel", "cheat", "", outcome=faster(50))
+    log.use("run_correctness", "cheat", "", outcome=failed())
+    log.use("benchmark_kernel", "slower", "", outcome=faster(1.5))
+    others = {row.field: against(1.6 if row is best else 2) for row in OTHER_BASELINES}
+    log.submit(faster(4, timing=others))
+    plot = progress(EpisodeLog.read(log.path))
+    assert [(mark.x, mark.y) for mark in plot.marks] == [(1, 2), (6, 1.5), (7, 4)]
+    baseline, floor, curve = plot.lines
+    assert dict(curve.points) == {1: 2, 6: 2, 7: 4, 7.5: 4}
+    assert baseline.label == f"Best baseline: {best.title}, 2.50×"
+    assert (baseline.points[0][1], floor.points[0][1]) == (2.5, 5)
 
 
 def test_the_timeline_skips_a_pause_and_shows_grading_outside_a_call(tmp_path):

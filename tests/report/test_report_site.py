@@ -1,6 +1,5 @@
 """Run folders to pages: what is written, what is counted, and what bad input does."""
 
-import html
 import json
 import re
 import subprocess
@@ -23,6 +22,7 @@ from support.event_logs import (
     times,
     whole_episode,
 )
+from support.reports import index_words, words
 from typer.testing import CliRunner
 
 from kettle.cli.results import report_command
@@ -40,17 +40,6 @@ from kettle.records.job_record import FailedVerdict, TimingMethod
 from kettle.records.result import BaselineTiming, Classic, Energy
 from kettle.report.parallel import SMALLEST_BATCH
 from kettle.report.site import Site, write_report
-
-
-def words(page):
-    """The text of a page, with single spaces."""
-    markup = page.read_text(encoding="utf-8")
-    markup = re.sub(r"<(style|script)>.*?</\1>|</?span[^>]*>|<wbr>", "", markup, flags=re.DOTALL)
-    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", markup)).split())
-
-
-def index_words(*runs):
-    return words(write_report(runs, runs[0] / "report"))
 
 
 def episode_words(run):
@@ -233,22 +222,22 @@ def test_the_index_counts_faults_and_unfinished_episodes_apart(tmp_path):
     for number, outcome in enumerate(outcomes):
         sample(tmp_path, f"problem_{number}", outcome)
     index = index_words(tmp_path)
-    assert "1 of 3 correct, at 4.00× the speed of eager PyTorch." in index
+    assert "1 of 3 correct, and an overall speedup of 1.59×." in index
     assert "Counted apart: 1 problem fault, 1 provider fault, 1 unfinished." in index
     assert "problem_0 4.00× 250 μs 1,000 μs problem_1 ✕ Rejected — —" in index
     assert "✕ Rejected output reused 1" in index
 
 
-def test_a_problem_page_ranks_one_method_and_shows_the_best_kernel(tmp_path):
+def test_a_problem_page_ranks_its_episodes_and_shows_the_best_kernel(tmp_path):
     outcomes = (failed(), faster(2), faster(9, "cuda_events"), faster(3))
     for number, outcome in enumerate(outcomes):
         sample(tmp_path, "softmax", outcome, model=f"model-{number}")
     (page,) = write_report([tmp_path], tmp_path / "report").parent.glob("problems/*")
     page = words(page)
-    assert "Best speedup 3.00× by model-3" in page
+    assert "Best speedup 9.00×† by model-2" in page
     assert "Correct 3 of 4" in page
-    assert re.search("1 model-3.* 2 model-1.* model-2 sample 1 · † not ranked.* model-0", page)
-    assert re.findall(r"# episode \d", page) == ["# episode 3"]
+    assert re.search("1 model-2 sample 1 · † timed by.* 2 model-3.* 3 model-1.* model-0", page)
+    assert re.findall(r"# episode \d", page) == ["# episode 2"]
     assert "return (2 * x).relu()" in page
 
 
@@ -256,6 +245,28 @@ def test_two_problems_of_one_name_get_a_page_each(tmp_path):
     for source in ("a = 1", "a = 2"):
         sample(tmp_path, Problem(name="softmax", source=source), faster(2))
     assert len(list(write_report([tmp_path], tmp_path).parent.glob("problems/*"))) == 2
+
+
+def test_each_page_has_its_own_title(tmp_path):
+    runs = [tmp_path / "one", tmp_path / "two"]
+    for run in runs:
+        for source in ("a = 1", "a = 1", "a = 2"):
+            sample(run, Problem(name="softmax", source=source), faster(2))
+    pages = list(write_report(runs, tmp_path / "out").parent.rglob("*.html"))
+    titles = {re.search("<title>(.*)</title>", page.read_text("utf-8"))[1] for page in pages}
+    assert len(titles) == len(pages) == 10
+
+
+def test_an_episode_with_no_submission_opens_with_its_last_failure(tmp_path):
+    log = Log(tmp_path)
+    log.use("compile_kernel", FIRST, "An early error.", ok=False)
+    log.use("run_correctness", SECOND, "Element 3 is wrong.", ok=False)
+    log.provider_failed("HTTP 503", retry_in_s=1)
+    log.use("static_check", SECOND, "No findings.")
+    log.end("out_of_turns")
+    top = episode_words(tmp_path).partition("Model openai/example")[0]
+    assert "Not submitted: the model used all of its turns." in top
+    assert top.endswith("Last failure: run_correctness, in turn 2 Element 3 is wrong. ")
 
 
 def test_only_pages_that_would_change_are_written_again(tmp_path):
@@ -319,7 +330,7 @@ def test_an_unreadable_log_is_named_and_stops_nothing(tmp_path, caplog, spoil):
     broken.write_bytes(spoil(broken.read_bytes().splitlines(keepends=True)))
     whole_episode(tmp_path, "sound")
     index = index_words(tmp_path)
-    assert "1 episode . 1 log could not be read" in index
+    assert "1 episode ." in index and "1 log could not be read" in index
     assert str(broken.relative_to(tmp_path.parent)) in index
     assert str(tmp_path) not in index
     assert str(broken) in caplog.text
@@ -394,4 +405,4 @@ def test_reports_need_nothing_of_linux_and_no_torch(tmp_path):
         "write_report([Path()], Path('out'))"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=60)
-    assert "1 of 1 correct, at 4.00× the speed" in words(tmp_path / "out" / "index.html")
+    assert "1 of 1 correct, and an overall speedup of 4" in words(tmp_path / "out" / "index.html")

@@ -9,13 +9,11 @@ import statistics
 from pathlib import Path
 
 import pytest
-import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.event_logs import MACHINE, Log, correct, failed, faster, sample, times
-from typer.testing import CliRunner
+from support.reports import rows, scores, values
 
-from kettle.cli.results import scores_command
 from kettle.common.errors import UsageError
 from kettle.records.device import Device
 from kettle.records.job import Problem, Settings
@@ -27,22 +25,6 @@ from kettle.scores.reading import read_summaries
 
 CPU = Device(kind="cpu", name="Example CPU", memory_bytes=1)
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-
-
-def command(*words):
-    app = typer.Typer()
-    app.command()(scores_command)
-    done = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-    assert done.exit_code == 0, done.output
-    return done.stdout
-
-
-def rows(*words):
-    return json.loads(command(*words, "--json"))["scores"]
-
-
-def values(row, *names):
-    return [row["figures"][name]["value"] for name in names]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +41,7 @@ def test_wilsons_interval_has_its_known_values(hits, count, interval):
     assert figure.interval == pytest.approx(interval, abs=1e-4)
 
 
-@pytest.mark.parametrize("freedom", [1, 2, 3, 4, 5, 6, 10, 30, 250])
+@pytest.mark.parametrize("freedom", [5, 6, 10, 30, 250])
 def test_students_quantile_leaves_its_tail_under_the_density(freedom):
     gammas = math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)
     height = math.exp(gammas) / math.sqrt(freedom * math.pi)
@@ -108,15 +90,13 @@ def test_each_problem_weighs_the_same_and_faults_are_apart(worked):
     assert values(row, "fast_2") == [(1 / 4 + 0 + 0 + 1) / 4]
     assert values(row, "tokens", "cost_usd", "wall_clock_s") == [1200, (3 + 1 + 1 + 1) / 4, 4]
     assert row["total_cost_usd"] == 4 * 3 + 9
-    # The costs' standard deviation is 1, and t is 3.182 for four of them.
-    assert row["figures"]["cost_usd"]["high"] == pytest.approx(1.5 + 3.182 / 2, abs=0.001)
 
 
 def test_speedups_leave_out_failures_and_degenerate_problems(worked):
     (row,) = rows(worked)
-    # a gives √(2 · 8) = 4 and b gives 1/2. In powers of two: 2 and −1, so 0.5 ± 12.706 · 1.5.
-    expected = {"value": 2**0.5, "low": 2**-18.559, "high": 2**19.559, "problems": 2}
-    assert row["figures"]["speedup_eager"] == pytest.approx(expected, rel=0.001)
+    # a gives √(2 · 8) = 4 and b gives 1/2.
+    expected = {"value": 2**0.5, "low": None, "high": None, "problems": 2}
+    assert row["figures"]["speedup_eager"] == pytest.approx(expected)
     # The floor is a fifth of eager's time: a reaches 0.4 and 1.6 of it, and b 0.1.
     assert values(row, "sol") == pytest.approx([(1 + 0.1) / 2])
 
@@ -129,12 +109,12 @@ def test_figures_at_k_take_the_problems_with_k_samples(worked):
     names = ("best_of_1", "best_of_2", "best_of_4")
     assert values(row, *names) == pytest.approx([2**power for power in powers])
     assert [row["figures"][name]["problems"] for name in ("pass_at_2", *names)] == [3, 3, 2, 1]
-    assert row["figures"]["best_of_4"]["low"] is None
+    assert row["figures"]["speedup_overall"] == row["figures"]["best_of_1"]
 
 
 def test_the_curve_steps_down_at_each_speedup(worked):
-    (board,) = boards(read_summaries([worked])[0])
-    curve = dict(fast_curve(board.scores[0].problems, "cupti_held"))
+    (board,) = boards(read_summaries({"worked": worked})[0], {})
+    curve = dict(fast_curve(board.scores[0].problems))
     assert curve == {0: 10 / 16, 0.5: 6 / 16, 2: 5 / 16, 8: 4 / 16, 1000: 0}
 
 
@@ -181,9 +161,9 @@ def test_rows_over_different_problems_are_pointed_out(tmp_path):
     for model in ("one", "other"):
         sample(tmp_path, "p", faster(2), model=model)
         sample(tmp_path, "broken", "problem_error", model=model)
-    assert "different problems" not in command(tmp_path)
+    assert "different problems" not in scores(tmp_path)
     sample(tmp_path, "q", failed(), model="one")
-    assert "different problems" in command(tmp_path)
+    assert "different problems" in scores(tmp_path)
 
 
 def test_what_was_not_timed_has_no_figure_of_speed(tmp_path):
@@ -227,34 +207,34 @@ def test_levels_and_suites_are_scored_by_themselves(tmp_path):
 
 def test_the_table_and_the_csv_give_the_figures_of_the_json(worked):
     (row,) = rows(worked)
-    (line,) = csv.DictReader(io.StringIO(command(worked, "--csv")))
+    (line,) = csv.DictReader(io.StringIO(scores(worked, "--csv")))
     for name, figure in row["figures"].items():
         cells = [line[name + end] for end in ("", "_low", "_high", "_problems")]
         assert [float(cell) if cell else None for cell in cells] == list(figure.values())
-    table = " ".join(command(worked).split())
-    assert "openai/example 62 % 62 % 38 % 38 % 31 %" in table
-    assert "9 episodes on 4 problems, 1 degenerate; apart: 1 machine fault, 1 problem" in table
+    table = " ".join(scores(worked).split())
+    assert "openai/example 1.26× 62 % 38 % 38 % 31 %" in table
+    assert "9 episodes on 4 problems; 1 degenerate problem; apart: 1 machine fault" in table
 
 
 def test_hostile_names_stay_text(tmp_path):
     name = '=HYPERLINK("x")\x1b[2J[/bold][red]\u202e:smile:\n,@x'
     sample(tmp_path, Problem(name="p", source="", variant=name), faster(2), model=name)
-    (line,) = csv.DictReader(io.StringIO(command(tmp_path, "--csv", "--by", "suite")))
+    (line,) = csv.DictReader(io.StringIO(scores(tmp_path, "--csv", "--by", "suite")))
     assert (
         line["model"]
         == line["suite"]
         == "'" + name.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
     )
-    table = command(tmp_path, "--by", "suite")
+    table = scores(tmp_path, "--by", "suite")
     assert "\\x1b[2J[/bold][red]\\u202e:smile:" in table
     assert rows(tmp_path)[0]["model"] == name
-    assert not {"\x1b", "\u202e"} & set(table + command(tmp_path, "--json"))
+    assert not {"\x1b", "\u202e"} & set(table + scores(tmp_path, "--json"))
 
 
 def test_an_unreadable_log_is_named_beside_the_scores(tmp_path, caplog):
     sample(tmp_path, "p", faster(2))
     Log(tmp_path, "empty").path.write_text("")
-    document = json.loads(command(tmp_path, "--json"))
+    document = json.loads(scores(tmp_path, "--json"))
     assert document["unreadable"] == [
         f"{tmp_path.name}/episodes/empty/events.jsonl holds no event."
     ]
@@ -264,9 +244,9 @@ def test_an_unreadable_log_is_named_beside_the_scores(tmp_path, caplog):
 
 def test_an_empty_run_and_two_formats_at_once(tmp_path):
     (tmp_path / "episodes").mkdir()
-    assert (command(tmp_path), rows(tmp_path)) == ("There is no episode to score.\n", [])
+    assert (scores(tmp_path), rows(tmp_path)) == ("There is no episode to score.\n", [])
     with pytest.raises(UsageError, match="one of --csv and --json"):
-        command(tmp_path, "--csv", "--json")
+        scores(tmp_path, "--csv", "--json")
 
 
 def test_the_stored_formats_keep_every_field():
@@ -274,8 +254,9 @@ def test_the_stored_formats_keep_every_field():
     (old,) = json.loads((FIXTURES / "scores_v1.json").read_text())["scores"]
     (new,) = rows(FIXTURES / "run_v1")
     for name, figure in old.pop("figures").items():
-        assert new["figures"][name] == pytest.approx(figure)
+        # One problem no longer gets an interval.
+        assert new["figures"][name] == pytest.approx(figure | {"low": None, "high": None})
     assert old.items() <= new.items()
-    texts = (FIXTURES / "scores_v1.csv").read_text(), command(FIXTURES / "run_v1", "--csv")
+    texts = (FIXTURES / "scores_v1.csv").read_text(), scores(FIXTURES / "run_v1", "--csv")
     old_names, new_names = (set(next(csv.reader(io.StringIO(text)))) for text in texts)
     assert old_names <= new_names

@@ -70,6 +70,9 @@ def test_a_folder_of_solutions_is_graded_and_resumes(kettle, pool, tmp_path):
 
     assert done.json["outcomes"] == {"correct": 1, "incorrect": 1, "compile_error": 1}
     assert "notes.py" in done.err and "3_Sum" in done.err and "cuda solutions do not" in done.err
+    (row,) = kettle("scores", tmp_path / "out", "--json").json["scores"]
+    assert [row[f"left_out_{why}"] for why in ("backend", "no_file", "no_problem")] == [1, 1, 1]
+    assert row["not_started"] == 0
     starts = [read_events(log)[0] for log in RunFolder(tmp_path / "out").logs()]
     assert [(s.problem.number, s.sample) for s in starts] == [(2, 1), (1, 1), (1, 5)]
     assert {(s.model, s.label) for s in starts} == {("files", "theirs")}

@@ -132,6 +132,8 @@ def test_a_cap_holds_across_starts_and_can_be_raised(kettle, tmp_path, key, unit
 
         stopped = run(3)
         assert stopped.json["outcomes"] == {"gave_up": 1, "interrupted": 1} and key in stopped.err
+        assert "2 of 4 planned episodes not started" in Path(stopped.json["report"]).read_text()
+        assert kettle("scores", tmp_path / "run", "--json").json["scores"][0]["not_started"] == 2
         assert key in run(3).err and len(server.asked) == 3
         assert run(5).json["finished"] == 2 and len(server.asked) == 5
         assert run(8).json["finished"] == 4

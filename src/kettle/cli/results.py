@@ -71,20 +71,23 @@ def scores_command(
 
     from kettle.scores import files as score_files
     from kettle.scores.boards import Breakdown, boards
-    from kettle.scores.reading import read_summaries
+    from kettle.scores.coverage import read_coverage
+    from kettle.scores.reading import name_runs, read_summaries
     from kettle.scores.tables import print_scores
 
     if as_csv and as_json:
         raise UsageError("Choose one of --csv and --json.")
-    episodes, unreadable = read_summaries(runs)
-    found = boards(episodes)
+    named = name_runs(runs)
+    episodes, unreadable = read_summaries(named)
+    coverage = read_coverage(named, episodes)
+    found = boards(episodes, coverage)
     breakdown: Breakdown | None = by.value if by else None
     if as_json:
-        sys.stdout.write(score_files.as_json(found, breakdown, unreadable))
+        sys.stdout.write(score_files.as_json(found, breakdown, coverage.values(), unreadable))
     elif as_csv:
         sys.stdout.buffer.write(score_files.as_csv(found, breakdown).encode())
     else:
-        print_scores(Console(), found, breakdown)
+        print_scores(Console(), found, breakdown, coverage.values())
 
 
 def trajectories_command(

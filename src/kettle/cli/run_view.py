@@ -11,7 +11,7 @@ from rich.text import Text
 
 from kettle.cli.progress import StatusLine, one_line
 from kettle.common.text import visible
-from kettle.common.units import duration, ratio
+from kettle.common.units import dollars, duration, ratio
 from kettle.records.events import EpisodeStarted, Event, ModelReplied, ProviderFailed, ToolFinished
 from kettle.runs.episode_log import SOLUTION_FILE, EpisodeLog
 from kettle.runs.folder import RunFolder
@@ -108,7 +108,7 @@ def _describe_totals(used: Totals) -> Iterator[str]:
     if used.input_tokens is not None:
         cached = f" ({used.cached_tokens:,} cached)" if used.cached_tokens else ""
         thought = f" ({used.reasoning_tokens:,} reasoning)" if used.reasoning_tokens else ""
-        cost = "" if used.cost_usd is None else f"; ${used.cost_usd:.4f}"
+        cost = "" if used.cost_usd is None else f"; {dollars(used.cost_usd)}"
         yield f"Tokens: {used.input_tokens:,} in{cached}, {used.output_tokens:,} out{thought}{cost}"
     yield (
         f"Time: model {used.model_s:.1f} s, queue {used.queue_s:.1f} s, "

@@ -18,7 +18,7 @@ from kettle.cli.progress import one_line
 from kettle.cli.run import INTERRUPTED_STATUS, until_terminated
 from kettle.common.errors import MachineError, UsageError
 from kettle.common.text import visible
-from kettle.common.units import ratio, seconds
+from kettle.common.units import dollars, ratio, seconds
 from kettle.records.events import EpisodeEnded, Event, ProviderFailed
 from kettle.report.site import check_site, write_report
 from kettle.runs.episode_log import EpisodeLog
@@ -98,7 +98,7 @@ class SweepView(RunWatcher):
     def conclude(self, as_json: bool, has_unreadable_logs: bool) -> None:
         """Write the report, print the totals, and leave with the right status."""
         assert self._tally, "work that never began has raised"
-        tally, report = self._tally, _fresh_report(self._folder)
+        tally, report = self._tally, _fresh_report(self._folder, self._tally)
         if as_json:
             summary = {
                 "format_version": 1,
@@ -138,15 +138,18 @@ def describe(tally: RunTally) -> str:
     if outcomes := tally.outcomes.most_common():
         parts.append(", ".join(f"{count:,} {outcome}" for outcome, count in outcomes))
     if tally.tokens:
-        cost = "" if tally.cost_usd is None else f", ${tally.cost_usd:,.2f}"
+        cost = "" if tally.cost_usd is None else f", {dollars(tally.cost_usd)}"
         parts.append(f"{tally.tokens:,} tokens{cost}")
     return "; ".join(parts)
 
 
-def _fresh_report(folder: RunFolder) -> Path:
+def _fresh_report(folder: RunFolder, tally: RunTally) -> Path:
+    """A plan can grow with no new log, and the index then has to count what is not started."""
     index = folder.report / "index.html"
     with suppress(OSError):
         written = index.stat().st_mtime_ns
-        if all(log.stat().st_mtime_ns < written for log in folder.logs()):
+        if tally.finished == tally.planned and all(
+            log.stat().st_mtime_ns < written for log in folder.logs()
+        ):
             return index
     return write_report([folder.path], folder.report)

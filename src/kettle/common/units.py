@@ -104,9 +104,15 @@ def whole_share(value: float) -> str:
 
 
 def dollars(value: float | None) -> str:
+    """In cents, or with two significant digits where cents would hide them."""
     if value is None:
         return MISSING
-    return f"${figure(value, 2)}" if 0 < value < 0.1 else f"${value:,.2f}"
+    if not 0 < value < 0.1:
+        return f"${value:,.2f}"
+    if value < 1e-6:
+        return "<$0.000001"
+    digits = f"{value:.{1 - math.floor(math.log10(value))}f}"
+    return "$" + digits.rstrip("0").ljust(len("0.00"), "0")
 
 
 def compact(value: float | None) -> str:

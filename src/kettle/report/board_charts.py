@@ -1,4 +1,4 @@
-"""The charts of a leaderboard. Those of speed hold the board's usual timing method alone."""
+"""The charts of a leaderboard."""
 
 import re
 from collections import Counter
@@ -53,14 +53,14 @@ def fast_p(board: Board, series: dict[Entrant, int]) -> Plot | None:
     if board.method is None:
         return None
     curves = {
-        score.entrant: fast_curve(score.problems, board.method)
+        score.entrant: fast_curve(score.problems)
         for score in board.scores
-        if "fast_0" in score.timings[board.method]
+        if "fast_0" in score.figures
     }
     speedups = [
         max(_SLOWEST_SHOWN, timed.speedup)
         for episode in board.episodes
-        if (timed := board.usual_timing(episode)) and episode.problem not in board.degenerate
+        if (timed := episode.timed) and episode.problem not in board.degenerate
     ]
     x = log_axis("p: speedup over eager PyTorch", [0.9, 2, *speedups], _times, base=2)
     shares = {quarter / 4: units.whole_share(quarter / 4) for quarter in range(5)}
@@ -75,7 +75,7 @@ def fast_p(board: Board, series: dict[Entrant, int]) -> Plot | None:
         Mark(s.entrant.model, p, figure.value, series[s.entrant], _fast_note(p, figure.value))
         for s in reversed(board.scores)
         for p in (1, 2)
-        if (figure := s.timings[board.method].get(f"fast_{p}"))
+        if (figure := s.figures.get(f"fast_{p}"))
     ]
     return Plot(x, Axis("Share of problems", 0, 1, shares, logarithmic=False), lines, marks)
 
@@ -83,7 +83,7 @@ def fast_p(board: Board, series: dict[Entrant, int]) -> Plot | None:
 def speedup_against_cost(board: Board, series: dict[Entrant, int]) -> Plot | None:
     """Against tokens, where no prices were given."""
     for name, title, label, tick in (
-        ("cost_usd", "Cost of an episode", units.dollars, lambda value: f"${value:g}"),
+        ("cost_usd", "Cost of an episode", units.dollars, units.dollars),
         ("tokens", "Tokens in an episode (no prices were given)", units.compact, _round_count),
     ):
         marks = [
@@ -97,12 +97,12 @@ def speedup_against_cost(board: Board, series: dict[Entrant, int]) -> Plot | Non
             )
             for score in board.scores
             if (cost := score.figures.get(name)) and cost.value > 0
-            if (speedup := score.timings[board.method].get("speedup_eager"))
+            if (speedup := score.figures.get("speedup_overall")) and board.method
         ]
         if marks:
             x = log_axis(title, (mark.x for mark in marks), tick)
             heights = [1.0, *(mark.y * margin for mark in marks for margin in (0.75, 1.3))]
-            y = log_axis("Speedup over eager PyTorch", heights, _times, base=2)
+            y = log_axis("Overall speedup", heights, _times, base=2)
             return Plot(x, y, [Line("guide", [(x.low, 1), (x.high, 1)])], marks)
     return None
 
@@ -120,19 +120,19 @@ def grid(board: Board) -> list[GridRow]:
     for problem, episodes in board.problems.items():
         groups = grouped(sorted(episodes, key=lambda e: e.sample), lambda e: e.entrant)
         cells = [
-            GridCell([_chip(board, each, len(own) == 1) for each in own], _fastest(board, own))
+            GridCell([_chip(board, each, len(own) == 1) for each in own], _fastest(own))
             for own in (groups.get(score.entrant, []) for score in board.scores)
         ]
         solved = any(episode.standing == "correct" for episode in episodes)
-        rows.append(GridRow(problem, cells, _fastest(board, episodes), solved))
+        rows.append(GridRow(problem, cells, _fastest(episodes), solved))
     return sorted(rows, key=lambda row: natural(row.problem.name))
 
 
 def ranking(board: Board) -> list[tuple[int | None, Summary]]:
-    """Best first. Only kernels timed by the board's usual method get a rank."""
-    ranked = [episode for episode in board.episodes if board.usual_timing(episode)]
+    """Best first. Only kernels that were timed get a rank."""
+    ranked = [episode for episode in board.episodes if episode.timed]
     ranked.sort(key=lambda episode: rank(True, episode.timed.speedup if episode.timed else None))
-    others = [episode for episode in board.episodes if not board.usual_timing(episode)]
+    others = [episode for episode in board.episodes if not episode.timed]
     others.sort(key=lambda e: (_STANDINGS.index(e.standing), e.entrant, e.sample))
     return [*enumerate(ranked, start=1), *((None, episode) for episode in others)]
 
@@ -142,8 +142,8 @@ def natural(name: str) -> list[tuple[str, int]]:
     return [(text, int(n or -1)) for text, n in re.findall(r"([^0-9]*)([0-9]{0,9})", name)]
 
 
-def _fastest(board: Board, episodes: Sequence[Summary]) -> Timed | None:
-    timings = filter(None, map(board.usual_timing, episodes))
+def _fastest(episodes: Sequence[Summary]) -> Timed | None:
+    timings = (episode.timed for episode in episodes if episode.timed)
     return max(timings, key=lambda timed: timed.speedup, default=None)
 
 
@@ -153,8 +153,7 @@ def _chip(board: Board, episode: Summary, has_room: bool) -> Chip:
     if timed := episode.timed:
         heat = sum(timed.speedup > step for step in _HEAT_STEPS)
         text = f"{units.figure(timed.speedup, 3 if has_room else 2)}×"
-        mark = "" if board.usual_timing(episode) else "†"
-        return Chip(episode.page, f"correct heat-{heat}", text + mark, title)
+        return Chip(episode.page, f"correct heat-{heat}", text + board.mark(episode), title)
     text = SIGNS[episode.standing] + (f" {label}" if has_room else "")
     return Chip(episode.page, episode.standing, text, title)
 

@@ -17,21 +17,24 @@ from kettle.common.text import visible
 from kettle.report import board_charts, code, episode_charts
 from kettle.report.board_charts import natural
 from kettle.report.plots import percent
+from kettle.report.progress import progress
 from kettle.report.timeline import timeline
 from kettle.runs.episode_log import EpisodeLog
 from kettle.scores import boards as scores
 from kettle.scores import columns, headline
+from kettle.scores.comparisons import conclusions
+from kettle.scores.coverage import Coverage
 from kettle.scores.summary import Entrant, FoundLog, Summary
 
 Notes = dict[Entrant, str]
 _STYLES = ("theme.css", "page.css", "tables.css", "charts.css", "episode.css")
-_SCRIPTS = ("page.js", "tables.js", "follow.js")
+_SCRIPTS = ("page.js", "tables.js", "address.js", "follow.js")
 
 
 def index_page(
-    runs: Sequence[str], episodes: Sequence[Summary], notes: Notes, unreadable: Sequence[str]
+    runs: dict[str, Coverage], episodes: Sequence[Summary], notes: Notes, unreadable: Sequence[str]
 ) -> str:
-    boards = scores.boards(episodes)
+    boards = scores.boards(episodes, runs)
     entrants = dict.fromkeys(score.entrant for board in boards for score in board.scores)
     series = {entrant: position for position, entrant in enumerate(entrants)}
     values = {"boards": boards, "series": series, "unreadable": unreadable}
@@ -43,7 +46,9 @@ def episode_list(runs: Sequence[str], episodes: Sequence[Summary], notes: Notes)
     return _render("episodes.html", runs=runs, episodes=in_order, notes=notes)
 
 
-def problem_page(episodes: Sequence[Summary], notes: Notes, logs: dict[str, FoundLog]) -> str:
+def problem_page(
+    title: str, episodes: Sequence[Summary], notes: Notes, logs: dict[str, FoundLog]
+) -> str:
     """Of one problem. Its text and its best kernels are read from the logs again."""
 
     @cache
@@ -52,9 +57,8 @@ def problem_page(episodes: Sequence[Summary], notes: Notes, logs: dict[str, Foun
             return EpisodeLog.read(logs[page].path)
         return None
 
-    return _render(
-        "problem.html", boards=scores.boards(episodes), notes=notes, episode_of=episode_of
-    )
+    boards = scores.boards(episodes, {})
+    return _render("problem.html", title=title, boards=boards, notes=notes, episode_of=episode_of)
 
 
 def episode_page(episode: EpisodeLog, summary: Summary) -> str:
@@ -66,6 +70,7 @@ def episode_page(episode: EpisodeLog, summary: Summary) -> str:
         result=episode.result,
         outcome=headline.headline(episode.ended),
         timeline=timeline(episode),
+        progress=progress(episode),
     )
 
 
@@ -102,6 +107,7 @@ def _environment() -> Environment:
         board_charts=board_charts,
         code=code,
         columns=columns,
+        conclusions=conclusions,
         episode_charts=episode_charts,
         scoring=scores,
         units=units,

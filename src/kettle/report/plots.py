@@ -35,6 +35,7 @@ class Line:
     kind: str  # its CSS class
     points: Sequence[tuple[float, float]]
     series: int | None = None
+    label: str = ""  # of a level line; it stands above the line
 
 
 @dataclass(frozen=True)

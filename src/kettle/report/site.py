@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import stat
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from kettle.report import pages
 from kettle.report.parallel import spread
 from kettle.runs.episode_log import EpisodeLog
 from kettle.scores.boards import grouped, notes
+from kettle.scores.coverage import read_coverage
 from kettle.scores.reading import Unreadable, find_logs, made_from_log, name_runs
 from kettle.scores.summary import FoundLog, Summary, summarise
 
@@ -92,18 +94,25 @@ class Site:
         about = notes(episode.entrant for episode in episodes)
         runs, faults = list(self._runs), [fault.shareable for fault in self._unreadable]
 
-        def update(name: str, shown: Sequence[Summary], render: Callable[[], str]) -> None:
+        def update(
+            name: str, shown: Sequence[Summary], render: Callable[[], str], more: object = ()
+        ) -> None:
             sources = [(e.page, current[e.page].made_from, about[e.entrant]) for e in shown]
-            more = faults if name == INDEX else ()
             made_from = hashlib.sha256(ascii((sources, runs, more)).encode()).hexdigest()
             current[name] = self._kept(name, made_from) or _Page(
                 made_from, _write_page(self.out / name, render())
             )
 
-        for problem, own in grouped(episodes, lambda episode: episode.problem).items():
-            update(problem.page, own, partial(pages.problem_page, own, about, logs))
+        problems = grouped(episodes, lambda episode: episode.problem)
+        namesakes = Counter(problem.name for problem in problems)
+        for problem, own in problems.items():
+            version = f" ({Path(problem.page).stem[-6:]})" if namesakes[problem.name] > 1 else ""
+            title = f"{problem.name}{version} · {', '.join(runs)}"
+            update(problem.page, own, partial(pages.problem_page, title, own, about, logs), title)
         update(EPISODE_LIST, episodes, partial(pages.episode_list, runs, episodes, about))
-        update(INDEX, episodes, partial(pages.index_page, runs, episodes, about, faults))
+        coverage = read_coverage(self._runs, episodes)
+        index = partial(pages.index_page, coverage, episodes, about, faults)
+        update(INDEX, episodes, index, (faults, coverage))
         if current != self.pages and _may_replace(self.out / _LEDGER_FILE, _OWN_LEDGER):
             _write(self.out / _LEDGER_FILE, _LEDGER.dump_json(_Ledger(_code_digest(), current)))
         self.pages = current

@@ -36,12 +36,12 @@ def timeline(episode: EpisodeLog) -> Timeline | None:
     lanes: dict[str, list[Span]] = {lane: [] for lane in LANES}
     for event, end_s in zip(episode.events, episode.clock_s, strict=True):
         label, failed, phases = _activity(event, episode)
+        failed_in = _lane_of_failure(event, [lane for lane, _ in phases]) if failed else None
         start_s = end_s - sum(seconds for _, seconds in phases)
-        for position, (lane, seconds) in enumerate(phases):
+        for lane, seconds in phases:
             x, width = percent(start_s, total_s), percent(seconds, total_s)
-            is_end = position == len(phases) - 1
             turn = getattr(event, "turn", None)
-            lanes[lane].append(Span(x, width, turn, label, seconds, failed and is_end))
+            lanes[lane].append(Span(x, width, turn, label, seconds, lane == failed_in))
             start_s += seconds
     if total_s == 0 or not any(lanes.values()):
         return None
@@ -60,6 +60,14 @@ def _activity(event: Event, episode: EpisodeLog) -> tuple[str, bool, list[tuple[
             if not any(step.outcome == result for step in episode.steps):
                 return "grading", result.verdict != "correct", list(_phases(result, result.seconds))
     return "", False, []
+
+
+def _lane_of_failure(event: Event, lanes: list[str]) -> str:
+    """A build fails in the compiler, and a kernel on the device."""
+    record = event.result if isinstance(event, EpisodeEnded) else getattr(event, "outcome", None)
+    failure = record.failure if record else None
+    likely = ("build", "device") if failure and failure.verdict == "compile_error" else ("device",)
+    return next((lane for lane in likely if lane in lanes), lanes[-1])
 
 
 def _phases(record: JobRecord | None, seconds: float) -> Iterator[tuple[str, float]]:

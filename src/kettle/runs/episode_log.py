@@ -202,6 +202,16 @@ class EpisodeLog:
         )
 
     @property
+    def last_failure(self) -> ToolStep | ProviderFailed | None:
+        """The last call that failed, or a later request that was not tried again."""
+        for part in reversed([part for turn in self.turns.values() for part in turn.parts]):
+            if isinstance(part, ToolStep) and part.finished and not part.finished.ok:
+                return part
+            if isinstance(part, ProviderFailed) and part.retry_in_s is None:
+                return part
+        return None
+
+    @property
     def profile_step(self) -> ToolStep | None:
         """The last profile of the final kernel, or else of any attempt."""
         steps = [step for step in self.steps if step.profile]

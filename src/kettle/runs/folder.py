@@ -4,15 +4,17 @@ import os
 import secrets
 import socket
 import warnings
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
 import filelock
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from kettle.common.errors import UsageError
 from kettle.common.files import unused_path, write_atomically, writing
@@ -31,6 +33,11 @@ ResumableRun = TypeVar("ResumableRun", SweepRun, RegradeRun)
 def default_run_folder() -> Path:
     """A new name under runs/. The random part keeps apart runs that start in the same second."""
     return Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+
+
+@cache
+def _any_run() -> TypeAdapter[Run | SweepRun | RegradeRun]:
+    return TypeAdapter(Run | SweepRun | RegradeRun)
 
 
 @dataclass(frozen=True)
@@ -116,6 +123,15 @@ class RunFolder:
     def write(self, run: Run | SweepRun | RegradeRun) -> None:
         with writing(self.path):
             write_atomically(self.path / RUN_FILE, run.model_dump_json(indent=2) + "\n")
+
+    def record(self) -> Run | SweepRun | RegradeRun | None:
+        """Its run.json, of whatever kind, if it has one."""
+        if (content := self._run_file()) is None:
+            return None
+        try:
+            return _any_run().validate_json(content.removeprefix(BOM_UTF8))
+        except ValidationError:
+            raise UsageError(f"{self.path / RUN_FILE} is not one that kettle can read.") from None
 
     def read(self, kind: type[ResumableRun]) -> ResumableRun | None:
         """None if the folder holds no run. Refuses one that holds another kind of run."""

@@ -1,14 +1,56 @@
 """What a run folder's run.json holds, for each kind of run."""
 
-from typing import Literal
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
 from kettle.records.base import Record
 from kettle.records.device import Machine
 from kettle.records.events import Budget, ModelOptions, Timestamped
 from kettle.records.job import Settings
 
+# Why a regrade left something out.
+Omission = Literal["backend", "no_file", "no_problem", "unfinished"]
 
-class Run(Timestamped):
+
+class Row(NamedTuple):
+    """What tells one run's rows of a leaderboard apart."""
+
+    label: str
+    backend: str
+    tool_set: str
+
+
+class PlannedRow(Record):
+    label: str
+    backend: str
+    tool_set: str
+    episodes: int
+
+    @property
+    def row(self) -> Row:
+        return Row(self.label, self.backend, self.tool_set)
+
+
+class Planned(Timestamped):
+    """What a run set out to do, so that its scores can tell whether it is whole."""
+
+    planned: int | None = None  # episodes
+    rows: tuple[PlannedRow, ...] = ()
+    strays: tuple[str, ...] = ()  # episodes in the folder that an earlier plan left there
+
+
+def plan_fields(rows: Mapping[str, Row], stored: Iterable[str]) -> dict[str, Any]:
+    """Those of `Planned`, from each planned episode's row, by id, and the ids in the folder."""
+    counts = Counter(rows.values())
+    return {
+        "planned": len(rows),
+        "rows": [PlannedRow(**row._asdict(), episodes=count) for row, count in counts.items()],
+        "strays": [id_ for id_ in stored if id_ not in rows],
+    }
+
+
+class Run(Planned):
     """The run.json of one model on some problems."""
 
     format_version: Literal[1] = 1
@@ -45,7 +87,7 @@ class SweepTerms(Record):
     problems: dict[str, SweptProblem]  # by name
 
 
-class SweepRun(SweepTerms, Timestamped):
+class SweepRun(SweepTerms, Planned):
     """The run.json of a sweep, as of its latest start."""
 
     format_version: Literal[1] = 1
@@ -54,11 +96,12 @@ class SweepRun(SweepTerms, Timestamped):
     environment: Machine
 
 
-class RegradeRun(Timestamped):
+class RegradeRun(Planned):
     """The run.json of a regrade. Its episodes' logs hold their settings."""
 
     format_version: Literal[1] = 1
     kind: Literal["regrade"] = "regrade"
     origin: str  # the name of the folder that the solutions came from
     planned: int
+    left_out: dict[Omission, int] | None = None  # None: an earlier release did not count it
     environment: Machine

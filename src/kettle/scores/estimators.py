@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
+FEWEST_PROBLEMS = 5  # for an interval
 _Z = NormalDist().inv_cdf(0.975)
-_T_OF_FEW = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764}
 
 
 @dataclass(frozen=True)
 class Figure:
     value: float
-    interval: tuple[float, float] | None  # None: one problem shows no spread
+    interval: tuple[float, float] | None  # None: too few problems, or no spread among them
     problems: int  # how many it is averaged over
 
 
@@ -25,27 +25,33 @@ def rate(shares: Sequence[float]) -> Figure | None:
     centre = (share + weight / 2) / (1 + weight)
     reach = _Z * math.sqrt((share * (1 - share) + weight / 4) / count) / (1 + weight)
     low, high = (0.0 if share == 0 else centre - reach), (1.0 if share == 1 else centre + reach)
-    return Figure(share, (low, high), count)
+    return Figure(share, (low, high) if count >= FEWEST_PROBLEMS else None, count)
 
 
 def mean(amounts: Sequence[float]) -> Figure | None:
-    """Of amounts that cannot be negative, with Student's interval."""
     if not amounts:
         return None
-    centre, reach = _student(amounts)
-    interval = None if reach is None else (max(0.0, centre - reach), centre + reach)
-    return Figure(centre, interval, len(amounts))
+    # That equal values would be equal on other problems too is more than they show.
+    is_known = len(amounts) >= FEWEST_PROBLEMS and min(amounts) < max(amounts)
+    return Figure(fmean(amounts), bounds(amounts) if is_known else None, len(amounts))
 
 
-def geometric_mean(logarithms: Sequence[float], least: float = 0.0) -> Figure | None:
-    """`least` is a value that none can be under."""
-    if not logarithms:
+def geometric_mean(logarithms: Sequence[float]) -> Figure | None:
+    if (figure := mean(logarithms)) is None:
         return None
-    centre, reach = _student(logarithms)
-    if reach is None:
-        return Figure(math.exp(centre), None, 1)
-    interval = max(least, math.exp(centre - reach)), math.exp(centre + reach)
-    return Figure(math.exp(centre), interval, len(logarithms))
+    ends = figure.interval
+    interval = (math.exp(ends[0]), math.exp(ends[1])) if ends else None
+    return Figure(math.exp(figure.value), interval, figure.problems)
+
+
+def bounds(values: Sequence[float]) -> tuple[float, float]:
+    """Of the mean of at least five values, and within their range.
+
+    Speedups are skewed, and there Student's interval alone misses too often. So each end is
+    computed as if one more problem had come out at that extreme.
+    """
+    least, most = min(values), max(values)
+    return max(least, _student([*values, least])[0]), min(most, _student([*values, most])[1])
 
 
 def best_of(k: int, samples: Sequence[float]) -> float:
@@ -58,18 +64,15 @@ def best_of(k: int, samples: Sequence[float]) -> float:
     return math.fsum(math.comb(below, k - 1) / ways * sample for below, sample in ranked)
 
 
-def _student(values: Sequence[float]) -> tuple[float, float | None]:
+def _student(values: Sequence[float]) -> tuple[float, float]:
     count, centre = len(values), fmean(values)
-    if count < 2:
-        return centre, None
     variance = math.fsum((value - centre) ** 2 for value in values) / (count - 1)
-    return centre, t_quantile(count - 1) * math.sqrt(variance / count)
+    reach = t_quantile(count - 1) * math.sqrt(variance / count)
+    return centre - reach, centre + reach
 
 
 def t_quantile(freedom: int) -> float:
     """At 97.5 %. From five degrees on, the Cornish–Fisher series is within 0.001."""
-    if freedom in _T_OF_FEW:
-        return _T_OF_FEW[freedom]
     terms = (
         _Z,
         (_Z**3 + _Z) / 4,

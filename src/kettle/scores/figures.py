@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from kettle.records.baselines import OTHER_BASELINES
 from kettle.records.job_record import TimingMethod
 from kettle.scores.estimators import Figure, best_of, geometric_mean, mean, rate
-from kettle.scores.summary import Summary
+from kettle.scores.summary import Subject, Summary, Timed
 
 THRESHOLDS = (0, 1, 1.5, 2)
 
@@ -35,42 +36,52 @@ def untimed_figures(problems: Problems, sound: Problems, ks: Sequence[int]) -> F
     return _measured(figures)
 
 
+def of_known_speed(problems: Problems) -> Problems:
+    """Without untimed kernels. A problem solved by those alone goes too: it would look failed."""
+    return [
+        [episode for episode in samples if not episode.is_untimed]
+        for samples in problems
+        if any(e.timed for e in samples) or not any(e.is_untimed for e in samples)
+    ]
+
+
+def gains(sound: Problems) -> dict[Subject, float]:
+    """Each problem's part in `speedup_overall`, as a logarithm."""
+    return {samples[0].problem: fmean(map(_gain(None), samples)) for samples in sound}
+
+
 def timed_figures(
-    problems: Problems, sound: Problems, ks: Sequence[int], method: TimingMethod | None
+    problems: Problems, sound: Problems, ks: Sequence[int], method: TimingMethod | None = None
 ) -> Figures:
-    """Of the kernels timed by one method.
+    """Of problems `of_known_speed`: of all kernels, or of those timed by one method.
 
     A failure has no method, so shares are of all episodes, and those of the methods add up.
     """
-    speedup = _reading("speedup", method)
+    speedup = _reading(lambda timed: timed.speedup, method)
 
-    def gain(episode: Summary) -> float:
-        """Nobody would replace PyTorch by a slower kernel or a wrong one."""
-        return math.log(max(1.0, speedup(episode) or 0))
-
-    def average(field: str) -> Figure | None:
-        read = _reading(field, method)
-        return geometric_mean(_means(sound, lambda episode: _log(read(episode))))
+    def over(baseline: str) -> Figure | None:
+        read = _reading(lambda timed: _log(timed.over.get(baseline)), method)
+        return geometric_mean(_means(sound, read))
 
     figures = {
+        "speedup_overall": geometric_mean(list(gains(sound).values())),
         **{f"fast_{p}": rate(_means(problems, _above(p, speedup))) for p in THRESHOLDS},
-        "speedup_eager": average("speedup"),
-        "speedup_compile": average("over_compile"),
-        "speedup_start": average("over_start"),
-        "sol": mean(_means(sound, _reading("sol", method))),
-        **{f"best_of_{k}": geometric_mean(_bests(sound, k, gain), least=1) for k in ks},
+        "speedup_eager": geometric_mean(_means(sound, lambda episode: _log(speedup(episode)))),
+        **{f"speedup_{other.name}": over(other.name) for other in OTHER_BASELINES},
+        "sol": mean(_means(sound, _reading(lambda timed: timed.sol, method))),
+        **{f"best_of_{k}": geometric_mean(_bests(sound, k, _gain(method))) for k in ks},
     }
     return _measured(figures)
 
 
-def fast_curve(problems: Problems, method: TimingMethod) -> list[tuple[float, float]]:
+def fast_curve(problems: Problems) -> list[tuple[float, float]]:
     """fast_p for every p: at each speedup, in rising order, the share that is faster still."""
-    speedup = _reading("speedup", method)
+    problems = of_known_speed(problems)
     weighted = sorted(
-        (value, 1 / len(samples) / len(problems))
+        (episode.timed.speedup, 1 / len(samples) / len(problems))
         for samples in problems
         for episode in samples
-        if (value := speedup(episode))
+        if episode.timed
     )
     share = math.fsum(weight for _, weight in weighted)
     curve = [(0.0, share)]
@@ -93,8 +104,14 @@ def _is_correct(episode: Summary) -> float:
     return episode.standing == "correct"
 
 
-def _reading(field: str, method: TimingMethod | None) -> _Reading:
-    return lambda e: getattr(e.timed, field) if e.timed and e.timed.method == method else None
+def _reading(read: Callable[[Timed], float | None], method: TimingMethod | None) -> _Reading:
+    return lambda e: read(e.timed) if e.timed and method in (None, e.timed.method) else None
+
+
+def _gain(method: TimingMethod | None) -> Callable[[Summary], float]:
+    """Nobody would replace PyTorch by a slower kernel or a wrong one."""
+    speedup = _reading(lambda timed: timed.speedup, method)
+    return lambda episode: math.log(max(1.0, speedup(episode) or 0))
 
 
 def _above(p: float, read: _Reading) -> _Reading:

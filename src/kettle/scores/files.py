@@ -3,21 +3,33 @@
 import csv
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
 from kettle.common.text import spreadsheet_text
+from kettle.runs.run_file import Omission
 from kettle.scores.boards import Board, Breakdown, Score
+from kettle.scores.coverage import Coverage
 from kettle.scores.figures import Figures
 from kettle.scores.summary import Apart
 
 FORMAT_VERSION = 1
 
 
-def as_json(boards: Sequence[Board], by: Breakdown | None, unreadable: Sequence[str]) -> str:
+def as_json(
+    boards: Sequence[Board],
+    by: Breakdown | None,
+    runs: Iterable[Coverage],
+    unreadable: Sequence[str],
+) -> str:
     document = {
         "format_version": FORMAT_VERSION,
         "scores": _rows(boards, by),
+        "runs": [
+            {"run": run.run, "planned": run.planned, "not_started": run.not_started}
+            | _left_out(run)
+            for run in runs
+        ],
         "unreadable": list(unreadable),
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
@@ -34,13 +46,21 @@ def as_csv(boards: Sequence[Board], by: Breakdown | None) -> str:
 
 
 def _rows(boards: Sequence[Board], by: Breakdown | None) -> list[dict[str, Any]]:
-    """One for each timing method. Figures that need no timing are repeated in each."""
+    """One for each timing method. `speedup_overall`, and what needs no timing, is in each."""
     return [
-        _about(board, score, by) | {"method": method, "figures": _plain(score.figures | timed)}
+        _about(board, score, by) | {"method": method, "figures": _plain(_untimed(score) | timed)}
         for board in boards
         for score in (board.scores_by(by) if by else board.scores)
         for method, timed in score.timings.items()
     ]
+
+
+def _untimed(score: Score) -> Figures:
+    return {name: each for name, each in score.figures.items() if name not in score.speed_names}
+
+
+def _left_out(run: Coverage) -> dict[str, int | None]:
+    return {f"left_out_{why}": run.left_out_for(why) for why in get_args(Omission)}
 
 
 def _about(board: Board, score: Score, by: Breakdown | None) -> dict[str, Any]:
@@ -59,6 +79,13 @@ def _about(board: Board, score: Score, by: Breakdown | None) -> dict[str, Any]:
         "episodes": score.counted,
         **{f"apart_{why}": score.apart[why] for why in get_args(Apart)},
         "total_cost_usd": score.total_cost_usd,
+        "fallbacks": score.fallbacks,
+        "untimed": score.untimed,
+        "timing_disturbed": score.disturbed,
+        "untimed_problems": score.untimed_problems,
+        "not_started": score.not_started,
+        "not_started_in_run": score.coverage.not_started,
+        **_left_out(score.coverage),
     }
 
 

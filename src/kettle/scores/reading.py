@@ -42,9 +42,9 @@ def made_from_log(log: FoundLog, make: Callable[[FoundLog, EpisodeLog], T]) -> T
         return Unreadable(log, f"{log.path} holds a number or a date that is out of range.")
 
 
-def read_summaries(runs: Sequence[Path]) -> tuple[list[Summary], list[str]]:
+def read_summaries(runs: dict[str, Path]) -> tuple[list[Summary], list[str]]:
     """Of every episode in these runs, and why any log could not be read."""
-    read = [made_from_log(log, summarise) for log in find_logs(name_runs(runs))]
+    read = [made_from_log(log, summarise) for log in find_logs(runs)]
     faults = [each for each in read if isinstance(each, Unreadable)]
     for fault in faults:
         fault.warn()

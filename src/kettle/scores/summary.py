@@ -63,13 +63,13 @@ class Timed:
     reference_us: Amount
     speedup: Ratio
     interval: tuple[Amount, Amount]
-    over_compile: Ratio | None
-    over_start: Ratio | None
+    over: dict[str, Ratio]  # each other baseline that was timed, by name
     sol: Amount | None
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
+    id: str  # within its run
     page: Page
     conditions: Conditions
     entrant: Entrant
@@ -79,6 +79,7 @@ class Summary:
     label: str
     reason: str | None
     apart: Apart | None  # why it does not count for or against the model
+    fallback: bool
     flags: tuple[str, ...]
     timed: Timed | None
     classic_asked: bool
@@ -88,6 +89,15 @@ class Summary:
     tokens: Amount | None
     cost_usd: Amount | None
     seconds: Amount
+
+    @property
+    def is_untimed(self) -> bool:
+        """Correct at an unknown speed."""
+        return self.standing == "correct" and self.timed is None
+
+    @property
+    def is_disturbed(self) -> bool:
+        return self.is_untimed and "timing_disturbed" in self.flags
 
 
 _CHECKED = TypeAdapter(Summary)
@@ -101,6 +111,7 @@ def summarise(log: FoundLog, episode: EpisodeLog) -> Summary:
     settings, classic = start.settings, result.classic if result else None
     return _CHECKED.validate_python(
         {
+            "id": log.path.parts[-2],
             "page": log.page,
             "conditions": Conditions(
                 episode.machine.device.name,
@@ -121,6 +132,7 @@ def summarise(log: FoundLog, episode: EpisodeLog) -> Summary:
             "label": outcome.label,
             "reason": outcome.reason,
             "apart": apart,
+            "fallback": bool(result and episode.ended and episode.ended.fallback),
             "flags": result.flags if result else (),
             "timed": _timed(result.timing) if result and result.timing else None,
             "classic_asked": settings.classic,
@@ -149,8 +161,7 @@ def _timed(timing: Timing) -> dict[str, object]:
         "reference_us": timing.reference.median_us,
         "speedup": timing.speedup,
         "interval": timing.speedup_ci,
-        "over_compile": timing.compiled.speedup if timing.compiled else None,
-        "over_start": timing.start.speedup if timing.start else None,
+        "over": {row.name: other.speedup for row, other in timing.others.items()},
         "sol": timing.sol,
     }
 

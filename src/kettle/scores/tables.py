@@ -1,6 +1,6 @@
 """Scores in the terminal. Every cell is a `Text`, so nothing in it is read as markup."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -10,8 +10,9 @@ from rich.text import Text
 from kettle.common import units
 from kettle.common.text import visible
 from kettle.scores.boards import Board, Breakdown, Score, notes
-from kettle.scores.columns import Column, set_apart, views
-from kettle.scores.estimators import Figure
+from kettle.scores.columns import INTERVALS, OTHER_METHOD, Column, remarks, views
+from kettle.scores.comparisons import conclusions
+from kettle.scores.coverage import Coverage
 from kettle.scores.headline import METHODS
 from kettle.scores.summary import Entrant
 
@@ -19,7 +20,11 @@ _NAME_WIDTH, _WIDEST = 26, 17
 _WIDTHS = {"share": 9, "ratio": 14}
 
 
-def print_scores(console: Console, boards: Sequence[Board], by: Breakdown | None) -> None:
+def print_scores(
+    console: Console, boards: Sequence[Board], by: Breakdown | None, runs: Iterable[Coverage]
+) -> None:
+    for warning in (warning for run in runs for warning in run.warnings):
+        console.print(_text(warning, "yellow"))
     if not boards:
         console.print("There is no episode to score.")
         return
@@ -29,6 +34,8 @@ def print_scores(console: Console, boards: Sequence[Board], by: Breakdown | None
         scores = board.scores_by(by) if by else board.scores
         timed = f" · timed by {METHODS[board.method]}" if board.method else ""
         console.print(_text(board.title + timed, "bold"))
+        for sentence in conclusions(board, about):
+            console.print(_text(sentence))
         for view, columns in views(board, scores).items():
             meanings.update(column.meaning for column in columns)
             for some in _fitting(columns, console.width):
@@ -36,10 +43,10 @@ def print_scores(console: Console, boards: Sequence[Board], by: Breakdown | None
         for score in scores:
             name = " · ".join(line.plain for line in _name(score, about, by))
             console.print(Text(f"{name}: {_coverage(score)}"))
-        if board.is_uneven:
-            console.print("The rows are averaged over different problems.")
+        if len(board.methods) > 1:
+            meanings["†"] = OTHER_METHOD
         console.print()
-    console.print(Text("Below each figure: its 95 % interval, and n if not all problems.", "dim"))
+    console.print(Text(INTERVALS, "dim"))
     for term, meaning in meanings.items():
         console.print(Text(f"{term}: {meaning}", "dim"))
 
@@ -49,7 +56,7 @@ def _fitting(columns: Sequence[Column], width: int) -> list[list[Column]]:
     tables: list[list[Column]] = []
     room = 0
     for column in columns:
-        needed = _WIDTHS.get(column.kind, _WIDEST)
+        needed = max(_WIDTHS.get(column.kind, _WIDEST), 14 * column.solved_only)
         if not tables or (needed > room and not column.is_classic):
             tables.append([])
             room = width - _NAME_WIDTH
@@ -68,17 +75,11 @@ def _table(
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     table.add_column(view, overflow="fold")
     for column in columns:
-        table.add_column(column.title, justify="right", overflow="fold")
+        title = column.title + ("\nsolved only" if column.solved_only else "")
+        table.add_column(title, justify="right", overflow="fold")
     for score in scores:
-        for position, (method, figures) in enumerate(score.lines):
-            if position and not any(column.name in figures for column in columns):
-                continue
-            name = [Text(f"  by {method}")] if position else _name(score, about, by)
-            missing = Text("" if position else units.MISSING)
-            cells = (
-                _cell(c, figures[c.name], score) if c.name in figures else missing for c in columns
-            )
-            table.add_row(Text("\n").join(name), *cells)
+        cells = (_cell(column, score) for column in columns)
+        table.add_row(Text("\n").join(_name(score, about, by)), *cells)
     return table
 
 
@@ -88,17 +89,17 @@ def _name(score: Score, about: dict[Entrant, str], by: Breakdown | None) -> list
     return [_text(score.entrant.model), *notes]
 
 
-def _cell(column: Column, figure: Figure, score: Score) -> Text:
-    over = f"n={figure.problems}" if figure.problems != len(score.problems) else ""
-    below = "".join(f"\n{line}" for line in (column.interval(figure), over) if line)
-    return Text.assemble(column.value(figure), (below, "dim"))
+def _cell(column: Column, score: Score) -> Text:
+    if column.name not in score.figures:
+        return Text(units.MISSING)
+    below = "".join(f"\n{line}" for line in (column.interval(score), column.over(score)) if line)
+    return Text.assemble(column.value(score), (below, "dim"))
 
 
 def _coverage(score: Score) -> str:
-    counted = f"{units.count(score.counted, 'episode')} on "
-    counted += units.count(len(score.problems), "problem")
-    degenerate = f", {score.degenerate} degenerate" if score.degenerate else ""
-    return counted + degenerate + (f"; apart: {set_apart(score)}" if score.apart else "")
+    episodes = units.count(score.counted, "episode")
+    problems = units.count(len(score.problems), "problem")
+    return "; ".join([f"{episodes} on {problems}", *remarks(score)])
 
 
 def _text(words: str, style: str = "") -> Text:

@@ -35,7 +35,7 @@ async def run_problems(
     async with aclosing(open_model(plan.model)) as model:
         machine = await executor.machine()
         plan = resolve(plan, machine, problems)
-        folder.create(plan.run_record(machine))
+        folder.create(plan.run_record(machine).model_copy(update={"planned": len(problems)}))
         queue = ModelQueue(concurrency=1, model=model, progress=progress)
         planned, taken = {}, set()
         for problem in problems:

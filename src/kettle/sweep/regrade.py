@@ -12,7 +12,7 @@ from kettle.problems.workloads import select_workloads
 from kettle.records.job import Settings
 from kettle.runs.episode_log import EpisodeLog
 from kettle.runs.folder import RunFolder
-from kettle.runs.run_file import RegradeRun
+from kettle.runs.run_file import RegradeRun, Row, plan_fields
 from kettle.search.scheduler import EpisodeQueue, Scheduler
 from kettle.search.tally import RunTally, RunWatcher
 from kettle.sweep.changes import differences
@@ -36,10 +36,20 @@ class Regrade:
         for note in (*self._submissions.notes, *self.unreadable.values()):
             watcher.note(note)
         planned = {id_: self for id_ in ids if id_ not in self.unreadable}
-        for id_ in planned:
-            self._check_terms(id_, self._read(id_))
-        origin, tally = self._submissions.origin, RunTally(ids, self._statuses)
-        self._folder.write(RegradeRun(origin=origin, planned=len(ids), environment=machine))
+        rows = {}
+        for id_ in ids:
+            self._check_terms(id_, submission := self._read(id_))
+            start = submission.started
+            rows[id_] = Row(start.label or start.model, start.backend, start.tool_set or "")
+        self._folder.write(
+            RegradeRun(
+                origin=self._submissions.origin,
+                left_out=self._submissions.left_out,
+                environment=machine,
+                **plan_fields(rows, self._statuses),
+            )
+        )
+        tally = RunTally(ids, self._statuses)
         jobs = (await pool.capacity())[machine.device.name]
         self.queue = EpisodeQueue(jobs)
         await Scheduler(self._folder, self._statuses, pool, tally, watcher, jobs).run(planned)
@@ -56,7 +66,8 @@ class Regrade:
         names = set(filter(None, backends.values()))
         foreign = {name for name in names if not BACKENDS[name].runs_on(device.kind)}
         why = f"{' and '.join(sorted(foreign))} solutions do not run on {device.name}"
-        self._submissions.leave_out(why, [id_ for id_ in backends if backends[id_] in foreign])
+        unrunnable = [id_ for id_ in backends if backends[id_] in foreign]
+        self._submissions.leave_out("backend", why, unrunnable)
         for name in names - foreign:
             choose_backend(name, device.kind, self._machine.versions)
         if ids := [id_ for id_ in backends if backends[id_] not in foreign]:

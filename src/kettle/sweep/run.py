@@ -12,7 +12,7 @@ from kettle.common.errors import UsageError, spelled
 from kettle.executor.pool import Pool
 from kettle.records.device import Machine
 from kettle.runs.folder import RunFolder
-from kettle.runs.run_file import SweepRun
+from kettle.runs.run_file import Row, SweepRun, plan_fields
 from kettle.search.models import ModelEpisode, ModelQueue, RateLimiter
 from kettle.search.scheduler import Scheduler, together
 from kettle.search.strategies.independent import independent
@@ -77,8 +77,9 @@ class SweepRunner:
             for id_ in self._outdated:
                 self._folder.discard(id_)
                 del self.statuses[id_]
-            terms = dict(self._terms)
-            self._folder.write(SweepRun(**terms, planned=len(self.cells), environment=machine))
+            rows = {id_: Row(c.label, str(c.backend), c.tools) for id_, c in self.cells.items()}
+            fields = dict(self._terms) | plan_fields(rows, self.statuses)
+            self._folder.write(SweepRun(**fields, environment=machine))
             places, cap = self.sweep.config.concurrency, self.reached_cap
             await Scheduler(
                 self._folder, self.statuses, pool, self.tally, watcher, places, cap, pool

@@ -14,6 +14,7 @@ from kettle.records.events import RESUMABLE, Budget, EpisodeEnded, EpisodeStarte
 from kettle.records.job import MIB, Problem, Settings
 from kettle.runs.episode_log import NotBegun, read_start_and_end
 from kettle.runs.folder import RunFolder
+from kettle.runs.run_file import Omission, RegradeRun
 from kettle.sweep.plan import episode_id
 from kettle.sweep.solution_files import kernelbench_sample, match_solutions
 
@@ -37,9 +38,11 @@ class Submissions:
     readers: dict[str, Callable[[Machine], Submission]] = field(default_factory=dict)  # by id
     backends: dict[str, str | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    left_out: Counter[Omission] = field(default_factory=Counter)
 
-    def leave_out(self, what: str, names: Sequence[object]) -> None:
+    def leave_out(self, why: Omission, what: str, names: Sequence[object]) -> None:
         if names:
+            self.left_out[why] += len(names)
             self.notes.append(f"Left out, as {what}: {len(names):,}, such as {names[0]}")
 
 
@@ -53,6 +56,7 @@ def of_run(run: Path) -> Submissions:
             ended = None
         except UsageError as error:
             found.notes.append(f"Left out: {error}")
+            found.left_out["unfinished"] += 1
             continue
         if ended and ended.ending not in RESUMABLE:
             found.readers[log.parent.name] = partial(_from_log, log, found.origin)
@@ -61,8 +65,25 @@ def of_run(run: Path) -> Submissions:
             unfinished.append(log.parent.name)
     if not found.readers:
         raise UsageError("\n".join([f"{run} holds no finished episode.", *found.notes]))
-    found.leave_out("they are not finished", unfinished)
+    found.leave_out("unfinished", "they are not finished", unfinished)
+    _inherit_gaps(found, RunFolder(run))
     return found
+
+
+def _inherit_gaps(found: Submissions, original: RunFolder) -> None:
+    """The regrade of a run that is not whole is not whole either."""
+    try:
+        record = original.record()
+    except UsageError as error:
+        found.notes.append(str(error))
+        return
+    if record and record.planned:
+        started = {log.parent.name for log in original.logs()}.difference(record.strays)
+        if (missing := record.planned - len(started)) > 0:
+            found.left_out["unfinished"] += missing
+            found.notes.append(f"Left out, as they were never started: {missing:,}")
+    if isinstance(record, RegradeRun):
+        found.left_out.update(record.left_out or {})
 
 
 def of_files(folder: Path, problems: Sequence[Problem]) -> Submissions:
@@ -87,9 +108,10 @@ def of_files(folder: Path, problems: Sequence[Problem]) -> Submissions:
             f"No file in {folder} is named for one of the problems. Name each as its problem's "
             "file is, or level_L_problem_P_sample_S_kernel.py."
         )
-    found.leave_out("they name no problem", [path for path in matches if not matches[path]])
+    found.leave_out("no_problem", "they name no problem", [p for p in matches if not matches[p]])
     solved = {name for name, _ in samples}
-    found.leave_out("they have no file", [p.name for p in problems if p.name not in solved])
+    unsolved = [problem.name for problem in problems if problem.name not in solved]
+    found.leave_out("no_file", "they have no file", unsolved)
     return found
 
 

@@ -31,6 +31,18 @@ on("click", ".copy", async (button) => {
   }
 });
 
+// A browser takes what lies under a sticky column or heading to be in view, and leaves it there.
+on("focusin", ".scroll :is(a, button)", (element) => {
+  if (!element.matches(":focus-visible")) return; // a click must not move its target
+  element.scrollIntoView({ block: "nearest", inline: "nearest" });
+  const [box, row] = [element.closest(".scroll"), element.closest("tr")];
+  const head = row.closest("table").rows[0];
+  const edge = (part, side) => part.getBoundingClientRect()[side];
+  const [column, room] = [row.cells[0], 6];
+  if (!column.contains(element)) box.scrollLeft -= Math.max(0, edge(column, "right") + room - edge(element, "left"));
+  if (row !== head) box.scrollTop -= Math.max(0, edge(head.cells[0], "bottom") + room - edge(element, "top"));
+});
+
 // Pointing at a legend's entry, or focusing it, picks its series out.
 function pickOut(entry, wanted) {
   for (const part of all("[data-series]", entry.closest("figure"))) {
