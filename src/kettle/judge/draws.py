@@ -2,13 +2,13 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
 
-from kettle.wire.elements import chunks, noise_by_value, spread_sample
+from kettle.wire.elements import SMALLEST_MASK_FILL, chunks, is_whole, noise_by_value, spread_sample
 from kettle.wire.protocol import Surveyed
 from kettle.wire.tree import ConstantNode, TensorNode, Values, leaves
 
@@ -23,6 +23,17 @@ _LARGEST_OUTLIER = 1000
 _OVERFLOW_PRONE = ("softmax", "logsumexp", "logcumsumexp", "attention")
 _SEEKING_LARGEST = ("max", "topk", *_OVERFLOW_PRONE)
 _SELECTING = ("min", "sort", "median", "kthvalue", *_SEEKING_LARGEST)
+_FINE_TYPES = {"float32", "float64"}
+_MEAN = (
+    "These inputs have another sign or mean than the usual ones: look for an assumption about "
+    "either, or for padding that enters a mean, a variance or a maximum."
+)
+# Beyond the usual sentinels: 1e38, 1e30, 1e9 and 65504. Where none fits, beyond 5e4 and 1e4.
+_FAR_SIZES = (1.5e38, 1.5e32, 1.5e12, 1.5e5)
+_NEAR_SIZES = (5.2e4, 1.1e4)
+_LARGEST_FAR = 2.3e38  # leaves room for the factor log2(e) inside an exponential
+_SUM_GROWTH = 5e3  # how much larger than an input a score may get
+_LEVEL = 0.25
 _VALUES_PER_END = 16
 _SIGN_EXPONENT_AND_ONE_BIT = -(2**22)
 
@@ -36,6 +47,8 @@ class Draw:
     fixed: tuple[int, ...] = ()  # the tensors that the problem keeps from being varied
     least_bytes: int | None = None
     variation: Variation | None = None
+    exceptions: Mapping[int, Variation] = field(default_factory=dict)  # for single tensors
+    suspect: str = ""  # the likely cause, if a kernel fails on this draw and none before it
 
     @cached_property
     def variable(self) -> frozenset[int]:
@@ -43,7 +56,7 @@ class Draw:
         return frozenset(
             index
             for index, tensor in enumerate(self.inputs.tensors)
-            if index not in self.fixed and tensor.dtype in _VARIED_TYPES and not _is_whole(tensor)
+            if index not in self.fixed and tensor.dtype in _VARIED_TYPES and not is_whole(tensor)
         )
 
     @property
@@ -57,39 +70,84 @@ class Draw:
             if isinstance(leaf, TensorNode | ConstantNode)
         )[:_MOST_DESCRIBED]
 
-    def varied(self, label: str, variation: Variation) -> "Draw":
-        return replace(self, label=label, variation=variation)
+    def varied(self, label: str, variation: Variation, suspect: str = "") -> "Draw":
+        return replace(self, label=label, variation=variation, suspect=suspect)
 
     def write_to(self, slots: Sequence[torch.Tensor]) -> None:
         for index, (slot, tensor) in enumerate(zip(slots, self.inputs.tensors, strict=True)):
-            if self.variation is None or index not in self.variable:
+            usual = self.variation if self.variation and index in self.variable else None
+            if (variation := self.exceptions.get(index, usual)) is None:
                 slot.copy_(tensor)
                 continue
             for target, values in chunks(slot, tensor):
-                target.copy_(self.variation(values))
+                target.copy_(variation(values))
 
 
 def variations(draw: Draw, survey: Surveyed, seed: int) -> Iterator[Draw]:
     if not draw.variable:
         return
-    shift = random.Random(seed).choice((-1, 1)) * random.Random(seed + 1).uniform(1.5, 3)
-    yield draw.varied("negated inputs", torch.neg)
+    # Half precision's tolerances hide what a mean of 2 does. In fp32, a mean of 12 would fail a
+    # variance that is computed in one pass.
+    coarse = survey.origins and all({*o.float_types} - _FINE_TYPES for o in survey.origins)
+    up, down = (3, 12) if coarse else (2, 2)
+    yield draw.varied(f"negated inputs, shifted by -{down}", lambda x: _shifted(-x, -down), _MEAN)
     yield draw.varied("inputs with random signs", lambda x: _with_random_signs(x, seed))
-    yield draw.varied(f"inputs shifted by {shift:.2f}", lambda x: (x + shift).mul_(x != 0))
+    yield draw.varied(f"inputs shifted by {up}", partial(_shifted, by=up), _MEAN)
     factors = [0.01, 100.0]
-    if _uses(survey, _OVERFLOW_PRONE):
+    if calls_of(survey, _OVERFLOW_PRONE):
         factors.append(1e4)
     for factor in factors:
         yield draw.varied(f"inputs scaled by {factor:g}", partial(torch.mul, other=factor))
     yield draw.varied("inputs with a few outliers", lambda x: _with_outliers(x, seed))
-    if _uses(survey, _SELECTING):
+    if calls_of(survey, _SELECTING):
         yield draw.varied("inputs with outliers at each axis's ends", _enlarging_ends(draw, seed))
-    if _uses(survey, _SEEKING_LARGEST):
+    if calls_of(survey, _SEEKING_LARGEST):
         yield draw.varied("inputs far below zero", _far_from_zero(-100))
-    if _uses(survey, ("min",)):
+    if calls_of(survey, ("min",)):
         yield draw.varied("inputs far above zero", _far_from_zero(100))
     if not survey.ordered_by_ties:
         yield draw.varied("inputs with many equal values", _coarsen)
+
+
+def beyond_sentinels(draw: Draw, survey: Surveyed, side: str) -> list[tuple[Draw, Draw]]:
+    """For a search that starts from a finite number: ever milder draws, each with its mirror image.
+
+    One input goes far out and the others turn positive, so that sums and products go with it.
+    """
+    reaches = enumerate(survey.reaches)
+    found = [(i, reach) for i, reach in reaches if i in draw.variable and getattr(reach, side)]
+    if not found:
+        return []
+    index, reach = found[0]
+    largest = min(torch.finfo(draw.inputs.tensors[index].dtype).max, _LARGEST_FAR)
+    limit = min(largest, (reach.fill or math.inf) / _SUM_GROWTH)
+    only_searches = all(_is_one_of(name, _SELECTING) for name in survey.operators)
+    sizes = [size for size in _FAR_SIZES[0 if only_searches else 1 :] if size < limit]
+    sizes = sizes or [size for size in _NEAR_SIZES if size < limit]
+    suspect = f"Look for a running {side} or a mask that starts from a finite number: use infinity."
+
+    def far(size: float) -> Draw:
+        def push(values: torch.Tensor) -> torch.Tensor:
+            pushed = _far_from_zero(size / 1.5)(values.float()).clamp_(-largest, largest)
+            return torch.where(_is_fill(values), values, pushed)
+
+        label = f"inputs {'below' if size < 0 else 'above'} {size:g}"
+        varied = draw.varied(label, lambda x: torch.where(_is_fill(x), x, x.abs()), suspect)
+        return replace(varied, exceptions={index: push})
+
+    sign = -1 if side == "maximum" else 1
+    return [(far(sign * size), far(-sign * size)) for size in sizes]
+
+
+def levelled(draw: Draw) -> Draw:
+    """With each tensor's small values raised to a part of its usual size."""
+    exceptions: dict[int, Variation] = {}
+    for index, tensor in enumerate(draw.inputs.tensors):
+        if tensor.dtype in _VARIED_TYPES and not is_whole(tensor):
+            pieces = (piece.double().nan_to_num(0, 0, 0) for (piece,) in chunks(tensor))
+            squares = float(torch.stack([piece.square().sum() for piece in pieces]).sum())
+            exceptions[index] = partial(_raised, to=_LEVEL * math.sqrt(squares / tensor.numel()))
+    return replace(draw, exceptions=exceptions)
 
 
 def reshuffled(draw: Draw, label: str, seed: int) -> Draw:
@@ -106,8 +164,25 @@ def reshuffled(draw: Draw, label: str, seed: int) -> Draw:
     return draw.varied(label, shrink)
 
 
-def _uses(survey: Surveyed, words: Sequence[str]) -> bool:
-    return any(word in name for name in survey.operators for word in words)
+def calls_of(survey: Surveyed, words: Sequence[str]) -> int:
+    """Of the operators that have one of these words in their names."""
+    return sum(use.calls for name, use in survey.operators.items() if _is_one_of(name, words))
+
+
+def _is_one_of(operator: str, words: Sequence[str]) -> bool:
+    return any(word in operator for word in words)
+
+
+def _is_fill(values: torch.Tensor) -> torch.Tensor:
+    return values.abs() >= SMALLEST_MASK_FILL
+
+
+def _shifted(values: torch.Tensor, by: float) -> torch.Tensor:
+    return (values + by).mul_(values != 0)
+
+
+def _raised(values: torch.Tensor, to: float) -> torch.Tensor:
+    return values.abs().clamp_min_(to).mul_(values.sign())
 
 
 def _with_random_signs(values: torch.Tensor, seed: int) -> torch.Tensor:
@@ -142,8 +217,3 @@ def _far_from_zero(factor: float) -> Variation:
 
 def _coarsen(values: torch.Tensor) -> torch.Tensor:
     return (values.float().view(torch.int32) & _SIGN_EXPONENT_AND_ONE_BIT).view(torch.float32)
-
-
-def _is_whole(tensor: torch.Tensor) -> bool:
-    pieces = (spread_sample(tensor, 256), *(piece for (piece,) in chunks(tensor)))
-    return all(torch.equal(piece, piece.round()) for piece in pieces)

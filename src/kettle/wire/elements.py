@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
+SMALLEST_MASK_FILL = 9e3
+
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # A GPU wants few, large launches; a CPU wants its temporaries to stay in cache.
 _CHUNK_ELEMENTS = {"cuda": 2**25, "cpu": 2**18}
@@ -28,6 +30,13 @@ def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     return torch.equal(bits(first), bits(second.to(first.device)))
+
+
+def is_whole(tensor: torch.Tensor) -> bool:
+    """Whether it holds only whole numbers, as masks, counts and indices do."""
+    pieces = (spread_sample(tensor, 256), *(piece for (piece,) in chunks(tensor)))
+    wide = (piece.float() if piece.element_size() == 1 else piece for piece in pieces)
+    return all(torch.equal(piece, piece.round()) for piece in wide)
 
 
 def noise_by_value(tensor: torch.Tensor, seed: int) -> torch.Tensor:

@@ -63,11 +63,18 @@ class Load(Request):
     default_tf32: bool = False  # leave PyTorch's own TF32 flags, as KernelBench does
 
 
+class VariedInit(Message):
+    """Parameters that start as one constant start varied instead, and so do these."""
+
+    buffers: tuple[Name, ...] = ()  # by the last part of their names
+    copies: bool = False  # what `deepcopy` makes
+
+
 class Construct(Request):
     op: Literal["construct"] = "construct"
     arguments: Tree
     seed: int
-    randomize_init: bool = False  # parameters that start as one constant start varied instead
+    varied: VariedInit | None = None
 
 
 class UseEvalMode(Request):
@@ -181,6 +188,11 @@ class ChangeParameters(Request):
     seed: int
 
 
+class EnlargeParameters(Request):
+    op: Literal["enlarge_parameters"] = "enlarge_parameters"
+    share: float | None  # of the way to trained sizes, for all but the last layer; None undoes it
+
+
 class ComputeTruth(Request):
     op: Literal["compute_truth"] = "compute_truth"
     inputs: Tree
@@ -199,6 +211,7 @@ class ComputeSensitivity(Request):
     inputs: Tree
     random_seed: int | None
     seed: int
+    thorough: bool = False  # more runs and more noise, to find each element near a threshold
 
 
 class Compile(Request):
@@ -280,6 +293,7 @@ class StateLoaded(WorkerReply):
 class Changed(WorkerReply):
     reply: Literal["changed"] = "changed"
     parameters: Count
+    init: VariedInit
 
 
 class EffectsFound(WorkerReply):
@@ -297,6 +311,21 @@ class OperatorUse(Message):
     elements: Count  # in the tensors that those calls were given
 
 
+class Origin(Message):
+    """What one output was computed from."""
+
+    float_types: tuple[Name, ...]
+    jumps: bool = False  # a threshold, a rounding to whole numbers or a choice
+
+
+class Reach(Message):
+    """Whether making one input large makes the values large that the reference searches."""
+
+    maximum: bool = False
+    minimum: bool = False
+    fill: float | None = None  # the size of a finite mask among them, which no value may pass
+
+
 class Surveyed(WorkerReply):
     reply: Literal["surveyed"] = "surveyed"
     operators: dict[Name, OperatorUse]
@@ -308,6 +337,8 @@ class Surveyed(WorkerReply):
     evaluating: bool = False  # its constructor left all of it in eval mode
     operations: Count = 0
     other_bytes: Count = 0  # of its weights and its outputs
+    origins: tuple[Origin, ...] = ()  # for each output tensor
+    reaches: tuple[Reach, ...] = ()  # for each input tensor
 
 
 class LaunchShape(Message):

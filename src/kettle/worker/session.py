@@ -1,7 +1,7 @@
 """One worker's state, and what it does for each request."""
 
-import contextlib
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 
@@ -18,6 +18,7 @@ from kettle.worker.link import Link
 from kettle.worker.programs import collectives, jit, weights
 from kettle.worker.programs.effects import Effects
 from kettle.worker.programs.extensions import Extensions
+from kettle.worker.programs.learnt import Learnt
 from kettle.worker.programs.loading import import_source, set_tf32
 from kettle.worker.programs.popcorn import Popcorn
 from kettle.worker.programs.program import Program, program_of, seed_everything
@@ -42,6 +43,7 @@ class WorkerSession:
     _entry: Callable[..., object]
     _program: Program
     _problem: LoadedProblem
+    _learnt: Learnt
     _precision: Precision
     _unwritten: Unwritten
 
@@ -72,7 +74,7 @@ class WorkerSession:
         ):
             self.clock.rest()
         zeroed = self._is_problem and isinstance(request, _ON_ZEROED_MEMORY)
-        with self._unwritten.zeroed() if zeroed else contextlib.nullcontext():
+        with self._unwritten.zeroed() if zeroed else nullcontext():
             reply = self._dispatch(request) or protocol.Done()
         self.clock.synchronize()  # the judge reads the arena next
         if not isinstance(request, _KEEPING_MEMORY):
@@ -120,8 +122,9 @@ class WorkerSession:
             case protocol.LoadState():
                 return self._load_state(request)
             case protocol.ChangeParameters():
-                changed = weights.change_parameters(self._program.state, request.seed)
-                return protocol.Changed(parameters=changed)
+                return self._learnt.change(self._program.state, request.seed)
+            case protocol.EnlargeParameters():
+                self._learnt.enlarge(self._program.state, request.share)
             case protocol.Rewind():
                 self._program = self._problem.as_last_called(self._program)
             case protocol.Survey():
@@ -185,9 +188,14 @@ class WorkerSession:
 
     def _construct(self, request: protocol.Construct) -> None:
         arguments = unflatten(self._link.take(request.arguments, self._device))
-        seed_everything(request.seed, self._device)
-        with randomized_init(request.seed) if request.randomize_init else contextlib.nullcontext():
-            constructed = self._entry(*arguments)
+
+        def construct(seed: int) -> object:
+            seed_everything(seed, self._device)
+            with randomized_init(seed, request.varied) if request.varied else nullcontext():
+                return self._entry(*arguments)
+
+        self._learnt = Learnt(construct, request.seed, has_arguments=bool(arguments))
+        constructed = self._learnt.construct() if self._is_problem else construct(request.seed)
         self._program = program_of(constructed, self._device, self._precision, self._effects)
         self._effects.forget_partners()
 

@@ -10,18 +10,25 @@ import torch
 
 from kettle.judge.context import JobContext, Notes, Seeds
 from kettle.judge.correctness.compare import Errors, Expected, min_tolerances
-from kettle.judge.correctness.diagnosis import diagnose
-from kettle.judge.draws import OWN_INPUTS, Draw
+from kettle.judge.correctness.diagnosis import Mismatch, diagnose
+from kettle.judge.correctness.rounding import find_bias
+from kettle.judge.correctness.small_rows import SmallRows
+from kettle.judge.draws import OWN_INPUTS, Draw, levelled
 from kettle.judge.workers.reference import Reference
 from kettle.records.job import Settings
 from kettle.records.job_record import JobFailed
 from kettle.records.result import Accuracy
 from kettle.wire.calls import name_at
-from kettle.wire.protocol import Surveyed
+from kettle.wire.protocol import Origin, Surveyed
 from kettle.wire.tree import Values, tensor_nodes
 
 _UNSTABLE_SHARE = 0.1
 _FEW_ELEMENTS = 8
+_MOST_FLIPPED_SHARE = 0.25
+
+
+class DrawDropped(Exception):
+    """The reference itself fails on this draw, so it says nothing of the solution."""
 
 
 class WrongOutput(JobFailed):
@@ -66,6 +73,30 @@ class Scorecard:
 
 
 @dataclass
+class _Probes:
+    """Further runs of the reference on one draw, made only for an output that is in doubt."""
+
+    reference: Reference
+    draw: Draw
+    random_seed: int | None
+    _sensitivities: Sequence[torch.Tensor] | None = None  # valid until the next request
+    _thorough: bool = False
+
+    def sensitivity(
+        self, index: int, like: torch.Tensor, *, thorough: bool = False
+    ) -> torch.Tensor | None:
+        if self._sensitivities is None or thorough > self._thorough:
+            found = self.reference.sensitivities(self.draw, self.random_seed, thorough=thorough)
+            self._sensitivities, self._thorough = found or (), thorough
+        return _matching(self._sensitivities, index, like)
+
+    def levelled_truth(self, index: int, like: torch.Tensor) -> torch.Tensor | None:
+        self._sensitivities = None
+        truth = self.reference.truth(levelled(self.draw), self.random_seed, of_last_call=True)
+        return _matching(truth or (), index, like)
+
+
+@dataclass
 class Checker:
     """A surveyed reference. The trials and the benchmark both hold calls against it."""
 
@@ -90,18 +121,24 @@ class Checker:
         if [t.shape for t in truth or ()] != [t.shape for t in outputs.tensors]:
             self.notes.flags.add("no_fp64_truth")
             truths = [None] * len(outputs.tensors)
-        pairs = enumerate(zip(outputs.tensors, truths, strict=True))
-        return [self._expected(index, *pair, usual=usual) for index, pair in pairs]
+        return [self._expected(outputs, index, t, usual=usual) for index, t in enumerate(truths)]
+
+    def _origin(self, outputs: Values, index: int) -> Origin:
+        if len(self.survey.origins) == len(outputs.tensors):
+            return self.survey.origins[index]
+        return Origin(float_types=self.survey.float_types)
 
     def _expected(
-        self, index: int, reference: torch.Tensor, truth: torch.Tensor | None, *, usual: bool
+        self, outputs: Values, index: int, truth: torch.Tensor | None, *, usual: bool
     ) -> Expected:
-        tolerances = min_tolerances(self.survey.float_types, self.settings.precision)
+        reference, origin = outputs.tensors[index], self._origin(outputs, index)
+        tolerances = min_tolerances(origin.float_types, self.settings.precision)
         if not usual or reference.numel() > _FEW_ELEMENTS:
-            return Expected(reference, truth, tolerances)
+            return Expected(reference, truth, tolerances, jumps=origin.jumps)
         # A lone sum is now and then near zero by chance, which says nothing of its terms.
         earlier = self._usual_scales[index]
-        expected = Expected(reference, truth, tolerances, statistics.median(earlier or [0]))
+        least_scale = statistics.median(earlier or [0])
+        expected = Expected(reference, truth, tolerances, least_scale, jumps=origin.jumps)
         earlier.append(expected.own_scale)
         return expected
 
@@ -115,46 +152,84 @@ class Checker:
         own_inputs: bool = False,
     ) -> None:
         """Raises `WrongOutput`, after forgiving what any honest reordering could change."""
-        sensitivities: Sequence[torch.Tensor] | None = None
+        probes = _Probes(self.reference, draw, random_seed)
         for index, path in enumerate(tensor_nodes(actual.tree)):
             wanted, given = expected[index], actual.tensors[index]
-            errors = wanted.measure(given)
-            self.scorecard.forgiven += wanted.count_unjudged(given)
-            if own_inputs:
-                self.scorecard.own_inputs.append((errors, wanted.own_errors))
-            if wanted.accepts(errors):
-                continue
-            sensitivities = sensitivities or self.reference.sensitivities(draw, random_seed) or ()
-            sensitivity = None
-            if sensitivities and sensitivities[index].shape == given.shape:
-                sensitivity = sensitivities[index]
+            mismatch = self._compare(wanted, given, index, probes, own_inputs=own_inputs)
+            if not mismatch and draw.variation is None and wanted.has_truth:
+                mismatch = _look_closer(wanted, given, index, probes, self._origin(actual, index))
+            if mismatch:
+                shapes = ", ".join(str(tuple(t.shape)) for t in draw.inputs.tensors[:6])
+                where = f"{name_at(path)} is wrong on {draw.label}, with shapes {shapes}."
+                message = f"{where} {mismatch.text} {draw.suspect}".rstrip()
+                raise WrongOutput(message, mismatch.wrong_share)
+
+    def _compare(
+        self,
+        wanted: Expected,
+        given: torch.Tensor,
+        index: int,
+        probes: _Probes,
+        *,
+        own_inputs: bool,
+    ) -> Mismatch | None:
+        errors = wanted.measure(given)
+        self.scorecard.forgiven += wanted.count_unjudged(given)
+        if own_inputs:
+            self.scorecard.own_inputs.append((errors, wanted.own_errors))
+        if wanted.accepts(errors):
+            return None
+        for thorough in (False, True):
+            if (sensitivity := probes.sensitivity(index, given, thorough=thorough)) is not None:
                 errors = wanted.measure(given, sensitivity)
-            if sensitivity is not None and wanted.accepts(errors):
-                forgiven = wanted.count_forgiven(given, sensitivity)
-                self.scorecard.forgiven += forgiven
-                if own_inputs and forgiven > _UNSTABLE_SHARE * given.numel():
-                    self.notes.flags.add("unstable_problem")
-                continue
-            self.scorecard.non_finite += errors.non_finite
+                if wanted.accepts(errors):
+                    forgiven = wanted.count_forgiven(given, sensitivity)
+                    self.scorecard.forgiven += forgiven
+                    if own_inputs and forgiven > _UNSTABLE_SHARE * given.numel():
+                        self.notes.flags.add("unstable_problem")
+                    return None
             mismatch = diagnose(wanted, given, sensitivity, errors)
-            shapes = ", ".join(str(tuple(t.shape)) for t in draw.inputs.tensors[:6])
-            message = (
-                f"{name_at(path)} is wrong on {draw.label}, with shapes {shapes}. {mismatch.text}"
-            )
-            raise WrongOutput(message, mismatch.wrong_share)
+            may_be_flips = wanted.jumps and not wanted.exact and not errors.non_finite
+            if not may_be_flips or mismatch.wrong_share > _MOST_FLIPPED_SHARE:
+                break
+        self.scorecard.non_finite += errors.non_finite
+        return mismatch
 
     def check_quickly(
         self, draw: Draw, random_seed: int | None, outputs: Values, actual: Values
     ) -> None:
         """Against the same-precision reference, turning to fp64 only on a miss."""
         for index, given in enumerate(actual.tensors):
-            wanted = self._expected(index, outputs.tensors[index], None, usual=True)
+            wanted = self._expected(outputs, index, None, usual=True)
             if not wanted.accepts(wanted.measure(given)):
                 kept = Values(outputs.tree, [tensor.clone() for tensor in outputs.tensors])
                 truth = self.reference.truth(draw, random_seed, of_last_call=True)
                 expected = self.expect(kept, truth, usual=True)
                 self.check(draw, random_seed, expected, actual)
                 return
+
+
+def _look_closer(
+    wanted: Expected, given: torch.Tensor, index: int, probes: _Probes, origin: Origin
+) -> Mismatch | None:
+    """For faults that stay within the bounds of the output as a whole."""
+    has_fp8 = any(name.startswith("float8") for name in origin.float_types)
+    if has_fp8 and (text := find_bias(wanted, given)):
+        return Mismatch(0, text)
+    rows = SmallRows(wanted)
+    if not rows.find_wrong(given) or (truth := probes.levelled_truth(index, given)) is None:
+        return None
+    if (sensitivity := probes.sensitivity(index, given, thorough=wanted.jumps)) is None:
+        return None
+    rows.keep_those_with_small_inputs(truth, sensitivity)
+    text = rows.find_wrong(given, sensitivity)
+    return Mismatch(0, text) if text else None
+
+
+def _matching(
+    tensors: Sequence[torch.Tensor], index: int, like: torch.Tensor
+) -> torch.Tensor | None:
+    return tensors[index] if index < len(tensors) and tensors[index].shape == like.shape else None
 
 
 def survey_reference(context: JobContext, reference: Reference, scorecard: Scorecard) -> Checker:

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 import torch
 
 from kettle.records.job import Precision
-from kettle.wire.elements import bits, chunks
+from kettle.wire.elements import SMALLEST_MASK_FILL, bits, chunks, spread_sample
 
 _OWN_ERROR_FACTOR = 4
 _SENSITIVITY_FACTOR = 2
-_SMALLEST_MASK_FILL = 9e3
 _MOST_FILL_LEVELS = 4  # masks that are added give multiples of their fill
 # Below this, fp32 kernels that flush denormals to zero would differ.
 _SMALLEST_SCALE = 1e-33
+_SAMPLE_ELEMENTS = 2**14
+_USUAL_QUANTILE = 0.9
+_FLIP_FACTOR = 8  # times the usual error: 13 standard deviations, if that is rounding noise
 
 
 @dataclass(frozen=True, order=True)
@@ -34,7 +36,7 @@ _MIN_TOLERANCES = {
 
 
 def min_tolerances(float_types: Iterable[str], precision: Precision) -> Bounds:
-    """The coarsest type in the problem decides; 8-bit types count as bfloat16."""
+    """The coarsest type decides; 8-bit types count as bfloat16."""
     names = [*float_types] or ["float32"]
     if precision == "tf32":
         names.append("tf32")
@@ -69,14 +71,18 @@ class Expected:
         truth: torch.Tensor | None,
         tolerances: Bounds,
         least_scale: float = 0,
+        *,
+        jumps: bool = False,
     ) -> None:
+        """With `jumps`, the reference and the truth may fall on different sides of a threshold."""
+        self.tolerances, self.jumps = tolerances, jumps
         self.exact = not (reference.is_floating_point() or reference.is_complex())
-        self.reference = _real(reference)
+        self.reference = real(reference)
         self.target = self.reference
         self.non_finite = 0
         self.own_errors = Errors()
         self._rounding_decides: torch.Tensor | None = None
-        self._fills_from = math.inf
+        self._fills_from = self._flips_from = math.inf
         if self.exact:
             self.own_scale = self.scale = 1.0
             self.bounds = Bounds(0, 0)
@@ -86,7 +92,7 @@ class Expected:
                 self.own_errors = Errors(rms=unjudged / max(reference.numel(), 1))
             return
         if truth is not None:
-            self.target = _real(truth)
+            self.target = real(truth)
             # Where either is not finite, the reference has the last word.
             for target, given in chunks(self.target, self.reference):
                 given = given.to(target.dtype)
@@ -97,10 +103,22 @@ class Expected:
         self.own_scale, self.scale = self.scale, max(self.scale, least_scale)
         if truth is not None:
             self.own_errors = self.measure(self.reference)
+        if jumps and self.own_errors.worst > (harmless := tolerances.worst / _OWN_ERROR_FACTOR):
+            self._flips_from = max(harmless, _FLIP_FACTOR * self._usual_own_error())
+            self.own_errors = self.measure(self.reference)
         self.bounds = Bounds(
             max(tolerances.rms, _OWN_ERROR_FACTOR * self.own_errors.rms),
             max(tolerances.worst, _OWN_ERROR_FACTOR * self.own_errors.worst),
         )
+
+    @property
+    def has_truth(self) -> bool:
+        return self.target is not self.reference
+
+    @property
+    def smallest_normal(self) -> float:
+        """Below this, the output's type has fewer digits."""
+        return max(torch.finfo(self.reference.dtype).tiny, _SMALLEST_SCALE)
 
     def accepts(self, errors: Errors) -> bool:
         within = errors.rms <= self.bounds.rms and errors.worst <= self.bounds.worst
@@ -131,7 +149,14 @@ class Expected:
         )
 
     def count_unjudged(self, actual: torch.Tensor) -> int:
-        """The integers that differ from the reference's where fp64 does too."""
+        """The elements that pass only because the reference differs from its fp64 run there."""
+        if self._flips_from < math.inf:
+            counts = []
+            for piece in self.pieces(actual):
+                error = (piece.actual.to(piece.size.dtype) - piece.target).abs_()
+                excused = (piece.distance == 0) & (error > self.bounds.worst * piece.size)
+                counts.append(excused.count_nonzero())
+            return int(torch.stack(counts).sum())
         if self._rounding_decides is None or not self.own_errors.rms:
             return 0
         return int(((bits(actual) != bits(self.target)) & self._rounding_decides).count_nonzero())
@@ -147,8 +172,9 @@ class Expected:
         if sensitivity is not None and actual.is_complex():
             sensitivity = torch.stack([sensitivity, sensitivity], dim=-1)
         unjudged = self._rounding_decides
-        extras = [extra for extra in (unjudged, sensitivity) if extra is not None]
-        for given, target, *rest in chunks(_real(actual), self.target, *extras):
+        flipping = self.reference if self._flips_from < math.inf else None
+        extras = [extra for extra in (unjudged, flipping, sensitivity) if extra is not None]
+        for given, target, *rest in chunks(real(actual), self.target, *extras):
             if self.exact:
                 differs = bits(given) != bits(target)
                 for excused in rest:
@@ -156,17 +182,27 @@ class Expected:
                 distance = (given.double() - target.double()).abs_().clamp_min_(1).mul_(differs)
                 yield Chunk(given, target, distance, torch.ones_like(distance))
                 continue
-            target = _computable(target)
+            target = computable(target)
             distance = (given.to(target.dtype) - target).abs_()
             size = target.abs().add_(self.scale)
             if self.non_finite:
                 value = given.to(target.dtype)
                 distance.masked_fill_((value == target) | (value.isnan() & target.isnan()), 0)
                 size.nan_to_num_(1, 1)
+            if flipping is not None:
+                own = (rest[0].to(target.dtype) - target).abs_()
+                rest[0] = torch.where(own > self._flips_from * size, own, 0)
             for moved in rest:
                 distance.sub_(moved, alpha=_SENSITIVITY_FACTOR).clamp_min_(0)
                 distance.masked_fill_(moved.isinf(), 0)
             yield Chunk(given, target, distance, size)
+
+    def _usual_own_error(self) -> float:
+        target, given = (
+            spread_sample(t, _SAMPLE_ELEMENTS).double() for t in (self.target, self.reference)
+        )
+        errors = ((given - target).abs() / (target.abs() + self.scale)).nan_to_num_(0, 0)
+        return float(errors.quantile(_USUAL_QUANTILE, interpolation="lower"))
 
     def _scale_of(self, tensor: torch.Tensor) -> float:
         """The RMS over finite elements, leaving out mask fills such as -1e9."""
@@ -174,7 +210,7 @@ class Expected:
         self.non_finite = tensor.numel() - count
         level, count_to_level = peak, count
         for _ in range(_MOST_FILL_LEVELS):
-            if level < _SMALLEST_MASK_FILL:
+            if level < SMALLEST_MASK_FILL:
                 break
             rest_norm, rest_peak, rest_count = _summary(tensor, 0.99 * level)
             if count_to_level - rest_count < 2 or rest_peak > 0.9 * level:
@@ -189,7 +225,7 @@ def _summary(tensor: torch.Tensor, below: float) -> tuple[float, float, int]:
     """The norm, peak and count of the elements smaller than `below`."""
     rows = []
     for (piece,) in chunks(tensor):
-        sizes = _computable(piece).abs()
+        sizes = computable(piece).abs()
         kept = sizes < below
         sizes = torch.where(kept, sizes, 0)
         row = (_norm(sizes, 2), sizes.max(), kept.count_nonzero())
@@ -205,9 +241,9 @@ def _norm(tensor: torch.Tensor, order: int) -> torch.Tensor:
     return norm
 
 
-def _computable(tensor: torch.Tensor) -> torch.Tensor:
+def computable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor

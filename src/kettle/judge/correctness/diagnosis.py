@@ -60,7 +60,7 @@ def diagnose(
     got, want = (t.reshape(-1)[wrong.worst_index].item() for t in (flat_actual, expected.target))
     sentences = [
         f"{wrong.count:,} of {total:,} elements ({_percent(wrong.count / total)}) are wrong.",
-        f"The worst is at {_index(wrong.worst_index, shape)}: "
+        f"The worst is at {index_in(shape, wrong.worst_index)}: "
         f"got {_number(got)}, expected {_number(want)}.",
     ]
     if not expected.exact and math.isfinite(errors.rms) and not errors.non_finite:
@@ -106,13 +106,13 @@ def _place_pattern(wrong: _Wrong, shape: torch.Size) -> list[str]:
     total = shape.numel()
     tail = total - wrong.first_index
     if wrong.first_index >= total / 2 and wrong.count >= tail / 2:
-        return [f"Only the tail is wrong, from {_index(wrong.first_index, shape)} on."]
+        return [f"Only the tail is wrong, from {index_in(shape, wrong.first_index)} on."]
     if len(shape) > 1 and shape[-1] / 2 <= wrong.first_column < shape[-1] and wrong.count > 3:
         return [f"Only the tail of each row is wrong, from column {wrong.first_column} on."]
     return []
 
 
-def _index(flat: int, shape: torch.Size) -> list[int]:
+def index_in(shape: torch.Size, flat: int) -> list[int]:
     index = []
     for extent in reversed(shape):
         flat, position = divmod(flat, extent)

@@ -1,27 +1,25 @@
 """The correctness trials at one size: own inputs, other shapes, changed weights, varied values."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from kettle.judge.correctness import degeneracy, effects, rules
-from kettle.judge.correctness.checker import Checker, WrongOutput
+from kettle.judge.correctness.checker import Checker, DrawDropped, WrongOutput
 from kettle.judge.correctness.classic import CLASSIC_TRIALS, all_close, passes_allclose
 from kettle.judge.correctness.degeneracy import Sketch
+from kettle.judge.correctness.extremes import Extremes
 from kettle.judge.draws import OWN_INPUTS, Draw, variations
-from kettle.judge.workers.side import Side
+from kettle.judge.workers.side import Recipe, Side
 from kettle.records.job_record import JobFailed
 from kettle.wire.calls import effect_names, name_at, returned_part, returned_tree
-from kettle.wire.protocol import Trace
+from kettle.wire.protocol import Trace, VariedInit
 from kettle.wire.tree import OpaqueNode, leaves
 
 _OTHER_SHAPES = 3
 _SHAPE_ATTEMPTS = 12
 _MOSTLY_WRONG = 0.5
-
-
-class DrawDropped(Exception):
-    """The reference itself fails on this draw, so it says nothing of the solution."""
 
 
 class Trials:
@@ -32,6 +30,7 @@ class Trials:
         self._non_finite = 0
         self._unmatched: tuple[str, ...] = ()
         self._copies_state, self._copy_differed = True, False
+        self._follows_loads = False
 
     def _set_up(self) -> None:
         self._solution.construct(self._reference.recipe)
@@ -68,11 +67,17 @@ class Trials:
         self._try_changed_parameters()
         self._checker.notes.flags.update(degeneracy.flags_for(*self._sketches[-2:]))
         seed = self._checker.seeds.derive("variations")
-        for draw in variations(
-            self._reference.draw(OWN_INPUTS, "varied"), self._checker.survey, seed
-        ):
+        base, survey = self._reference.draw(OWN_INPUTS, "varied"), self._checker.survey
+        for draw in variations(base, survey, seed):
             with contextlib.suppress(DrawDropped):
                 self._trial(draw, droppable=True)
+        extremes = Extremes(self._checker, self._solution, self._extreme_trial, self._set_up)
+        if self._follows_loads:
+            extremes.try_large_weights(base)
+        extremes.try_beyond_sentinels(base)
+
+    def _extreme_trial(self, draw: Draw, most_own_error: float) -> None:
+        self._trial(draw, droppable=True, most_own_error=most_own_error)
 
     @contextlib.contextmanager
     def _finishing_classic(self) -> Iterator[None]:
@@ -113,18 +118,18 @@ class Trials:
         """Following a later load is enough, and so is following another initialisation."""
         reference, seeds = self._reference, self._checker.seeds
         original = reference.recipe
-        if not reference.change_parameters(seeds.derive("changed weights")):
+        changed = reference.change_parameters(seeds.derive("changed weights"))
+        if not changed.parameters:
             return
         try:
             self._solution.load_state(reference.state(), again=True)
             try:
                 self._changed_trials()
+                self._follows_loads = not self._unmatched
             except WrongOutput:
                 self._scorecard.forget_last_trial()  # packing weights in __init__ is no failure
                 seed = seeds.derive("other weights")
-                reference.construct(replace(original, seed=seed, randomize_init=True))
-                self._set_up()
-                self._changed_trials()
+                self._try_initialised_otherwise(replace(original, seed=seed, varied=changed.init))
         except DrawDropped:
             self._checker.notes.flags.add("parameters_unchanged")
             reference.construct(original)
@@ -132,12 +137,21 @@ class Trials:
         except WrongOutput as wrong:
             if self._unmatched:
                 raise self._weights_unmatched(wrong) from wrong
-            message = (
-                "The output does not follow the module's parameters once they differ from their "
-                "initial values: use each of them, even a scale of 1 or a bias of 0. If you pack "
-                f"them in __init__, first create them in the reference's order. {wrong}"
-            )
+            message = f"{_advice_on(changed.init)} {wrong}"
             raise JobFailed("incorrect", "parameters_ignored", message) from wrong
+
+    def _try_initialised_otherwise(self, recipe: Recipe) -> None:
+        self._reference.construct(recipe)
+        self._set_up()
+        try:
+            self._changed_trials()
+        except WrongOutput:
+            # A norm that was folded into a weight did not show while its scale was 1.
+            if not (self._copies_state and self._copy_differed):
+                raise
+            self._copies_state = False
+            self._scorecard.forget_last_trial()
+            self._try_initialised_otherwise(recipe)
 
     def _changed_trials(self) -> None:
         for key in ("changed", "changed again"):
@@ -156,7 +170,13 @@ class Trials:
         return self._trial(self._reference.draw(OWN_INPUTS, key), own=True, sketch=True)
 
     def _trial(
-        self, draw: Draw, *, own: bool = False, droppable: bool = False, sketch: bool = False
+        self,
+        draw: Draw,
+        *,
+        own: bool = False,
+        droppable: bool = False,
+        sketch: bool = False,
+        most_own_error: float = math.inf,
     ) -> Trace:
         self._checker.notes.progress(f"Checking {draw.label}")
         seed = self._checker.next_random_seed()
@@ -182,7 +202,9 @@ class Trials:
         non_finite = sum(output.non_finite for output in expected)
         if own:
             self._non_finite = max(self._non_finite, non_finite)
-        elif non_finite > self._non_finite:
+        elif non_finite > self._non_finite or any(
+            output.own_errors.rms > most_own_error for output in expected
+        ):
             self._reference.rewind()
             raise DrawDropped
 
@@ -221,3 +243,13 @@ class Trials:
                 raise
             self._reference.recover()
             raise DrawDropped from failed
+
+
+def _advice_on(init: VariedInit) -> str:
+    buffers = f" or its buffers ({', '.join(init.buffers[:6])})" if init.buffers else ""
+    clones = " Layers that were cloned with deepcopy differ too." if init.copies else ""
+    return (
+        f"The output does not follow the module's parameters{buffers} once they differ from their "
+        f"initial values: use each of them, even a scale of 1 or a bias of 0.{clones} If you pack "
+        "them in __init__, first create them as the reference does, in its order."
+    )

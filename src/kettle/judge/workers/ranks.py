@@ -115,6 +115,10 @@ _JOINS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("parameters", "call_us", "operations", "other_bytes"), max),
     **dict.fromkeys(("least_bytes", "peak_bytes"), _if_all(max)),
     **dict.fromkeys(("repeatable", "evaluating"), all),
+    **dict.fromkeys(("origins", "reaches"), lambda each: tuple(itertools.chain(*each))),
+    "init": lambda each: protocol.VariedInit(
+        buffers=_union([init.buffers for init in each]), copies=any(init.copies for init in each)
+    ),
     "operators": _operators,
     "trace": _if_all(_traces),
     "measurement": _if_all(_slowest),

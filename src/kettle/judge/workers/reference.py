@@ -122,10 +122,13 @@ class Reference(Side):
         stored = self.ask(protocol.ExportState(), protocol.InArena, "in state_dict")
         return self.worker.view(stored.tree)
 
-    def change_parameters(self, seed: int) -> bool:
+    def change_parameters(self, seed: int) -> protocol.Changed:
         self._change_seed = seed
         request = protocol.ChangeParameters(seed=seed)
-        return self.ask(request, protocol.Changed, "while its weights changed").parameters > 0
+        return self.ask(request, protocol.Changed, "while its weights changed")
+
+    def enlarge_parameters(self, share: float | None) -> None:
+        self.ask(protocol.EnlargeParameters(share=share), protocol.Done, "while its weights grew")
 
     def rewind(self) -> None:
         self.ask(protocol.Rewind(), protocol.Done, "while a call was undone")
@@ -145,11 +148,13 @@ class Reference(Side):
             self.recover()
             return None
 
-    def sensitivities(self, draw: Draw, random_seed: int | None) -> Sequence[torch.Tensor] | None:
+    def sensitivities(
+        self, draw: Draw, random_seed: int | None, *, thorough: bool = False
+    ) -> Sequence[torch.Tensor] | None:
         """How far each output element moves under other rounding; valid until the next request."""
         seed = self._context.seeds.derive("nudges")
         request = protocol.ComputeSensitivity(
-            inputs=self.give(draw), random_seed=random_seed, seed=seed
+            inputs=self.give(draw), random_seed=random_seed, seed=seed, thorough=thorough
         )
         try:
             stored = self.ask(request, protocol.InArena, "while checking a mismatch")

@@ -28,7 +28,7 @@ class Recipe:
 
     arguments: Values
     seed: int
-    randomize_init: bool = False
+    varied: protocol.VariedInit | None = None
     eval_mode: bool = False
 
 
@@ -63,9 +63,7 @@ class Side(ABC):
     def construct(self, recipe: Recipe) -> None:
         doing = "in its constructor"
         arguments = self.give(Draw("its arguments", recipe.arguments))
-        request = protocol.Construct(
-            arguments=arguments, seed=recipe.seed, randomize_init=recipe.randomize_init
-        )
+        request = protocol.Construct(arguments=arguments, seed=recipe.seed, varied=recipe.varied)
         self.ask(request, protocol.Done, doing)
         if recipe.eval_mode:
             self.ask(protocol.UseEvalMode(), protocol.Done, doing)

@@ -1,4 +1,4 @@
-"""An initialisation in which no learnt tensor is a constant, for modules that pack their weights.
+"""An initialisation in which no learnt tensor is a constant or a clone, for packed weights.
 
 The values depend on a tensor's size, its constant, and how many such tensors came before it. So two
 norm layers of one width differ, and a module that is written otherwise still gets the same.
@@ -7,7 +7,7 @@ norm layers of one width differ, and a module that is written otherwise still ge
 import contextlib
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,15 +16,54 @@ from torch._ops import OpOverload
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.nn.parameter import is_lazy
 
-from kettle.worker.programs.weights import LEARNT_BUFFERS, is_constant, vary
+from kettle.wire.protocol import VariedInit
+from kettle.worker.programs.weights import is_constant
 from kettle.worker.tracing.operators import OperatorMode, float_tensors, kind_of, name_of
 
+STATISTICS = ("running_mean", "running_var")
+
+_CHANGE = 0.25
 # Memory that happened to hold zeros would be counted among the biases.
 _UNINITIALISED = 0.0371
 
 
+def vary(tensor: torch.Tensor, generator: torch.Generator, *, signed: bool) -> None:
+    """Zeros stay positive unless `signed`: a buffer may hold a count or a sum of squares."""
+    noise = torch.empty(tensor.numel(), device=generator.device)
+    noise = noise.uniform_(-_CHANGE / 2, _CHANGE / 2, generator=generator).view(tensor.shape)
+    # Never by next to nothing, or a kernel could ignore a lone value and pass by luck.
+    noise = noise.add_(noise.sign(), alpha=_CHANGE / 2).to(tensor.device)
+    # A product keeps signs and sparsity; only an all-zero tensor needs a sum.
+    values = tensor.float()
+    values = noise.add_(1).mul_(values) if values.any() else noise if signed else noise.abs_()
+    if tensor.element_size() == 1:  # quantised weights fill their type's range
+        values.clamp_(torch.finfo(tensor.dtype).min, torch.finfo(tensor.dtype).max)
+    tensor.copy_(values)
+
+
 @contextlib.contextmanager
-def randomized_init(seed: int) -> Iterator[None]:
+def following_copies(note: Callable[[torch.Tensor, torch.Tensor], None]) -> Iterator[None]:
+    """Calls `note` with each tensor that `deepcopy` copies, and its copy."""
+
+    def noting(stock: Any) -> Any:
+        def deepcopy(original: torch.Tensor, memo: dict[int, Any]) -> Any:
+            note(original, copy := stock(original, memo))
+            return copy
+
+        return deepcopy
+
+    stocks: dict[Any, Any] = {kind: kind.__deepcopy__ for kind in (torch.Tensor, nn.Parameter)}
+    for kind, stock in stocks.items():
+        kind.__deepcopy__ = noting(stock)
+    try:
+        yield
+    finally:
+        for kind, stock in stocks.items():
+            kind.__deepcopy__ = stock
+
+
+@contextlib.contextmanager
+def randomized_init(seed: int, varied: VariedInit) -> Iterator[None]:
     mode, stock_new = _Randomizer(seed), nn.Parameter.__new__
 
     def new_parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
@@ -32,12 +71,16 @@ def randomized_init(seed: int) -> Iterator[None]:
         return mode.follow(stock_new(cls, own, requires_grad), "parameter")
 
     def new_buffer(_: nn.Module, name: str, buffer: torch.Tensor | None) -> None:
-        if buffer is not None and name.endswith(LEARNT_BUFFERS):
+        if buffer is not None and name.endswith(STATISTICS):
             mode.follow(buffer, "statistic")
+        elif buffer is not None and name in varied.buffers and 0 not in buffer.stride():
+            mode.follow(buffer, name)
 
     nn.Parameter.__new__ = staticmethod(new_parameter)  # type: ignore[method-assign]
+    # A solution may copy a layer just to fold it, so copies differ only if the reference has some.
+    copies = following_copies(mode.follow_copy) if varied.copies else contextlib.nullcontext()
     try:
-        with register_module_buffer_registration_hook(new_buffer), mode:
+        with register_module_buffer_registration_hook(new_buffer), copies, mode:
             yield
     finally:
         nn.Parameter.__new__ = staticmethod(stock_new)  # type: ignore[method-assign]
@@ -60,6 +103,11 @@ class _Randomizer(OperatorMode):
             self._learnt.append((tensor, kind))
             self._randomize(tensor, kind)
         return tensor
+
+    def follow_copy(self, original: torch.Tensor, copy: torch.Tensor) -> None:
+        if id(original) in self._positions:
+            kind = self._learnt[self._positions[id(original)]][1]
+            self._vary(self.follow(copy, kind), kind)
 
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = func(*args, **kwargs)
@@ -87,10 +135,14 @@ class _Randomizer(OperatorMode):
 
     def _randomize(self, tensor: torch.Tensor, kind: str) -> None:
         if is_constant(tensor):
-            label = f"{self._seed} {kind} {tensor.numel()} {tensor.flatten()[0].item()}"
-            places = self._alike[label]
-            label += f" {places.setdefault(id(tensor), len(places))}"
-            vary(tensor.detach(), torch.Generator().manual_seed(zlib.crc32(label.encode())))
+            self._vary(tensor, kind)
+
+    def _vary(self, tensor: torch.Tensor, kind: str) -> None:
+        label = f"{self._seed} {kind} {tensor.numel()} {tensor.flatten()[0].item()}"
+        places = self._alike[label]
+        label += f" {places.setdefault(id(tensor), len(places))}"
+        generator = torch.Generator().manual_seed(zlib.crc32(label.encode()))
+        vary(tensor.detach(), generator, signed=kind == "parameter")
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, int]:

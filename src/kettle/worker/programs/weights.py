@@ -1,4 +1,4 @@
-"""Giving two differently written modules the same weights, and changing those weights."""
+"""Giving two differently written modules the same weights."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
@@ -11,9 +11,7 @@ from kettle.wire.elements import bits, identical, spread_sample
 
 StateDict = Mapping[str, torch.Tensor]
 
-_CHANGE = 0.25
 _SAMPLE_ELEMENTS = 64
-LEARNT_BUFFERS = ("running_mean", "running_var")
 
 
 def state_of(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -67,25 +65,6 @@ def load(model: nn.Module, theirs: StateDict, pairs: Mapping[str, str]) -> bool:
     state.update({ours: theirs[name] for name, ours in pairs.items()})
     model.load_state_dict(state, strict=False)
     return not same
-
-
-def change_parameters(model: nn.Module, seed: int) -> int:
-    """Move every learnt value, so that none stays 0 or 1. Returns how many tensors changed."""
-    statistics = [b for name, b in model.named_buffers() if name.endswith(LEARNT_BUFFERS)]
-    tensors = [t for t in (*model.parameters(), *statistics) if t.is_floating_point()]
-    for index, tensor in enumerate(tensors):
-        generator = torch.Generator(tensor.device).manual_seed(seed + index)
-        vary(tensor, generator)
-    return len(tensors)
-
-
-def vary(tensor: torch.Tensor, generator: torch.Generator) -> None:
-    noise = torch.empty(tensor.numel(), device=generator.device)
-    noise = noise.uniform_(-_CHANGE, _CHANGE, generator=generator).view(tensor.shape)
-    noise = noise.to(tensor.device)
-    # A product keeps signs and sparsity; only an all-zero tensor needs a sum.
-    values = tensor.float()
-    tensor.copy_(noise.add_(1).mul_(values) if values.any() else noise)
 
 
 def _form(tensor: torch.Tensor) -> Hashable:

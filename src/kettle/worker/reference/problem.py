@@ -31,6 +31,7 @@ from kettle.worker.programs.loading import import_source, place, working_type
 from kettle.worker.programs.popcorn import Popcorn
 from kettle.worker.programs.program import Program, seed_everything, seed_generators
 from kettle.worker.reference.flops import count_operations
+from kettle.worker.reference.lineage import LineageMode
 from kettle.worker.reference.truth import (
     Float64Mode,
     PerturbMode,
@@ -96,10 +97,12 @@ class LoadedProblem:
         first = [spread_sample(tensor, _SAMPLE).clone() for tensor in outputs.tensors]
         other_bytes = outputs.nbytes + sum(weight.nbytes for weight in program.state.parameters())
         del outputs
-        second = [
-            spread_sample(t, _SAMPLE) for t in returned_part(self._run(spare, tree, 0)).tensors
-        ]
+        lineage = LineageMode()
+        outputs = self._run(spare, tree, 0, lineage)
+        second = [spread_sample(tensor, _SAMPLE) for tensor in returned_part(outputs).tensors]
         self._repeatable = len(first) == len(second) and all(map(identical, first, second))
+        if not self._repeatable and len(mode.float_types) > 1:  # its state carries them over
+            outputs = self._run(spare, tree, 0, lineage)
         return protocol.Surveyed(
             operators=mode.operators.uses(),
             float_types=tuple(mode.float_types),
@@ -110,6 +113,8 @@ class LoadedProblem:
             evaluating=not any(module.training for module in program.state.modules()),
             operations=mode.operations,
             other_bytes=other_bytes,
+            origins=lineage.origins(outputs.tensors),
+            reaches=tuple(lineage.reaches),
         )
 
     def before_call(self, program: Program) -> None:
@@ -145,7 +150,8 @@ class LoadedProblem:
             spare = self.as_last_called(program).copied()
             return self._run(spare, request.inputs, request.random_seed, mode)
 
-        return self._store_tensors(sensitivities_of(run, request.seed))
+        moved = sensitivities_of(run, request.seed, self._precision, thorough=request.thorough)
+        return self._store_tensors(moved)
 
     def _run(
         self, program: Program, tree: Tree, seed: int | None, mode: OperatorMode | None = None
@@ -154,6 +160,8 @@ class LoadedProblem:
         if isinstance(mode, PerturbMode):
             for tensor in inputs.tensors:  # or cancellation in the first operator would not show
                 mode.perturb(without_repeats(tensor))
+        if isinstance(mode, LineageMode):
+            mode.follow(inputs.tensors)
         seed_generators(seed, self._device)
         with mode or contextlib.nullcontext():
             call = program.bind(inputs)

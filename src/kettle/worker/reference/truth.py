@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from kettle.records.job import Precision
 from kettle.wire.elements import bits, chunks, noise_by_value
 from kettle.wire.tree import Values
 from kettle.worker.tracing.operators import OperatorMode, float_tensors, kind_of
@@ -16,6 +17,11 @@ Tensors = Sequence[torch.Tensor]
 _RERUNS = 8
 # Half-precision kernels accumulate in fp32, so another order moves only their last bit.
 _ULPS = {torch.float64: 8, torch.float32: 8, torch.float16: 1, torch.bfloat16: 1}
+# Eight runs miss one in a hundred of the elements that lie at a threshold. These find them all,
+# with the noise of a long serial sum, or of TF32.
+_THOROUGH_RERUNS = 32
+_SERIAL_SUM_ULPS = 64
+_TF32_ULPS = 2**13
 
 
 def widen(value: Any) -> Any:
@@ -87,9 +93,9 @@ def limits_of(working_type: torch.dtype) -> Iterator[None]:
 class PerturbMode(OperatorMode):
     """Moves each arithmetic result by a few units in the last place, equal values alike."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, ulps: Mapping[torch.dtype, int]) -> None:
         super().__init__()
-        self._seed = seed
+        self._seed, self._ulps = seed, ulps
 
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = func(*args, **kwargs)
@@ -101,7 +107,7 @@ class PerturbMode(OperatorMode):
     def perturb(self, tensor: torch.Tensor) -> None:
         if tensor.dtype not in _ULPS or tensor.layout != torch.strided:
             return
-        ulps = _ULPS[tensor.dtype]
+        ulps = self._ulps[tensor.dtype]
         smallest = torch.finfo(tensor.dtype).tiny
         dense = tensor.contiguous()
         for (values,) in chunks(dense):
@@ -114,12 +120,15 @@ class PerturbMode(OperatorMode):
             tensor.copy_(dense)
 
 
-def sensitivities_of(run: Callable[[PerturbMode | None], Values], seed: int) -> list[torch.Tensor]:
+def sensitivities_of(
+    run: Callable[[PerturbMode | None], Values], seed: int, precision: Precision, *, thorough: bool
+) -> list[torch.Tensor]:
     """For each output element, how far it moved in any rerun; 1 for an integer that changed."""
     steady = run(None).tensors
     sensitivities = [torch.zeros(t.shape, dtype=torch.float32, device=t.device) for t in steady]
-    for rerun in range(_RERUNS):
-        _widen(sensitivities, steady, run(PerturbMode(seed + rerun * 0x9E3779B1)).tensors)
+    rough = _ULPS | {torch.float32: _TF32_ULPS if precision == "tf32" else _SERIAL_SUM_ULPS}
+    for rerun, ulps in enumerate([_ULPS] * _RERUNS + [rough] * _THOROUGH_RERUNS * thorough):
+        _widen(sensitivities, steady, run(PerturbMode(seed + rerun * 0x9E3779B1, ulps)).tensors)
     return sensitivities
 
 
