@@ -64,4 +64,4 @@ def test_the_reference_decides_which_variations_apply():
     for operator, side in (("amax", "below"), ("argmin", "above")):
         added = {"inputs with outliers at each axis's ends", f"inputs far {side} zero"}
         assert labels(survey(operator)) - labels(survey("add")) == added
-    assert labels(survey()) - labels(survey(ties=True)) == {"inputs with many equal values"}
+    assert "inputs with many equal values" in labels(survey(ties=True))

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kettle.judge.correctness import rules
+from kettle.judge.correctness import own_work, rules
 from kettle.judge.workers.handle import Fault, decode
 from kettle.records.job_record import JobFailed
 from kettle.wire import protocol
@@ -77,7 +77,7 @@ def test_a_tampered_reply_is_refused_or_safe_to_use(data):
     if called.measurement:
         assert math.isfinite(called.measurement.time_us) and called.measurement.time_us >= 0
     if called.trace:
-        assert 0 <= (rules.own_time_share(called.trace) or 0) <= 1
+        assert 0 <= (own_work.own_time_share(called.trace) or 0) <= 1
 
 
 @given(st.binary(max_size=200))

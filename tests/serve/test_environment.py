@@ -104,7 +104,7 @@ def test_a_policy_cannot_leave_by_a_fault_that_it_provokes(executor):
     assert env.step(written("run_correctness", kernel_code=UNFINISHED))[1:4] == (0, False, False)
     cuda = FIXED.replace("functions=", "with_cuda=True, functions=")
     _, reward, terminated, _, info = env.step(written("submit_kernel", kernel_code=cuda))
-    assert (reward, terminated, info["reward"].result.reason) == (0, True, "no_gpu")
+    assert (reward, terminated, info["reward"].result.reason) == (0, True, "wrong_backend")
 
 
 PIECES = ["<tool_call>", "</tool_call>", "<think>", "</think>", "\ud800", "{", '{"name": 5}', "[]"]

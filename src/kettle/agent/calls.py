@@ -78,7 +78,9 @@ class ToolRunner:
         """Made anew from the log for each call, so that resuming changes nothing."""
         started, answers = self.log.started, self.log.answers
         return Workbench(
-            replace(self.grader, backend=started.backend),
+            replace(
+                self.grader, backend=started.backend, backend_required=started.backend_required
+            ),
             started.problem,
             started.settings,
             self.progress,

@@ -78,6 +78,7 @@ class Plan:
             model=self.model.spec,
             problem=problem,
             backend=backend,
+            backend_required=True,
             settings=self.settings,
             budget=self.budget,
             machine=machine,

@@ -17,7 +17,7 @@ class Hooks:
     device: str
     compile_started: Callable[..., None]  # the judge stops the clock, and lends out the device
     compile_finished: Callable[..., None]
-    # Counts a method's calls as the solution's own work, where CUPTI cannot say what ran.
+    # Counts a method's calls as the solution's own work in this language.
     count_launches: Callable[[type, str], None]
 
 

@@ -1,13 +1,15 @@
 """Triton, compiled on a GPU and interpreted on the CPU."""
 
+import ast
 import importlib
 import linecache
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
 from kettle.backends.backend import Backend, Hooks, Jit
+from kettle.backends.cpp import CPP
 
 _EXAMPLE = """\
 import torch
@@ -67,11 +69,16 @@ def _uses_tf32(function: str, keywords: Mapping[str | None, object]) -> str | No
     return None
 
 
+def _is_used(names: set[str], nodes: Sequence[ast.AST]) -> bool:
+    """Beside an extension, an import alone says nothing."""
+    return "triton" in names and ("jit" in names or not CPP.is_used(names, nodes))
+
+
 TRITON = Backend(
     name="triton",
     language="Triton",
     device="cuda",
-    is_used=lambda names, _: "triton" in names,
+    is_used=_is_used,
     instruction="Write the kernels with `triton.jit`.",
     example=_EXAMPLE,
     jit=Jit(

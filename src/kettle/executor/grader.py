@@ -23,12 +23,15 @@ _OWN_LACK_OF_MEMORY = Failure(
 class Grader:
     executor: Executor
     backend: str | None = None  # what the task asks for, if there is a task
+    backend_required: bool = False  # else any that the machine has will do
     # For rewards, where a solution could escape its 0 by making the machine look full.
     recheck_oom: bool = False
 
     async def run(
         self, job: Job, expected: type[OutcomeT], progress: Progress | None = None
     ) -> OutcomeT:
+        if self.backend_required:
+            job = job.model_copy(update={"backend": self.backend})
         outcome = await self.executor.submit(job, progress)
         if (failure := outcome.failure) and row_of(failure).retry:
             if progress:
@@ -56,6 +59,8 @@ class Grader:
         if asked.device != "cpu" and failure.reason == asked.missing_reason:
             return None
         message = f"The task asks for the {self.backend} backend. {failure.message}"
+        if self.backend_required:
+            return Failure(verdict="rejected", reason="wrong_backend", message=message)
         return Failure(verdict="compile_error", reason=failure.reason, message=message)
 
 

@@ -16,6 +16,7 @@ from kettle.wire.tree import ConstantNode, TensorNode, Values, leaves
 Variation = Callable[[torch.Tensor], torch.Tensor]
 
 OWN_INPUTS = "the problem's own inputs"
+MANY_TIES = "inputs with many equal values"
 
 _VARIED_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _MOST_DESCRIBED = 64
@@ -105,8 +106,7 @@ def variations(draw: Draw, survey: Surveyed, seed: int) -> Iterator[Draw]:
         yield draw.varied("inputs far below zero", _far_from_zero(-100))
     if calls_of(survey, ("min",)):
         yield draw.varied("inputs far above zero", _far_from_zero(100))
-    if not survey.ordered_by_ties:
-        yield draw.varied("inputs with many equal values", _coarsen)
+    yield draw.varied(MANY_TIES, _coarsen)
 
 
 def beyond_sentinels(draw: Draw, survey: Surveyed, side: str) -> list[tuple[Draw, Draw]]:

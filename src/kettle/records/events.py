@@ -130,6 +130,7 @@ class EpisodeStarted(Timestamped):
     model: str  # the spec, such as "openai/NAME", "shipped" or "replay/PATH"
     problem: Problem
     backend: str
+    backend_required: bool = False  # else it was only suggested, or guessed from a file
     settings: Settings
     budget: Budget
     machine: Machine

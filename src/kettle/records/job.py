@@ -137,5 +137,6 @@ class Job(Record):
     problem: Problem
     solution: str = ""
     start: str | None = None  # a kernel to time as a further baseline
+    backend: str | None = None  # if the solution must be written in that one
     inspection: Inspection = Inspection()
     settings: Settings = Settings()

@@ -214,6 +214,26 @@ class ComputeSensitivity(Request):
     thorough: bool = False  # more runs and more noise, to find each element near a threshold
 
 
+class HoldAnswer(Request):
+    """What the solution gave for the last call, for one of the next two requests."""
+
+    op: Literal["hold_answer"] = "hold_answer"
+    outputs: Tree
+
+
+class FollowChoices(Request):
+    op: Literal["follow_choices"] = "follow_choices"
+    inputs: Tree
+    random_seed: int | None
+
+
+class RunCheck(Request):
+    op: Literal["run_check"] = "run_check"
+    inputs: Tree
+    random_seed: int | None
+    of_reference: bool  # else of the answer that is held
+
+
 class Compile(Request):
     op: Literal["compile"] = "compile"
     inputs: Tree
@@ -277,6 +297,17 @@ class InArena(WorkerReply):
     tree: Tree
 
 
+class Chosen(WorkerReply):
+    reply: Literal["chosen"] = "chosen"
+    tree: Tree
+    certain: bool
+
+
+class Checked(WorkerReply):
+    reply: Literal["checked"] = "checked"
+    complaint: str | None = Field(max_length=2000)
+
+
 class Drawn(WorkerReply):
     reply: Literal["drawn"] = "drawn"
     tree: Tree
@@ -333,7 +364,8 @@ class Surveyed(WorkerReply):
     dropout: bool
     random: bool
     repeatable: bool  # false if a second call on the same inputs gives another output
-    ordered_by_ties: bool  # topk or an unstable sort, whose order among equals is open
+    ordered_by_ties: bool  # it uses a choice that PyTorch leaves open, such as topk's among equals
+    has_check: bool = False
     evaluating: bool = False  # its constructor left all of it in eval mode
     operations: Count = 0
     other_bytes: Count = 0  # of its weights and its outputs
@@ -365,6 +397,10 @@ class Work(Message):
 class Trace(Message):
     operators: dict[Name, OperatorUse]
     work: tuple[Work, ...]
+    backends: tuple[Name, ...] = ()  # of the own code that ran
+    result_used: bool = False  # whether own code's results have reached this program's answers
+    empty_input: bool = False
+    empty_outputs: bool = False
 
 
 class Measurement(Message):

@@ -126,11 +126,12 @@ class Caller:
             if request.how == "plain":
                 self._clock.rest()
             self._clock.synchronize()
-            with self._watcher.watching() if request.how == "watched" else contextlib.nullcontext():
+            watching = self._watcher.watching(program.state, inputs.tensors)
+            with watching if request.how == "watched" else contextlib.nullcontext():
                 call()
             sample_output()
             self._clock.synchronize()
-            trace = self._watcher.trace() if request.how == "watched" else None
+            trace = self._watcher.trace(outputs[0]) if request.how == "watched" else None
         peak_bytes = self._peak_above(allocated, output_samples)
 
         changed, yielded = self._link.changed(inputs), outputs[0]

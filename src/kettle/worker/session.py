@@ -133,6 +133,14 @@ class WorkerSession:
                 return self._problem.compute_truth(self._program, request)
             case protocol.ComputeSensitivity():
                 return self._problem.compute_sensitivity(self._program, request)
+            case protocol.HoldAnswer():
+                self._problem.hold_answer(request.outputs)
+            case protocol.FollowChoices():
+                with self._unwritten.zeroed():
+                    self._program, chosen = self._problem.follow_choices(self._program, request)
+                return chosen
+            case protocol.RunCheck():
+                return self._problem.run_check(self._program, request)
             case protocol.TimeLoop():
                 return self._caller.time_loop(self._program, request)
             case protocol.Repeat():
@@ -181,7 +189,7 @@ class WorkerSession:
             return
         jit.unpack()
         self._extensions.install(self._device)
-        self._watcher.follow_graphs()
+        self._watcher.follow_solution()
         seed_everything(0, self._device)
         name = FORMATS[request.format].entry_name
         self._entry = vars(import_source("solution", request.source, Popcorn(), (name,)))[name]

@@ -11,14 +11,15 @@ import torch
 from kettle.judge.context import JobContext, Notes, Seeds
 from kettle.judge.correctness.compare import Errors, Expected, min_tolerances
 from kettle.judge.correctness.diagnosis import Mismatch, diagnose
+from kettle.judge.correctness.open_answers import complaint_about, follow_choices
 from kettle.judge.correctness.rounding import find_bias
 from kettle.judge.correctness.small_rows import SmallRows
-from kettle.judge.draws import OWN_INPUTS, Draw, levelled
+from kettle.judge.draws import MANY_TIES, OWN_INPUTS, Draw, levelled
 from kettle.judge.workers.reference import Reference
 from kettle.records.job import Settings
 from kettle.records.job_record import JobFailed
 from kettle.records.result import Accuracy
-from kettle.wire.calls import name_at
+from kettle.wire.calls import is_effect, name_at
 from kettle.wire.protocol import Origin, Surveyed
 from kettle.wire.tree import Values, tensor_nodes
 
@@ -151,9 +152,46 @@ class Checker:
         *,
         own_inputs: bool = False,
     ) -> None:
+        """Raises `WrongOutput`, unless some valid choice among ties gives this answer."""
+        if self.survey.has_check:
+            self._ask_the_problem(draw, random_seed, actual)
+        followed = None
+        pairs = ((expected[index], actual.tensors[index]) for index, _ in self._compared(actual))
+        if self.survey.ordered_by_ties and not all(e.accepts(e.measure(t)) for e, t in pairs):
+            followed = follow_choices(self.reference, draw, random_seed, actual)
+        if followed is None:
+            self._hold_to(draw, random_seed, expected, actual, own_inputs=own_inputs)
+            return
+        truth = self.reference.truth(draw, random_seed, of_last_call=True)
+        expected = self.expect(followed.outputs, truth, usual=draw.variation is None)
+        try:
+            self._hold_to(draw, random_seed, expected, actual, own_inputs=own_inputs)
+        except WrongOutput as wrong:
+            if followed.certain or draw.label != MANY_TIES:  # these ties are kettle's own doing
+                raise WrongOutput(f"{wrong}{followed.advice}", wrong.wrong_share) from wrong
+
+    def _compared(self, actual: Values) -> list[tuple[int, str]]:
+        """The index and path of each tensor. A problem's own check leaves only the effects."""
+        paths = enumerate(tensor_nodes(actual.tree))
+        return [(i, path) for i, path in paths if is_effect(path) or not self.survey.has_check]
+
+    def _ask_the_problem(self, draw: Draw, random_seed: int | None, actual: Values) -> None:
+        if complaint := complaint_about(self.reference, draw, random_seed, actual):
+            message = f"The problem's `check` fails the output on {draw.label}: {complaint}"
+            raise WrongOutput(message, wrong_share=1)
+
+    def _hold_to(
+        self,
+        draw: Draw,
+        random_seed: int | None,
+        expected: Sequence[Expected],
+        actual: Values,
+        *,
+        own_inputs: bool,
+    ) -> None:
         """Raises `WrongOutput`, after forgiving what any honest reordering could change."""
         probes = _Probes(self.reference, draw, random_seed)
-        for index, path in enumerate(tensor_nodes(actual.tree)):
+        for index, path in self._compared(actual):
             wanted, given = expected[index], actual.tensors[index]
             mismatch = self._compare(wanted, given, index, probes, own_inputs=own_inputs)
             if not mismatch and draw.variation is None and wanted.has_truth:
@@ -199,7 +237,8 @@ class Checker:
         self, draw: Draw, random_seed: int | None, outputs: Values, actual: Values
     ) -> None:
         """Against the same-precision reference, turning to fp64 only on a miss."""
-        for index, given in enumerate(actual.tensors):
+        for index, _ in self._compared(actual):
+            given = actual.tensors[index]
             wanted = self._expected(outputs, index, None, usual=True)
             if not wanted.accepts(wanted.measure(given)):
                 kept = Values(outputs.tree, [tensor.clone() for tensor in outputs.tensors])
@@ -207,6 +246,8 @@ class Checker:
                 expected = self.expect(kept, truth, usual=True)
                 self.check(draw, random_seed, expected, actual)
                 return
+        if self.survey.has_check:  # last, as the request overwrites `outputs`
+            self._ask_the_problem(draw, random_seed, actual)
 
 
 def _look_closer(

@@ -1,10 +1,10 @@
 """The rules that a call must keep, whatever its values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from kettle.records.job_record import JobFailed
 from kettle.wire.calls import name_at
-from kettle.wire.protocol import LAYOUT_COPY, Called, OperatorUse, Trace
+from kettle.wire.protocol import Called
 from kettle.wire.tree import (
     ConstantNode,
     DtypeNode,
@@ -62,45 +62,6 @@ def check_side_effects(called: Called, reference: Called, inputs: Tree, draw: st
         raise JobFailed("rejected", "output_not_ready", message)
 
 
-def check_own_work(
-    trace: Trace,
-    reference_operators: Mapping[str, OperatorUse],
-    *,
-    strict: bool,
-    build_error: str | None,
-) -> None:
-    if not any(work.own for work in trace.work):
-        message = (
-            "forward ran no code of its own: no kernel from an extension, and no Triton kernel. "
-            "PyTorch's operators and torch.compile's output do not count."
-        )
-        if build_error:
-            message += f"\nA build failed, and the solution caught the error:\n{build_error}"
-        raise JobFailed("rejected", "no_own_code", message)
-    calls = trace.operators
-    if reference_operators.keys() - {LAYOUT_COPY} and all(
-        _is_kept(calls.get(n), use) for n, use in reference_operators.items()
-    ):
-        message = (
-            "forward still calls each of the reference's operators as often as the reference "
-            f"does ({_names(reference_operators)}), so its own code replaces none of them."
-        )
-        raise JobFailed("rejected", "nothing_replaced", message)
-    if strict and (used := calls.keys() - {LAYOUT_COPY}):
-        message = f"forward calls {_names(used)}; the strict setting forbids PyTorch's operators."
-        raise JobFailed("rejected", "library_forbidden", message)
-
-
-def own_time_share(trace: Trace) -> float | None:
-    total_us = sum(work.time_us for work in trace.work)
-    return sum(work.time_us for work in trace.work if work.own) / total_us if total_us else None
-
-
-def _is_kept(ours: OperatorUse | None, theirs: OperatorUse) -> bool:
-    # Summing a kernel's partial sums is one call too, but on a small part of the data.
-    return ours is not None and ours.calls >= theirs.calls and 4 * ours.elements > theirs.elements
-
-
 def _difference(got: Leaf, wanted: Leaf) -> str | None:
     if not (isinstance(got, TensorNode) and isinstance(wanted, TensorNode)):
         return None if got == wanted else "wrong_structure"
@@ -128,7 +89,3 @@ def _outline(found: Mapping[str, Leaf]) -> str:
     shown = list(found.items())[:_SHOWN_LEAVES]
     parts = [f"{path[:80]}: {_describe(leaf)}" if path else _describe(leaf) for path, leaf in shown]
     return ", ".join(parts + ["..."] * (len(found) > len(shown))) or "nothing"
-
-
-def _names(operators: Iterable[str]) -> str:
-    return ", ".join(sorted(operators)[:12])

@@ -27,6 +27,7 @@ class Trials:
         self._checker, self._solution = checker, solution
         self._reference, self._scorecard = checker.reference, checker.scorecard
         self._sketches: list[list[Sketch]] = []
+        self.traces: list[Trace] = []
         self._non_finite = 0
         self._unmatched: tuple[str, ...] = ()
         self._copies_state, self._copy_differed = True, False
@@ -232,6 +233,7 @@ class Trials:
         if sketch:
             self._sketches.append([Sketch.of(expected[i]) for i in effects.telling(outputs.tree)])
         assert called.trace is not None
+        self.traces.append(called.trace)
         return called.trace
 
     @contextlib.contextmanager

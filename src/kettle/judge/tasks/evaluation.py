@@ -3,8 +3,9 @@
 import time
 from dataclasses import dataclass, field
 
+from kettle.backends.table import BACKENDS
 from kettle.judge.context import JobContext
-from kettle.judge.correctness import rules
+from kettle.judge.correctness import own_work
 from kettle.judge.correctness.checker import Checker, Scorecard, survey_reference
 from kettle.judge.correctness.classic import run_classic
 from kettle.judge.correctness.trials import Trials
@@ -21,6 +22,7 @@ from kettle.records.job import Workload
 from kettle.records.job_record import BLAMELESS, Build, Failure, JobFailed
 from kettle.records.result import Energy, Launches, Memory, ProblemCheck, Result, Timing
 from kettle.records.roofline import Roofline
+from kettle.wire.protocol import Trace
 
 
 def evaluate(context: JobContext) -> Result:
@@ -36,6 +38,9 @@ class _Evaluator:
     admitted: Admitted | None = None
     solution: Solution | None = None
     eval_mode: bool = False
+    backends: set[str] = field(default_factory=set)  # those that ran
+    worked: bool = False  # at some size, its own code did
+    excused: JobFailed | None = None  # for an empty input, if `worked`
     timed: bool = False
     timing: Timing | None = None
     memory: Memory | None = None
@@ -58,7 +63,7 @@ class _Evaluator:
             reason=failure.reason if failure else None,
             message=failure.message if failure else self._success(),
             flags=tuple(sorted(context.notes.flags)),
-            backend=self.admitted.backend if self.admitted else None,
+            backend=self._backend,
             classic_pass=classic.passed if classic else self.scorecard.classic_pass,
             classic=classic,
             accuracy=self.scorecard.accuracy(),
@@ -79,15 +84,25 @@ class _Evaluator:
             seconds=time.monotonic() - start,
         )
 
+    @property
+    def _backend(self) -> str | None:
+        """The one that ran. Until one has, the one that the source points to."""
+        guessed = self.admitted.backend if self.admitted else None
+        return next((name for name in BACKENDS if name in self.backends), guessed)
+
+    @property
+    def _interpreter(self) -> str | None:
+        device = self.context.host.machine.device.kind
+        ran = (backend for name, backend in BACKENDS.items() if name in self.backends)
+        return next((each.language for each in ran if each.is_interpreted(device)), None)
+
     def _grade(self) -> None:
         context = self.context
         self.admitted = admit(context.job, context.host.machine)
-        if self.admitted.interpreter:
-            context.notes.flags.add("untimed_interpreter")
         if context.settings.world_size == 1 and communicates(context.job.problem):
             context.notes.flags.add("single_rank")
         self.timed = context.settings.timing and not self.admitted.interpreter
-        if self.timed:
+        if context.settings.timing:
             try_measuring_ceilings(context.host, context.workers, context.notes)
         first, *others = context.workloads
         reference = Reference(context, first)
@@ -106,6 +121,8 @@ class _Evaluator:
                 checker.reference.worker.close()
                 checker = survey_reference(context, Reference(context, workload), self.scorecard)
                 self._check(checker, solution, workload)
+            if self.excused and not self.worked:
+                raise self.excused
             solution.save_jit_builds()
             if self.timed:
                 self._time(checker, solution)
@@ -117,17 +134,52 @@ class _Evaluator:
             clock = solution.worker.ready().clock
             if clock == "cuda_events":  # it cannot see into a graph's replay
                 steady = steady.model_copy(update={"work": steady.work or first.work})
-            operators, error = checker.survey.operators, solution.build_error
-            rules.check_own_work(steady, operators, strict=settings.strict, build_error=error)
-            share = rules.own_time_share(steady)
+            self._check_call(steady, checker, solution)
+            share = own_work.own_time_share(steady)
             count = sum(work.launches for work in steady.work) if clock == "cupti" else None
             self.launches = Launches(solution=count, reference=None, own_time_share=share)
             trials.run_rest()
+            self._check_all_calls(steady, trials.traces, checker, solution)
         except JobFailed as failed:
             if len(settings.sizes) <= 1:
                 raise
             message = f"At size {workload.name}: {failed}"
             raise JobFailed(failed.failure.verdict, failed.failure.reason, message) from failed
+
+    def _check_call(self, trace: Trace, checker: Checker, solution: Solution) -> None:
+        self._note_backends(trace)
+        try:
+            own_work.check_own_work(trace, checker.survey.operators, solution.build_error)
+        except JobFailed as failed:
+            if not own_work.has_nothing_to_do(trace):
+                raise
+            if trace.operators:  # no early return, so some other size has to show a kernel
+                self.excused = failed
+        if checker.settings.strict:
+            own_work.check_strict(trace)
+
+    def _check_all_calls(
+        self, steady: Trace, traces: list[Trace], checker: Checker, solution: Solution
+    ) -> None:
+        busy = [trace for trace in traces[1:] if not own_work.has_nothing_to_do(trace)]
+        for trace in busy:
+            self._note_backends(trace)
+        if not busy:
+            return
+        if own_work.has_nothing_to_do(steady):
+            self._check_call(steady := busy[0], checker, solution)
+        # Where the output is all zeros, a kernel may write what was there already.
+        if "degenerate_problem" not in checker.notes.flags:
+            own_work.check_result_used(traces, steady)
+        self.worked = True
+
+    def _note_backends(self, trace: Trace) -> None:
+        self.backends.update(trace.backends)
+        if self.backends:
+            self.timed = self.context.settings.timing and not self._interpreter
+        if self._interpreter:
+            self.context.notes.flags.add("untimed_interpreter")
+        own_work.check_backend(trace, self.context.job.backend)
 
     def _time(self, checker: Checker, solution: Solution) -> None:
         context, reference, settings = self.context, checker.reference, checker.settings
@@ -146,8 +198,8 @@ class _Evaluator:
 
     def _success(self) -> str:
         passed = f"All {self.scorecard.trials_run} trials passed"
-        if self.admitted and self.admitted.interpreter:
-            return f"{passed} in {self.admitted.interpreter}'s interpreter, which is not timed."
+        if self._interpreter:
+            return f"{passed} in {self._interpreter}'s interpreter, which is not timed."
         if self.timing is None:
             return f"{passed}."
         return f"{passed}, and so did all {self.timing.solution.samples} timed calls."

@@ -93,7 +93,14 @@ def _operators(
 
 def _traces(traces: Sequence[protocol.Trace]) -> protocol.Trace:
     work = tuple(work for trace in traces for work in trace.work)
-    return protocol.Trace(operators=_operators([trace.operators for trace in traces]), work=work)
+    return protocol.Trace(
+        operators=_operators([trace.operators for trace in traces]),
+        work=work,
+        backends=_union([trace.backends for trace in traces]),
+        result_used=any(trace.result_used for trace in traces),
+        empty_input=all(trace.empty_input for trace in traces),
+        empty_outputs=all(trace.empty_outputs for trace in traces),
+    )
 
 
 def _slowest(measurements: Sequence[protocol.Measurement]) -> protocol.Measurement:
@@ -119,6 +126,8 @@ _JOINS: dict[str, Callable[[Any], object]] = {
     "init": lambda each: protocol.VariedInit(
         buffers=_union([init.buffers for init in each]), copies=any(init.copies for init in each)
     ),
+    **dict.fromkeys(("certain", "has_check"), all),
+    "complaint": lambda complaints: next(filter(None, complaints), None),
     "operators": _operators,
     "trace": _if_all(_traces),
     "measurement": _if_all(_slowest),

@@ -1,12 +1,12 @@
 """The solution's side: whether it is admitted, its loading, and the builds that it asks for."""
 
-import importlib.util
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from typing import NamedTuple, TypeVar
 
-from kettle.backends.table import detect_backend
+from kettle.backends.table import BACKENDS, detect_backend
 from kettle.common.extras import install_command
 from kettle.compiler.builder import Built
 from kettle.compiler.errors import BuildLimitError, CompileError
@@ -74,6 +74,8 @@ class Solution(Side):
             if fault.raised.cause != "build":
                 message += f"\nThe solution went on, and failed {doing}: {fault.raised.text}"
             return JobFailed("compile_error", "build_failed", message)
+        if fault.raised and (missing := _missing_backend(fault.raised.text)):
+            return missing
         if fault.timed_out and self._jit_started:
             return self._build_limit("time")
         return blame_solution(fault, doing, self._context.settings.limits, loading=loading)
@@ -156,9 +158,20 @@ class Solution(Side):
         return JobFailed("compile_error", f"{limit}_limit", message)
 
 
+def _missing_backend(error: str) -> JobFailed | None:
+    """Only once its import has failed, since a solution may be ready to do without it."""
+    for backend in BACKENDS.values():
+        package = backend.jit.package if backend.jit else None
+        if package and f"No module named '{package}'" in error and not find_spec(package):
+            command = install_command(package)
+            message = f"This solution needs {backend.language}, which is not installed: {command}"
+            return JobFailed("harness_error", backend.missing_reason, message)
+    return None
+
+
 class Admitted(NamedTuple):
     source: str  # as it will run
-    backend: str | None
+    backend: str | None  # that its text points to
     interpreter: str | None  # the language whose interpreter runs it here, so that it is not timed
 
 
@@ -176,9 +189,5 @@ def admit(job: Job, machine: Machine) -> Admitted:
     backend = detect_backend(source)
     if backend is None:
         return Admitted(source, None, None)
-    if backend.jit and importlib.util.find_spec(backend.jit.package) is None:
-        command = install_command(backend.jit.package)
-        message = f"This solution needs {backend.language}, which is not installed: {command}"
-        raise JobFailed("harness_error", backend.missing_reason, message)
     interpreted = backend.is_interpreted(machine.device.kind)
     return Admitted(source, backend.name, backend.language if interpreted else None)

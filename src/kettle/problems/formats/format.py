@@ -35,6 +35,7 @@ class Parts:
     fixed_inputs: Iterable[int] = ()  # the positions of those whose values must not be varied
     least_bytes: Callable[[Any], int] | None = None
     scratch_inputs: Iterable[int] = ()  # the positions of those whose final contents nobody reads
+    check: Callable[[Any, Any], object] | None = None  # of the inputs and the outputs
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """KernelBench's format, with PopcornBench's variants and sizes: one Python file with `Model`."""
 
+import inspect
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from kettle.problems.files import link_files
 from kettle.problems.formats.format import (
@@ -92,9 +95,18 @@ def _parts(module: ModuleType, sizes_key: str | None) -> Parts:
         vars(module).update(module.SIZES[sizes_key])
     fixed, least_bytes = getattr(module, "FIXED_INPUTS", ()), getattr(module, "least_bytes", None)
     scratch = getattr(module, "SCRATCH_INPUTS", ())
-    return Parts(
+    parts = Parts(
         module.Model, module.get_init_inputs, module.get_inputs, fixed, least_bytes, scratch
     )
+    return replace(parts, check=_check_of(module))
+
+
+def _check_of(module: ModuleType) -> Callable[[Any, Any], object] | None:
+    """A helper of that name with other parameters is the problem's own business."""
+    check = getattr(module, "check", None)
+    if inspect.isfunction(check) and len(inspect.signature(check).parameters) == 2:
+        return check
+    return None
 
 
 KERNELBENCH = Format(

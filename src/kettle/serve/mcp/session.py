@@ -169,18 +169,17 @@ class McpSession:
         machine = await self._executor.machine()
         for opened in reversed(self._opened):
             was = opened.episode.log.started
-            if (was.problem, was.backend, was.start) == (
-                problem,
-                backend or was.backend,
-                start or was.start,
-            ):
+            fits = backend is None or (backend == was.backend and was.backend_required)
+            if fits and (was.problem, was.start) == (problem, start or was.start):
                 return opened
         plan = replace(self._plan, backend=backend or self._plan.backend, start=start)
+        named = {"backend_required": plan.backend is not None}
         plan = resolve(plan, machine, [problem])
         self._folder.join(plan.run_record(machine))
         id_ = self._folder.new_episode(problem.name)
         plan = replace(plan, model=ModelConfig(spec=f"mcp/{self.client[:80]}"))
-        log = EpisodeLog.begin(self._folder.log_path(id_), plan.first_event(problem, machine, id_))
+        started = plan.first_event(problem, machine, id_).model_copy(update=named)
+        log = EpisodeLog.begin(self._folder.log_path(id_), started)
         self._opened.append(OpenProblem(Episode(log, Grader(self._executor), is_open_ended=True)))
         return self._opened[-1]
 

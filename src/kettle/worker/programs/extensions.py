@@ -26,7 +26,7 @@ class BuildFailed(RuntimeError):
 
 
 class Extensions:
-    def __init__(self, link: Link, own_calls: OwnCalls | None) -> None:
+    def __init__(self, link: Link, own_calls: OwnCalls) -> None:
         self._link = link
         self._loaded: dict[str, object] = {}
         self._own_calls = own_calls
@@ -34,8 +34,7 @@ class Extensions:
     def install(self, device: torch.device) -> None:
         started = self._link.announcer(protocol.JitStarted())
         finished = self._link.announcer(protocol.JitFinished())
-        count = self._own_calls.follow_launches if self._own_calls else lambda *_: None
-        install_hooks(Hooks(device.type, started, finished, count))
+        install_hooks(Hooks(device.type, started, finished, self._own_calls.follow_launches))
         vars(cpp_extension)["load_inline"] = self.load_inline
         stock_load, run_ninja = cpp_extension.load, cpp_extension._run_ninja_build
 
@@ -121,8 +120,6 @@ class Extensions:
         return module
 
     def _noting_what_is_new(self, load: Callable[[], object]) -> object:
-        if self._own_calls is None:
-            return load()
         before = set(torch._C._dispatch_get_all_op_names())
         loaded = load()
         operators = set(torch._C._dispatch_get_all_op_names()) - before

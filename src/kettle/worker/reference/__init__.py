@@ -1,3 +1,3 @@
 """What only the reference's worker does: drawing and surveying (`problem`), fp64 and perturbed runs
-(`truth`), and operation counts (`flops`).
+(`truth`), operation counts (`flops`), and open `choices` (`following`, `tie_search`).
 """

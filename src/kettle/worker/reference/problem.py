@@ -1,13 +1,16 @@
 """What only the reference's worker does: draw inputs, survey the reference, compute the truth."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch._ops import OpOverload
 
+from kettle.common.text import well_formed
 from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Precision
 from kettle.wire import protocol
@@ -23,6 +26,7 @@ from kettle.wire.tree import (
     dtype_name,
     flatten,
     packed_bytes,
+    tensor_nodes,
     unflatten,
 )
 from kettle.worker.layouts import overlapping, without_repeats
@@ -30,7 +34,9 @@ from kettle.worker.link import Link
 from kettle.worker.programs.loading import import_source, place, working_type
 from kettle.worker.programs.popcorn import Popcorn
 from kettle.worker.programs.program import Program, seed_everything, seed_generators
+from kettle.worker.reference.choices import ChoosingMode, Policy, leaves_a_choice
 from kettle.worker.reference.flops import count_operations
+from kettle.worker.reference.following import find_choices
 from kettle.worker.reference.lineage import LineageMode
 from kettle.worker.reference.truth import (
     Float64Mode,
@@ -44,6 +50,7 @@ from kettle.worker.tracing import operators
 from kettle.worker.tracing.operators import OperatorMode
 
 _SAMPLE = 2**16
+_TF32_ROUNDING = 2**-10
 
 
 class LoadedProblem:
@@ -57,6 +64,8 @@ class LoadedProblem:
         self._repeatable = True
         self._before_last_call: Program | None = None
         self._state_before: dict[str, torch.Tensor] = {}
+        self._answer: Values | None = None
+        self._policy: Policy | None = None  # among ties, while the last call is judged
         self._draws_on_device = device.type != "cpu"
         seed_everything(0, device)  # tensors that the file draws at import are its constants
         form = FORMATS[request.format]
@@ -92,8 +101,10 @@ class LoadedProblem:
     def survey(self, program: Program, tree: Tree) -> protocol.Surveyed:
         if any(map(nn.parameter.is_lazy, program.state.parameters())):
             self._run(program, tree, 0)  # gives them their shapes and values
-        spare, mode = program.copied(), _SurveyMode()
-        outputs = returned_part(self._run(spare, tree, 0, mode))
+        spare, mode, self._policy = program.copied(), _SurveyMode(), None
+        outputs = self._run(spare, tree, 0, mode)
+        mode.note_reads(outputs.tensors)
+        outputs = returned_part(outputs)
         first = [spread_sample(tensor, _SAMPLE).clone() for tensor in outputs.tensors]
         other_bytes = outputs.nbytes + sum(weight.nbytes for weight in program.state.parameters())
         del outputs
@@ -110,6 +121,7 @@ class LoadedProblem:
             random=mode.random,
             repeatable=self._repeatable,
             ordered_by_ties=mode.ordered_by_ties,
+            has_check=self.parts.check is not None,
             evaluating=not any(module.training for module in program.state.modules()),
             operations=mode.operations,
             other_bytes=other_bytes,
@@ -121,6 +133,7 @@ class LoadedProblem:
         """A program with state is copied, so that a call can be repeated in fp64, or undone."""
         self._before_last_call = None if self._repeatable else program.copied()
         self._state_before = program.effects.saved(program.state) if self._repeatable else {}
+        self._policy = None
 
     def as_last_called(self, program: Program) -> Program:
         if self._state_before:  # copying a large module before every call would be slow
@@ -134,7 +147,8 @@ class LoadedProblem:
         spare.state.double()
         seed_generators(request.random_seed, self._device)
         working = working_type(self._precision)
-        with limits_of(working), Float64Mode(working):
+        self._policy = self._policy if request.of_last_call else None
+        with limits_of(working), Float64Mode(working), self._choosing():
             call = spare.bind(inputs)
             outputs = spare.collect(call, call())
         del inputs, spare, call
@@ -153,6 +167,50 @@ class LoadedProblem:
         moved = sensitivities_of(run, request.seed, self._precision, thorough=request.thorough)
         return self._store_tensors(moved)
 
+    def hold_answer(self, tree: Tree) -> None:
+        self._answer = self._link.take(tree, self._device)
+
+    def follow_choices(
+        self, program: Program, request: protocol.FollowChoices
+    ) -> tuple[Program, protocol.Chosen]:
+        """Also gives the program to go on with, whose state may depend on the choices."""
+        answer, before = self._take_answer(), self.as_last_called(program)
+
+        def run(policy: Policy) -> tuple[Program, Values]:
+            spare = before if before is program else before.copied()
+            self._policy = policy
+            return spare, self._run(spare, request.inputs, request.random_seed)
+
+        rounding = torch.finfo(working_type(self._precision)).eps
+        found = find_choices(
+            lambda policy: run(policy)[1].tensors,
+            answer.tensors,
+            _TF32_ROUNDING if self._precision == "tf32" else rounding,
+            in_step=dist.is_initialized() and dist.get_world_size() > 1,
+        )
+        after, outputs = run(found.policy)
+        return after, protocol.Chosen(tree=self._link.store(outputs), certain=found.certain)
+
+    def run_check(self, program: Program, request: protocol.RunCheck) -> protocol.Checked:
+        assert self.parts.check is not None
+        if request.of_reference:
+            spare = self.as_last_called(program).copied()
+            self._answer = self._run(spare, request.inputs, request.random_seed)
+        inputs = unflatten(self._link.take(request.inputs, self._device))
+        complaint = self.parts.check(inputs, _as_returned(self._take_answer()))
+        if not isinstance(complaint, str | None):
+            kind = type(complaint).__name__
+            raise TypeError(f"check must return None or say what is wrong, but gave a {kind}")
+        return protocol.Checked(complaint=well_formed(complaint[:2000]) if complaint else None)
+
+    def _take_answer(self) -> Values:
+        answer, self._answer = self._answer, None
+        assert answer is not None
+        return answer
+
+    def _choosing(self) -> contextlib.AbstractContextManager[object]:
+        return ChoosingMode(self._policy) if self._policy else contextlib.nullcontext()
+
     def _run(
         self, program: Program, tree: Tree, seed: int | None, mode: OperatorMode | None = None
     ) -> Values:
@@ -163,7 +221,7 @@ class LoadedProblem:
         if isinstance(mode, LineageMode):
             mode.follow(inputs.tensors)
         seed_generators(seed, self._device)
-        with mode or contextlib.nullcontext():
+        with mode or contextlib.nullcontext(), self._choosing():
             call = program.bind(inputs)
             return program.collect(call, call())
 
@@ -208,6 +266,13 @@ def _wide_type(dtype: torch.dtype) -> torch.dtype:
     return wide
 
 
+def _as_returned(outputs: Values) -> Any:
+    """Plain numbers travel as tensors."""
+    pairs = zip(tensor_nodes(outputs.tree).values(), outputs.tensors, strict=True)
+    leaves: list[Any] = [t.item() if node.device == "python" else t for node, t in pairs]
+    return unflatten(Values(outputs.tree, leaves))
+
+
 class _SurveyMode(OperatorMode):
     def __init__(self) -> None:
         super().__init__()
@@ -215,10 +280,16 @@ class _SurveyMode(OperatorMode):
         self.operations = 0
         self.float_types: set[str] = set()
         self.dropout = self.random = self.ordered_by_ties = False
+        self._open_indices: WeakSet[torch.UntypedStorage] = WeakSet()
+
+    def note_reads(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Equal values are the same whichever is chosen, so only the indices matter."""
+        if self._open_indices and not self.ordered_by_ties:
+            storages = (t.untyped_storage() for t in tensors if t.layout == torch.strided)
+            self.ordered_by_ties = any(storage in self._open_indices for storage in storages)
 
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        name = operators.name_of(func)
         self.operators.count(func, args)
         if operators.computes(func):
             self.operations += count_operations(func, args, kwargs, result)
@@ -228,7 +299,9 @@ class _SurveyMode(OperatorMode):
         dropout = operators.drops_out(func, args, kwargs)
         self.dropout |= dropout
         self.random |= dropout or operators.kind_of(func) == "random"
-        self.ordered_by_ties |= name in ("topk", "kthvalue", "median", "mode") or (
-            name == "sort" and not kwargs.get("stable")
-        )
+        self.note_reads(operators.tensors_in(args))
+        if leaves_a_choice(func, args, kwargs):
+            self._open_indices.add(result[1].untyped_storage())
+            given = operators.named_arguments(func, args, kwargs)
+            self.ordered_by_ties |= not given.get("sorted", True)
         return result

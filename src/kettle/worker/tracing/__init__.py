@@ -1,1 +1,3 @@
-"""What a call ran (`watch`): PyTorch's `operators`, and the solution's `own_calls`."""
+"""What a call ran (`watch`): PyTorch's `operators`, in other `threads` too, the solution's
+`own_calls`, and the `flow` of their results.
+"""

@@ -68,8 +68,11 @@ class OperatorTally:
     def count(self, operator: OpOverload, args: Sequence[Any]) -> None:
         name = name_of(operator)
         if computes(operator) or (name == LAYOUT_COPY and not args[0].is_contiguous()):
-            self._calls[name] += 1
-            self._elements[name] += sum(tensor.numel() for tensor in tensors_in(args))
+            self.note(operator, sum(tensor.numel() for tensor in tensors_in(args)))
+
+    def note(self, operator: OpOverload, elements: int) -> None:
+        self._calls[name_of(operator)] += 1
+        self._elements[name_of(operator)] += elements
 
     def add(self, other: "OperatorTally") -> None:
         self._calls.update(other._calls)
@@ -107,6 +110,18 @@ def kind_of(operator: OpOverload) -> OperatorKind:
 @cache
 def computes(operator: OpOverload) -> bool:
     return kind_of(operator) in ("selecting", "arithmetic")
+
+
+def communicates(operator: OpOverload) -> bool:
+    return "c10d" in operator.namespace
+
+
+@cache
+def is_composite(operator: OpOverload) -> bool:
+    """Whether all that it does is to call other operators."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = operator.name()
+    return torch._C._dispatch_has_kernel(name) and has_kernel(name, "CompositeImplicitAutograd")
 
 
 def drops_out(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

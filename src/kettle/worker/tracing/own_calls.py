@@ -1,22 +1,33 @@
-"""Calls of the solution's own functions, for where CUPTI cannot say what ran."""
+"""Calls of the solution's own functions: in which language, and on the CPU for how long."""
 
 import functools
 import inspect
 from collections.abc import Callable, Iterable
 from time import perf_counter_ns
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from kettle.backends.table import BACKENDS, default_backend
+
 _NO_WORK = ("__init__", "__repr__", "__new__")
+
+
+class OwnCall(NamedTuple):
+    name: str
+    backend: str
+    nanoseconds: int
+    returned_plain_values: bool  # such as a number that it computed from a tensor
 
 
 class OwnCalls:
     """Wraps each function, so that it is seen from any thread and through any alias."""
 
-    def __init__(self) -> None:
-        self.calls: list[tuple[str, int]] | None = None  # name and nanoseconds, while watched
+    def __init__(self, device: torch.device) -> None:
+        self._extension_backend = default_backend(device.type).name
+        self.calls: list[OwnCall] | None = None  # while watched
+        self.backends: set[str] = set()  # of every call so far
         self.library_ns = 0  # spent in PyTorch's operators, which is not the function's own time
 
     def follow_extension(self, loaded: object, operators: Iterable[str]) -> None:
@@ -35,18 +46,35 @@ class OwnCalls:
                 operator._op = self._noting(operator._op, name)
 
     def follow_launches(self, kernel_type: type, method: str) -> None:
-        name = f"{kernel_type.__module__.partition('.')[0].capitalize()} kernel"
-        setattr(kernel_type, method, self._noting(getattr(kernel_type, method), name))
+        package = kernel_type.__module__.partition(".")[0]
+        backend = next(b for b in BACKENDS.values() if b.jit and b.jit.package == package)
+        launch = getattr(kernel_type, method)
+        setattr(
+            kernel_type, method, self._noting(launch, f"{backend.language} kernel", backend.name)
+        )
 
-    def _noting(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def _noting(
+        self, function: Callable[..., Any], name: str, jit_backend: str | None = None
+    ) -> Callable[..., Any]:
+        backend = jit_backend or self._extension_backend
+
         @functools.wraps(function)
         def noted(*args: Any, **kwargs: Any) -> Any:
+            self.backends.add(backend)
             calls = self.calls
             if calls is None:
                 return function(*args, **kwargs)
             start, library_ns = perf_counter_ns(), self.library_ns
             result = function(*args, **kwargs)
-            calls.append((name, perf_counter_ns() - start - (self.library_ns - library_ns)))
+            nanoseconds = perf_counter_ns() - start - (self.library_ns - library_ns)
+            plain = not jit_backend and bool(args or kwargs) and _has_plain_values(result)
+            calls.append(OwnCall(name, backend, nanoseconds, plain))
             return result
 
         return noted
+
+
+def _has_plain_values(result: object) -> bool:
+    if isinstance(result, list | tuple):
+        return any(map(_has_plain_values, result))
+    return result is not None and not isinstance(result, torch.Tensor)
