@@ -4,7 +4,8 @@
     python benchmarks/suite.py --device cpu
 
 Each measurement is added to the results file as it arrives, and replaces an earlier one of the same
-case. The page is made from that file, so runs add up, and `--steps` with no step only redraws it.
+case on the same machine. The page is made from that file, so runs add up, and `--steps` with no
+step only redraws it.
 """
 
 import argparse
@@ -17,7 +18,9 @@ from suite_report import LAYERED, PROBLEMS, SIZES, Row, add_row, read_rows, sect
 
 from kettle.executor.local import LocalExecutor
 from kettle.problems.catalog import find_problems, shipped_solution
+from kettle.records.baselines import BASELINES
 from kettle.records.job import Job, Problem, Settings
+from kettle.records.options import read_names
 from kettle.records.result import Result
 
 HERE = Path(__file__).parent
@@ -48,6 +51,7 @@ def figures_of(result: Result) -> dict[str, object]:
         "eager_us": timing.reference.median_us,
         "eager_call_us": timing.reference.call_us,
         "compile_us": timing.compiled and timing.compiled.times.median_us,
+        "autotune_us": timing.autotuned and timing.autotuned.times.median_us,
         "least_bytes": timing.floor and timing.floor.least_bytes,
         "copy_gb_s": timing.floor and timing.floor.ceilings.copy_gb_s,
     }
@@ -66,6 +70,8 @@ class Measurer:
             if Path(problem.name).name in self._options.problems
             and (solution := shipped_solution(problem, backend))
         ]
+        # Matrix products take longest to autotune, so they start first.
+        cases.sort(key=lambda case: Path(case[0].name).name not in LAYERED)
         for step in self._options.steps:
             if step == "check":
                 settings = Settings(sizes=("awkward", "small"), timing=False)
@@ -79,7 +85,7 @@ class Measurer:
                     await self._time(step, *case)
 
     async def _time(self, size: str, problem: Problem, backend: str, solution: str) -> None:
-        settings = Settings(sizes=(size,), baselines=self._options.baseline.split(","))
+        settings = Settings(sizes=(size,), baselines=self._options.baseline)
         await self._grade(size, problem, backend, solution, settings)
         if (size, backend) == ("small", "cuda") and Path(problem.name).name not in LAYERED:
             copying = problem.model_copy(update={"source": problem.source + COPY_MODEL})
@@ -114,8 +120,9 @@ class Measurer:
             step=step,
             **figures,
         )
-        add_row(self._options.results, row)
+        add_row(self._options.results, row, set(BASELINES) - {"eager", *self._options.baseline})
         times = f" {row.time_us:.2f} μs, eager {row.eager_us:.2f}" if row.time_us else ""
+        times += f", autotuned {row.autotune_us:.2f}" if row.autotune_us else ""
         print(f"{step} {row.problem}.{backend}: {row.outcome}{times}", *row.flags, row.message)
 
 
@@ -124,11 +131,13 @@ def main() -> int:
     parser.add_argument("--steps", nargs="*", choices=STEPS, default=STEPS)
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=PROBLEMS)
     parser.add_argument("--backends", nargs="+", choices=["cuda", "triton", "cpp"])
-    parser.add_argument("--baseline", choices=["eager", "eager,compile"], default="eager,compile")
+    parser.add_argument("--baseline", type=read_names, default=BASELINES, metavar="NAME[,NAME]")
     parser.add_argument("--judges", type=int, default=2, help="jobs at a time")
     parser.add_argument("--results", type=Path, default=HERE / "suite_results.jsonl")
     parser.add_argument("--page", type=Path, default=HERE.parent / "docs" / "performance.md")
     options = parser.parse_args()
+    if not set(options.baseline) <= set(BASELINES):
+        parser.error(f"--baseline takes {', '.join(BASELINES)}")
     finished = True
     if options.steps:
         with LocalExecutor(options.device, options.judges) as executor:

@@ -18,6 +18,7 @@ COLOURS = {
     "C++": "#0072b2",
     "Triton": "#009e73",
     "torch.compile": "#e69f00",
+    "autotuned": "#d55e00",
     "eager": "#999999",
 }
 
@@ -37,12 +38,18 @@ class Row(Record):
     eager_us: float | None = None
     eager_call_us: float | None = None
     compile_us: float | None = None
+    autotune_us: float | None = None
     least_bytes: int | None = None
     copy_gb_s: float | None = None
 
     @property
     def key(self) -> tuple[str, ...]:
         return self.device, self.step, self.problem, self.backend
+
+    @property
+    def place(self) -> tuple[str, ...]:
+        """Times from two machines never replace each other, or share a line."""
+        return *self.key, self.machine if self.step in SIZES else ""
 
     @property
     def passed(self) -> bool:
@@ -58,11 +65,15 @@ def ratio(first: float | None, second: float | None) -> float | None:
 
 def read_rows(path: Path) -> list[Row]:
     lines = path.read_text().splitlines() if path.exists() else []
-    return list({row.key: row for row in map(Row.model_validate_json, lines)}.values())
+    return list({row.place: row for row in map(Row.model_validate_json, lines)}.values())
 
 
-def add_row(path: Path, row: Row) -> None:
-    rows = [*(old for old in read_rows(path) if old.key != row.key), row]
+def add_row(path: Path, row: Row, unasked: Iterable[str] = ()) -> None:
+    """Baselines that this run did not ask for keep their times from the row that it replaces."""
+    known = {old.place: old for old in read_rows(path)}
+    if old := known.get(row.place):
+        row = row.model_copy(update={f"{name}_us": getattr(old, f"{name}_us") for name in unasked})
+    rows = (known | {row.place: row}).values()
     spare = path.with_suffix(".new")
     spare.write_text("".join(f"{r.model_dump_json(exclude_defaults=True)}\n" for r in rows))
     spare.replace(path)
@@ -76,29 +87,31 @@ class Target:
     holds: Callable[[float], bool]
     form: str = "{:.2f}"
 
-    def cells(self, rows: dict[tuple[str, ...], Row]) -> list[str]:
-        found = [
-            rows[key] for key in self.cases if key in rows and rows[key].outcome != "unfinished"
-        ]
+    def cells(self, rows: list[Row]) -> list[str]:
+        found = [row for row in rows if row.key in self.cases and row.outcome != "unfinished"]
         figures = {row: value for row in found if (value := self.figure(row)) is not None}
         missed = [r for r in found if not r.passed or (r in figures and not self.holds(figures[r]))]
         if missed:
-            state = "**missed**: " + ", ".join(f"{r.problem} at `{r.step}`" for r in missed)
-        elif len(figures) == len(self.cases):
+            state = "**missed**: " + ", ".join(
+                sorted({f"{r.problem} at `{r.step}`" for r in missed})
+            )
+        elif len({row.key for row in figures}) == len(self.cases):
             state = "met"
         else:
             state = "met where measured" if figures else "not measured"
         ends = (self.form.format(end(figures.values())) for end in (min, max) if figures)
-        measured = f"{len({*figures, *missed})} of {len(self.cases)}"
+        measured = f"{len({row.key for row in (*figures, *missed)})} of {len(self.cases)}"
         return [self.text, measured, " to ".join(dict.fromkeys(ends)), state]
 
 
-def targets(rows: dict[tuple[str, ...], Row]) -> list[Target]:
+def targets(rows: list[Row]) -> list[Target]:
+    by_place = {row.place: row for row in rows}
+
     def cuda(problems: Iterable[str], *steps: str) -> list[tuple[str, ...]]:
         return [("cuda", step, problem, "cuda") for step in steps for problem in problems]
 
     def over_copy(row: Row) -> float | None:
-        copy = rows.get((*row.key[:3], "copy"))
+        copy = by_place.get((*row.key[:3], "copy", row.machine))
         return ratio(row.time_us, copy and copy.time_us)
 
     small, large = cuda(MEMORY_BOUND, "small"), cuda(MEMORY_BOUND, "large")
@@ -128,6 +141,12 @@ def targets(rows: dict[tuple[str, ...], Row]) -> list[Target]:
             "every size: at most 1.03 × `torch.compile`",
             cuda(PROBLEMS, *SIZES),
             lambda row: ratio(row.time_us, row.compile_us),
+            lambda x: x <= 1.03,
+        ),
+        Target(
+            "`large`: at most 1.03 × autotuned `torch.compile`",
+            cuda(PROBLEMS, "large"),
+            lambda row: ratio(row.time_us, row.autotune_us),
             lambda x: x <= 1.03,
         ),
         Target(
@@ -165,36 +184,48 @@ def line_of(row: Row) -> list[str]:
         shown(row.time_us) if row.passed else row.outcome,
         shown(row.eager_us),
         shown(row.compile_us),
+        shown(row.autotune_us),
         shown(ratio(row.eager_us, row.time_us)),
         shown(row.share_of_copy(row.time_us) if streams else None, ".0%"),
     ]
 
 
 def section(rows: list[Row]) -> str:
-    by_key = {row.key: row for row in rows}
-    lines = (target.cells(by_key) for target in targets(by_key))
+    lines = (target.cells(rows) for target in targets(rows))
     parts = [table(["target", "cases measured", "range", "result"], lines)]
-    head = ["problem", "size", "backend", "μs", "eager", "`torch.compile`", "speedup", "of a copy"]
+    baselines = ["eager", "`torch.compile`", "autotuned"]
+    head = ["problem", "size", "backend", "μs", *baselines, "speedup", "of a copy"]
     for device in ("cuda", "cpu"):
-        timed = [r for r in rows if r.device == device and r.step in SIZES and r.backend in NAMES]
-        if not timed:
-            continue
-        timed.sort(key=lambda row: (row.problem, SIZES.index(row.step), row.backend))
-        rates = sorted({f"{row.copy_gb_s:,.0f}" for row in timed if row.copy_gb_s})
-        copy = f" A copy moves {' or '.join(rates)} GB/s." if rates else ""
-        parts.append(f"**{'; '.join(sorted({row.machine for row in timed}))}.**{copy}")
-        if any(bars(rows, device)):
-            parts.append(f"![Share of the copy bandwidth at the large size](suite_{device}.svg)")
-        parts.append(table(head, map(line_of, timed)))
+        for index, timed in enumerate(by_machine(rows, device)):
+            timed.sort(key=lambda row: (row.problem, SIZES.index(row.step), row.backend))
+            rates = sorted({f"{row.copy_gb_s:,.0f}" for row in timed if row.copy_gb_s})
+            copy = f" A copy moves {' or '.join(rates)} GB/s." if rates else ""
+            parts.append(f"**{timed[0].machine}.**{copy}")
+            if index == 0 and any(bars(rows, device)):
+                parts.append(
+                    f"![Share of the copy bandwidth at the large size](suite_{device}.svg)"
+                )
+            parts.append(table(head, map(line_of, timed)))
     return "\n\n".join(parts)
 
 
+def by_machine(rows: list[Row], device: str) -> list[list[Row]]:
+    """The timed rows. The machine with the most comes first, and gets the chart."""
+    machines: dict[str, list[Row]] = {}
+    for row in rows:
+        if row.device == device and row.step in SIZES and row.backend in NAMES:
+            machines.setdefault(row.machine, []).append(row)
+    return sorted(machines.values(), key=len, reverse=True)
+
+
 def bars(rows: list[Row], device: str) -> Iterator[tuple[str, dict[str, float]]]:
+    rows = next(iter(by_machine(rows, device)), [])
     for problem in MEMORY_BOUND:
         found = [row for row in rows if row.key[:3] == (device, "large", problem) and row.time_us]
         found.sort(key=lambda row: row.backend)
         shares = {NAMES[row.backend]: row.share_of_copy(row.time_us) for row in found}
         for row in found[:1]:
+            shares["autotuned"] = row.share_of_copy(row.autotune_us)
             shares["torch.compile"] = row.share_of_copy(row.compile_us)
             shares["eager"] = row.share_of_copy(row.eager_us)
         if known := {name: share for name, share in shares.items() if share}:

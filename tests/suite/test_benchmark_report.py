@@ -60,3 +60,17 @@ def test_a_new_measurement_replaces_the_old_one_and_only_that_part_of_the_page(t
     assert "50% CUDA" in "".join(
         ElementTree.parse(tmp_path / "suite_cuda.svg").getroot().itertext()
     )
+
+
+def test_a_run_keeps_the_baselines_that_it_left_out_and_other_machines_times(tmp_path):
+    results = tmp_path / "results.jsonl"
+    first = row("mean", time_us=274, eager_us=305, compile_us=633)
+    second = row("mean", time_us=275, eager_us=305, autotune_us=272)
+    report.add_row(results, first, ["autotune"])
+    assert "| 274 | 305 | 633 | – |" in report.section(report.read_rows(results))
+    report.add_row(results, second, ["compile"])
+    elsewhere = second.model_copy(update={"machine": "another GPU", "time_us": 350})
+    report.add_row(results, elsewhere, ["compile"])
+    ours, theirs = report.section(report.read_rows(results)).split("**another GPU.**")
+    assert "| 275 | 305 | 633 | 272 |" in ours and "| 350 | 305 | – | 272 |" in theirs
+    assert result("× autotuned", *report.read_rows(results))[0] == "1 of 10"

@@ -32,6 +32,7 @@ from kettle.records.options import build
 from kettle.records.result import Result
 from kettle.report.site import write_report
 from kettle.runs.folder import REPORT_FOLDER, default_run_folder
+from kettle.scores.best_baseline import against_best_baseline, closing_lines
 from kettle.search.run import run_problems
 
 P = ParamSpec("P")
@@ -52,6 +53,12 @@ class Episode:
     @property
     def verdict(self) -> Verdict | None:
         return self.result.verdict if self.result else None
+
+    @property
+    def beats_best_baseline(self) -> bool | None:
+        """None where only eager PyTorch was tried, or nothing was timed."""
+        standing = against_best_baseline(self.result)
+        return standing.beats if standing else None
 
 
 def _blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
@@ -108,6 +115,8 @@ async def optimize_async(
     report = await asyncio.to_thread(write_report, [folder], folder / REPORT_FOLDER)
     if ended.result is None and ended.ending in ("provider_error", "machine_error"):
         raise MachineError(f"{ended.message} The log is in {folder}.")
+    if progress and (standing := against_best_baseline(ended.result)):
+        progress(standing.sentence)
     return Episode(ended.ending, ended.message, folder, report, ended.result, ended.solution)
 
 
@@ -146,6 +155,7 @@ def export(
     *,
     out: PathLike,
     overwrite: bool = False,
+    baseline: str | Collection[str] | None = None,
     device: str | None = None,
     readable: Paths = (),
     progress: Callable[[str], None] | None = None,
@@ -155,12 +165,16 @@ def export(
     def executor_for(kind: str) -> Executor:
         return shared_executor(device or kind, readable)
 
+    given = build(Settings, {"baseline": baseline})
     run_folder, out_folder = paths_from([run, out])
     folders = plan_folders(find_candidates(run_folder, problem), out_folder, overwrite=overwrite)
     exports = [
-        wait_for(export_best(candidates, folder, executor_for, progress))
+        wait_for(export_best(candidates, folder, executor_for, progress, given))
         for folder, candidates in folders.items()
     ]
+    if progress:
+        for line in closing_lines({each.problem: each.result for each in exports}):
+            progress(line)
     notes = [warning for each in exports for warning in each.warnings]
     if not (modules := [each.module for each in exports if each.module]):
         raise UsageError("\n".join(["No kernel is fit to export.", *notes]))

@@ -11,7 +11,7 @@ from kettle.common.errors import UsageError
 if TYPE_CHECKING:
     from kettle.authoring.export import Export
     from kettle.executor.base import Executor
-    from kettle.records.job import Placement
+    from kettle.records.job import Placement, Settings
 
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
@@ -87,6 +87,7 @@ def export_command(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a folder for each problem.")],
     placement: Annotated["Placement", Offers(("readable",))],
+    settings: Annotated["Settings", Offers(("baseline",))],
     problem: Annotated[
         str | None, typer.Argument(metavar="[PROBLEM]", help="Only this one of its problems.")
     ] = None,
@@ -105,6 +106,7 @@ def export_command(
     from kettle.cli.progress import status_line
     from kettle.common.text import visible
     from kettle.executor.opening import shared_executor
+    from kettle.scores.best_baseline import closing_lines
 
     def executor_for(kind: str) -> "Executor":
         return shared_executor(device or kind, placement.readable)
@@ -113,10 +115,13 @@ def export_command(
     folders = plan_folders(find_candidates(run, problem), out, overwrite=overwrite)
     for folder, candidates in folders.items():
         with status_line() as status:
-            exports.append(asyncio.run(export_best(candidates, folder, executor_for, status)))
+            export = export_best(candidates, folder, executor_for, status, settings)
+            exports.append(asyncio.run(export))
         for warning in exports[-1].warnings:
             typer.echo(visible(f"warning: {warning}"), err=True)
         typer.echo(visible(_summary(exports[-1])), err=as_json)
+    for line in closing_lines({each.problem: each.result for each in exports}):
+        typer.echo(visible(line), err=as_json)
     if as_json:
         rows = [
             {

@@ -50,10 +50,12 @@ def _run_and_report(
     from kettle.executor.local import LocalExecutor
     from kettle.report.site import write_report
     from kettle.runs.folder import REPORT_FOLDER
+    from kettle.scores.best_baseline import closing_lines
     from kettle.search.run import run_problems
 
     # What stopped the run waits until the episodes so far have their report.
     stop: Exception | None = None
+    endings = {}
     with (
         status_line() as status,
         LocalExecutor(placement.device, readable=placement.readable) as executor,
@@ -74,6 +76,8 @@ def _run_and_report(
             view.print_json(folder, report)
         else:
             view.print_table(report)
+        for line in closing_lines({id_: end.result for id_, end in endings.items()}):
+            typer.echo(line, err=as_json)
     if stop:
         raise stop
 

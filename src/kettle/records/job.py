@@ -6,9 +6,9 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kettle.records.base import Record
+from kettle.records.baselines import Baseline
 from kettle.records.options import Option, choices, read_names, read_pairs
 
-Baseline = Literal["eager", "compile"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 SanitizerCheck = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
 Task = Literal[
@@ -76,7 +76,7 @@ class Settings(Record):
             "What to time against.",
             choices(Baseline, ","),
             "baseline",
-            default="eager",
+            default="eager; on a GPU, run and export add autotune",
             read=read_names,
             http=True,
         ),

@@ -54,6 +54,7 @@ class Timing(Record):
     solution: Times
     reference: Times
     compiled: BaselineTiming | None = None  # torch.compile, where asked for
+    autotuned: BaselineTiming | None = None  # the same under max-autotune
     start: BaselineTiming | None = None  # the kernel that the work started from
 
     @property

@@ -236,6 +236,7 @@ class RunCheck(Request):
 
 class Compile(Request):
     op: Literal["compile"] = "compile"
+    mode: str  # torch.compile's
     inputs: Tree
 
 

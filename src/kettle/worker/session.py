@@ -18,6 +18,7 @@ from kettle.worker.link import Link
 from kettle.worker.programs import collectives, jit, weights
 from kettle.worker.programs.effects import Effects
 from kettle.worker.programs.extensions import Extensions
+from kettle.worker.programs.inductor import DeviceTurns
 from kettle.worker.programs.learnt import Learnt
 from kettle.worker.programs.loading import import_source, set_tf32
 from kettle.worker.programs.popcorn import Popcorn
@@ -166,15 +167,18 @@ class WorkerSession:
         )
 
     def _compile(self, request: protocol.Compile) -> None:
-        """The judge lends the device to others while Inductor compiles, but not while it tunes."""
+        def give_up_device() -> None:
+            self.clock.synchronize()
+            self._link.ask(protocol.JitStarted())
+
         inputs = self._link.take(request.inputs, self._device)
-        self.clock.synchronize()
-        self._link.ask(protocol.JitStarted())  # importing the compiler takes seconds too
+        self.clock.rest()  # tracing would slow the launches that Inductor times
+        turns = DeviceTurns(give_up_device, self._link.announcer(protocol.JitFinished()))
+        turns.enter(on_device=False)  # importing the compiler takes seconds too
         jit.unpack()
-        self._program = self._program.compiled()
-        hooks = torch._dynamo.callback
-        hooks.on_compile_start(self._link.announcer(protocol.JitStarted()))
-        hooks.on_compile_end(self._link.announcer(protocol.JitFinished()))
+        self._program = self._program.compiled(request.mode)
+        turns.follow_inductor()
+        turns.leave()
         self._program.bind(inputs)()
 
     def _load(self, request: protocol.Load) -> None:

@@ -10,6 +10,8 @@ from kettle.authoring.export.folder import Verified, module_name, write_folder
 from kettle.common.errors import UsageError
 from kettle.common.text import slug
 from kettle.executor.base import Executor, Progress
+from kettle.records.job import Settings
+from kettle.records.result import Result
 from kettle.runs.candidate import Candidate
 
 _MOST_TRIED = 3  # each costs a stock build
@@ -21,6 +23,7 @@ class Export:
     module: Path | None  # None: none of its kernels is fit to export
     record: Verified | None
     warnings: tuple[str, ...]
+    result: Result | None = None  # of the last check
 
 
 def plan_folders(
@@ -51,18 +54,21 @@ async def export_best(
     candidates: list[Candidate],
     folder: Path,
     executor_for: Callable[[str], Executor],
-    progress: Progress | None = None,
+    progress: Progress | None,
+    given: Settings,
 ) -> Export:
     """Write the fastest that passes the checks. `executor_for` takes the run's kind of device."""
     name, notes = candidates[0].started.problem.name, []
     for candidate in candidates[:_MOST_TRIED]:
         executor = executor_for(candidate.started.machine.device.kind)
         try:
-            checked = await verify(candidate, executor, progress or (lambda _: None))
+            checked = await verify(candidate, executor, progress or (lambda _: None), given)
         except Unfit as unfit:
             notes.append(f"{name}: a kernel of {candidate.started.episode_id} is left out. {unfit}")
             continue
         record = write_folder(folder, candidate, checked)
         notes += [f"{name}: {warning}" for warning in record.warnings]
-        return Export(name, folder / f"{module_name(folder)}.py", record, tuple(notes))
+        return Export(
+            name, folder / f"{module_name(folder)}.py", record, tuple(notes), checked.result
+        )
     return Export(name, None, None, tuple(notes))

@@ -10,7 +10,8 @@ from kettle.common.errors import MachineError, UsageError
 from kettle.common.syntax import try_parse
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
-from kettle.records.job import Job, Problem
+from kettle.records.baselines import with_the_strongest
+from kettle.records.job import Job, Problem, Settings
 from kettle.records.result import Result
 from kettle.runs.candidate import Candidate
 
@@ -28,16 +29,20 @@ class Checked:
     loads_once: bool  # it follows a state_dict only until its first call
 
 
-async def verify(candidate: Candidate, executor: Executor, progress: Progress) -> Checked:
+async def verify(
+    candidate: Candidate, executor: Executor, progress: Progress, given: Settings
+) -> Checked:
+    """What the user has `given` replaces the run's settings."""
     if needed := _ONLY_IN_KETTLE.search(candidate.solution):
         raise Unfit(f"It uses {needed[1] or needed[2]}, which exists only inside kettle.")
     problem = candidate.started.problem
-    on_gpu = (await executor.machine()).device.kind == "cuda"
+    kind, ran = (await executor.machine()).device.kind, candidate.started.settings
+    ran = ran.model_copy(update={"baselines": with_the_strongest(ran.baselines, kind)})
     # One seed for all, so that the shapes that the module names are those of the last check.
     changes = {"stock_build": True, "classic": False, "energy": False, "seed": secrets.randbits(48)}
 
     async def grade(problem: Problem, solution: str, *, timing: bool) -> Result:
-        settings = candidate.started.settings.model_copy(update=changes | {"timing": timing})
+        settings = ran.updated(given).model_copy(update=changes | {"timing": timing})
         job = Job(task="evaluate", problem=problem, solution=solution, settings=settings)
         result = await Grader(executor).run(job, Result, progress)
         if result.verdict == "harness_error":
@@ -53,7 +58,7 @@ async def verify(candidate: Candidate, executor: Executor, progress: Progress) -
             kernel=_renamed(_with_its_import(candidate.solution), "ModelNew", "ExportedKernel"),
             name=name,
             arguments=_argument_names(problem.source),
-            on_gpu=on_gpu,
+            on_gpu=kind == "cuda",
             inputs=known.inputs,
             eval_mode=known.eval_mode,
             loads_once=loads_once,

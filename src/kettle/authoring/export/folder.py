@@ -5,6 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from kettle.authoring.export.checks import Checked
 from kettle.authoring.rendering import render
 from kettle.backends.table import BACKENDS
@@ -41,6 +43,7 @@ class Speed(Record):
     speedup_ci: tuple[float, float]
     call_us: float
     original_call_us: float
+    speedup_over: dict[str, float] = Field(default_factory=dict)  # each further baseline, by name
 
 
 class Verified(Timestamped):
@@ -109,6 +112,7 @@ def _record(module: str, candidate: Candidate, checked: Checked) -> Verified:
             speedup_ci=timing.speedup_ci,
             call_us=timing.solution.call_us,
             original_call_us=timing.reference.call_us,
+            speedup_over={row.name: other.speedup for row, other in timing.others.items()},
         )
     return Verified(
         problem=started.problem.name,
@@ -135,9 +139,9 @@ def _record(module: str, candidate: Candidate, checked: Checked) -> Verified:
 def warnings_for(result: Result) -> tuple[str, ...]:
     warnings = flags.warnings_for(set(result.flags) - {"eval_mode"})  # the record gives the mode
     if timing := result.timing:
-        compiled = timing.compiled.times if timing.compiled else None
-        for baseline, times in (("the original", timing.reference), ("torch.compile", compiled)):
-            if times and timing.solution.call_us >= times.call_us:
+        others = [(row.title, other.times) for row, other in timing.others.items()]
+        for baseline, times in (("the original", timing.reference), *others):
+            if timing.solution.call_us >= times.call_us:
                 warnings.append(
                     f"Its call time, {microseconds(timing.solution.call_us)}, does not beat that "
                     f"of {baseline}, {microseconds(times.call_us)}. It may not speed your code up."

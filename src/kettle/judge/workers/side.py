@@ -5,6 +5,7 @@ import shutil
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from kettle.common.cache import NotAFileError, make_key
@@ -129,21 +130,23 @@ class JitCache:
         settings, machine = context.settings, context.host.machine
         owner = (context.job.problem, source, machine.device.name, machine.versions)
         self._cache = context.host.cache
-        self._key = make_key("jit", *owner, settings.precision, settings.sizes)
+        self.key = make_key("jit", *owner, settings.precision, settings.sizes)
         self._task = context.job.task
         # Under a chosen seed the inputs repeat, and a solution could keep its answers here.
         self._enabled = isinstance(source, OtherBaseline) or settings.seed is None
 
+    def find(self) -> Path | None:
+        entries = (self._cache.find(make_key(self.key, task)) for task in _FULLEST_FIRST)
+        return next(filter(None, entries), None) if self._enabled else None
+
     def restore(self, side: Side) -> None:
         """Before the side loads its source."""
-        for task in _FULLEST_FIRST if self._enabled else ():
-            if entry := self._cache.find(make_key(self._key, task)):
-                with contextlib.suppress(FileNotFoundError):  # cleared meanwhile
-                    shutil.copyfile(entry / ARCHIVE, side.worker.scratch / ARCHIVE)
-                return
+        if entry := self.find():
+            with contextlib.suppress(FileNotFoundError):  # cleared meanwhile
+                shutil.copyfile(entry / ARCHIVE, side.worker.scratch / ARCHIVE)
 
     def save(self, side: Side) -> None:
-        key = make_key(self._key, self._task)
+        key = make_key(self.key, self._task)
         if self._enabled and not self._cache.find(key):
             side.ask(protocol.PackJitFiles(), protocol.Done, "while its builds were saved")
             with contextlib.suppress(NotAFileError):

@@ -30,7 +30,7 @@ class Program(Protocol):
     def copied(self) -> "Program":
         """With a state of its own."""
 
-    def compiled(self) -> "Program":
+    def compiled(self, mode: str) -> "Program":
         """Under `torch.compile`, with the same state."""
 
 
@@ -50,8 +50,8 @@ class ModuleForward:
         spare = _copy_of(self.state)
         return ModuleForward(spare, spare, self.effects)
 
-    def compiled(self) -> Program:
-        return ModuleForward(self.state, torch.compile(self.state), self.effects)
+    def compiled(self, mode: str) -> Program:
+        return ModuleForward(self.state, torch.compile(self.state, mode=mode), self.effects)
 
 
 def program_of(
