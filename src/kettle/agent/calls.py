@@ -54,7 +54,7 @@ class ToolRunner:
     async def grade_fallback(self, failed: str | None) -> Candidate | None:
         """The fastest of the kernels that passed a check, or the machine's fault in grading one.
 
-        A check is not timed, so the likeliest few are graded: the latest, and the best profiled.
+        The likeliest few are graded: the fastest that were timed, the best profiled, the latest.
         """
         bench = self.workbench()
         checks = [r for r in reversed(bench.history) if r.ok and isinstance(r.outcome, Result)]
@@ -62,6 +62,8 @@ class ToolRunner:
         passed = [source for source in passed if source != failed]
         times = {s: p.time_us for s in passed if (p := bench.profile_of(s)) and p.time_us}
         passed.sort(key=lambda source: times.get(source) != min(times.values(), default=0))
+        timed = [each.solution for each in ranked(self.log.candidates()) if each.speedup]
+        passed = list(dict.fromkeys([*(s for s in timed if s in passed), *passed]))
         correct = []
         for source in passed[:MAX_FALLBACKS_GRADED]:
             self.report(f"grading {bench.id_of(source)} as a fallback")

@@ -36,7 +36,7 @@ class Plan:
     tools: Annotated[
         str | None,
         Option(
-            "single, default, all, tools, or one_shot.",
+            "single, default, all, popcorn, tools, or one_shot.",
             "NAME[,NAME]",
             default="default",
             read=lambda names: ",".join(read_names(names)),

@@ -1,15 +1,25 @@
 """The events of an episode. Pages, scores and replays are made from these alone."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    model_validator,
+)
 
 from kettle.records.base import Record
 from kettle.records.device import Machine
 from kettle.records.job import Problem, Settings
 from kettle.records.options import Option, read_json
 from kettle.records.result import Outcome, Result
+from kettle.records.tool_sets import TOOL_SETS_EDITION, as_named_now
 
 Ending = Literal[
     "submitted",
@@ -139,11 +149,21 @@ class EpisodeStarted(Timestamped):
     user_prompt: str
     label: str | None = None  # what a sweep calls the model; None: the spec
     tool_set: str | None = None  # as it was named, such as "default" or "one_shot"
+    tool_sets_edition: int = TOOL_SETS_EDITION
     sample: int = 1
     start: StartingPoint | None = None
     fallback: bool = False  # with no passing submission, the best checked kernel is graded
     hide_speedup: bool = False
     regraded_from: str | None = None  # "RUN/EPISODE", whose submission this grades again
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rename_stored_sets(cls, fields: Any, info: ValidationInfo) -> Any:
+        """So that one name never stands for two sets of tools."""
+        if info.mode != "json" or not isinstance(fields, dict) or "tool_sets_edition" in fields:
+            return fields
+        choice = fields.get("tool_set")
+        return fields | {"tool_set": as_named_now(choice)} if isinstance(choice, str) else fields
 
 
 class EpisodeResumed(Timestamped):

@@ -92,6 +92,7 @@ class SweepRun(SweepTerms, Planned):
 
     format_version: Literal[1] = 1
     kind: Literal["sweep"] = "sweep"
+    tool_sets_edition: int = 1  # what the names in its config meant when it began
     planned: int
     environment: Machine
 

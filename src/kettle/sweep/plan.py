@@ -20,6 +20,7 @@ from kettle.problems.source import clean_solution, read_source
 from kettle.problems.workloads import select_workloads
 from kettle.records.events import StartingPoint
 from kettle.records.job import Problem, Settings
+from kettle.records.tool_sets import TOOL_SETS_EDITION, as_first_named, as_named_now
 from kettle.sweep.config import MAX_EPISODES, PLAN_KEYS, ModelEntry, ProblemsEntry, SweepConfig
 from kettle.sweep.solution_files import match_solutions
 from kettle.sweep.toml_file import TomlFile, suggest
@@ -41,10 +42,12 @@ class Cell:
     backend: str | None  # None: not known before the device is
     tools: str
     sample: int
+    edition: int = TOOL_SETS_EDITION  # of the names of tool sets, when its sweep began
 
     @property
     def id(self) -> str:
-        return episode_id(self.label, self.problem, str(self.backend), self.tools, str(self.sample))
+        tools = as_first_named(self.tools) if self.edition == 1 else self.tools
+        return episode_id(self.label, self.problem, str(self.backend), tools, str(self.sample))
 
 
 def episode_id(*names: str) -> str:
@@ -84,17 +87,19 @@ class Sweep:
         """From the config's folder, so that a sweep resumes from any working folder."""
         return self.file.path.parent / os.path.expanduser(text)  # noqa: PTH111 (it never raises)
 
-    def cells(self, default_backend: str | None) -> Iterator[Cell]:
+    def cells(
+        self, default_backend: str | None, edition: int = TOOL_SETS_EDITION
+    ) -> Iterator[Cell]:
         """Sample by sample, so that a sweep which stops early covers the most problems."""
         config = self.config
         for sample, problem, backend, tools, label in itertools.product(
             range(1, config.samples + 1),
             self.tasks,
             config.backends or [default_backend],
-            config.tools,
+            map(as_named_now, config.tools) if edition == 1 else config.tools,
             self.models,
         ):
-            yield Cell(label, problem, backend, tools, sample)
+            yield Cell(label, problem, backend, tools, sample, edition)
 
     def model_config(self, label: str) -> ModelConfig:
         entry = self.models[label]

@@ -12,6 +12,7 @@ from kettle.common.errors import UsageError
 from kettle.problems.catalog import find_problems
 from kettle.records.base import Record
 from kettle.records.job import Precision
+from kettle.records.tool_sets import as_named_now
 from kettle.sweep.config import KeyVariable
 from kettle.sweep.toml_file import TomlFile
 from kettle.tools.table import TOOL_SETS, TOOLS
@@ -195,7 +196,7 @@ def _tools(tools: object, notes: list[str]) -> str:
     names = [str(name).strip() for name in listed]
     known = [name for name in names if name in TOOLS or name in TOOL_SETS]
     notes += [f"dropped the tool {name}: kettle has none" for name in names if name not in known]
-    return "single" if known in ([], ["submit_kernel"]) else ",".join(known)
+    return "single" if known in ([], ["submit_kernel"]) else as_named_now(",".join(known))
 
 
 def _model(model: _Model, agent: _Agent) -> dict[str, object]:

@@ -11,6 +11,7 @@ from kettle.backends.table import default_backend
 from kettle.common.errors import UsageError, spelled
 from kettle.executor.pool import Pool
 from kettle.records.device import Machine
+from kettle.records.tool_sets import TOOL_SETS_EDITION, as_named_now
 from kettle.runs.folder import RunFolder
 from kettle.runs.run_file import Row, SweepRun, plan_fields
 from kettle.search.models import ModelEpisode, ModelQueue, RateLimiter
@@ -29,6 +30,7 @@ class SweepRunner:
     def __init__(self, sweep: Sweep) -> None:
         self.sweep, self._folder = sweep, RunFolder(sweep.folder)
         self._earlier = earlier = self._folder.read(SweepRun)
+        self._edition = earlier.tool_sets_edition if earlier else TOOL_SETS_EDITION
         self._terms = terms_of(sweep, earlier)
         self.statuses, self.unreadable = self._folder.statuses()
         # Begun under other terms, with nothing paid for: these begin again.
@@ -44,6 +46,9 @@ class SweepRunner:
         notes = list(self.unreadable.values())
         if self._earlier and self._earlier.planned != len(self.cells):
             notes.append(f"The plan has changed from {self._earlier.planned:,} episodes.")
+        for tools in self.sweep.config.tools if self._edition == 1 else ():
+            if (kept := as_named_now(tools)) != tools:
+                notes.append(f'"{tools}" keeps the tools that the sweep began with: "{kept}".')
         if strays := len(self.statuses.keys() - self.cells.keys()):
             notes.append(f"Episodes that the config no longer names stay in the folder: {strays:,}")
         return notes
@@ -79,7 +84,9 @@ class SweepRunner:
                 del self.statuses[id_]
             rows = {id_: Row(c.label, str(c.backend), c.tools) for id_, c in self.cells.items()}
             fields = dict(self._terms) | plan_fields(rows, self.statuses)
-            self._folder.write(SweepRun(**fields, environment=machine))
+            self._folder.write(
+                SweepRun(**fields, tool_sets_edition=self._edition, environment=machine)
+            )
             places, cap = self.sweep.config.concurrency, self.reached_cap
             await Scheduler(
                 self._folder, self.statuses, pool, self.tally, watcher, places, cap, pool
@@ -90,7 +97,7 @@ class SweepRunner:
     def _lay_out(self, device_kind: str | None) -> None:
         """The device decides the backend of a config that names none."""
         backend = default_backend(device_kind).name if device_kind else None
-        self.cells = {cell.id: cell for cell in self.sweep.cells(backend)}
+        self.cells = {cell.id: cell for cell in self.sweep.cells(backend, self._edition)}
         self.tally = RunTally(self.cells, self.statuses)
 
     def _queue(self, label: str) -> ModelQueue:

@@ -7,7 +7,7 @@ from typing import Any
 from kettle.common.errors import UsageError
 from kettle.records.base import Record
 from kettle.records.events import SUBMIT, ToolSpec
-from kettle.tools import device, disassemble, evaluate, profile, sanitize, static_check
+from kettle.tools import benchmark, device, disassemble, evaluate, profile, sanitize, static_check
 from kettle.tools.arguments import (
     BadArguments,
     KernelArguments,
@@ -19,6 +19,7 @@ from kettle.tools.arguments import (
 from kettle.tools.workbench import ToolResult, Workbench
 
 SPECS = "get_gpu_specs"
+BENCHMARK = "benchmark_kernel"
 ONE_SHOT = "one_shot"  # no tools: the code block in the one reply is graded
 
 
@@ -73,6 +74,13 @@ TOOLS: dict[str, Tool] = {
             evaluate.run_correctness,
         ),
         Tool(
+            BENCHMARK,
+            "Check and time a solution as a submission is, without ending the episode. Compares it "
+            "with your best so far, and with the least time that the problem can take.",
+            KernelArguments,
+            benchmark.benchmark_kernel,
+        ),
+        Tool(
             "roofline",
             "Give the device's measured ceilings, and the least time that this problem can take.",
             NoArguments,
@@ -110,10 +118,16 @@ TOOLS: dict[str, Tool] = {
     )
 }
 
+# These two never change, so that scores can be compared with papers and with earlier runs.
+_POPCORN = (SPECS, "static_check", "compile_kernel", "run_correctness", SUBMIT)
+_POPCORN_ALL = (*_POPCORN, "roofline", "profile_kernel", "disassemble_kernel", "sanitize_kernel")
+
 TOOL_SETS: dict[str, tuple[str, ...]] = {
     "single": (SUBMIT,),
-    "default": (SPECS, "static_check", "compile_kernel", "run_correctness", SUBMIT),
+    "default": (*_POPCORN, BENCHMARK),
     "all": tuple(TOOLS),
+    "popcorn": _POPCORN,
+    "popcorn_all": _POPCORN_ALL,
 }
 
 
