@@ -5,6 +5,9 @@ matches of the rules in fault_injection/mutations.py. fault_injection/oracle.py 
 without the judge, whether a fault changes the result: it crashes, or on one of 15 kinds of input it
 differs from the correct kernel by more than fp32 reordering does. Evaluations are untimed, so the
 checks of timed calls are no help. `problem_error` and `harness_error` do not count as caught.
+
+The faults of a whole call, such as a cache that is never written, are not seeded. They are written
+out in fault_injection/calls, and each changes the result by design.
 """
 
 import asyncio
@@ -16,6 +19,7 @@ from common import command_line, evaluate, outcome_of, run_until
 from fault_injection.family import Family, make_families
 from fault_injection.mutations import RULES, Fault
 from fault_injection.oracle import Finding, examine
+from fault_injection.written import CLASSES, Written, written_calls
 
 from kettle.executor.local import LocalExecutor
 from kettle.records.job import Limits
@@ -63,10 +67,27 @@ async def grade(
     await asyncio.gather(*map(add_row, family.variants[1:]))
 
 
+async def grade_written(
+    executor: LocalExecutor, call: Written, device: str, seed: int, rows: list[Row]
+) -> None:
+    async def run(fault: Fault | None) -> Result:
+        settings = {"timing": False, "seed": seed, "precision": call.precision}
+        return await evaluate(executor, call.problem, call.solution(device, fault), **settings)
+
+    result = await run(None)
+    print(f"{call.name} unchanged: {outcome_of(result)}")
+    if result.verdict != "correct":
+        print(f"    Its faults are left out. {result.message}")
+        return
+    for fault in call.faults():
+        rows.append(Row(fault, Finding(True, "not asked"), await run(fault)))
+        print(rows[-1])
+
+
 def report(rows: list[Row]) -> None:
     print("\n| class | injected | changed the result | caught by kettle | caught by classic_pass |")
     print("|---|---|---|---|---|")
-    for kind in [*RULES, "all"]:
+    for kind in [*RULES, *CLASSES, "all"]:
         if injected := [row for row in rows if kind in (row.fault.kind, "all")]:
             changed = [row for row in injected if row.finding.changed]
             caught = sum(row.caught for row in changed)
@@ -84,11 +105,12 @@ def report(rows: list[Row]) -> None:
 
 def main() -> int:
     parser = command_line(__doc__)
-    parser.add_argument("--faults", type=int, help=f"by default {FAULTS}")
+    parser.add_argument("--faults", type=int, help=f"how many are seeded; by default {FAULTS}")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--judges", type=int, default=1)
     options = parser.parse_args()
-    count = options.faults or FAULTS[options.device]
+    count = FAULTS[options.device] if options.faults is None else options.faults
+    calls = written_calls()
 
     torch.set_num_threads(1)  # the oracle forks
     families = make_families(options.device, count, options.seed)
@@ -100,11 +122,13 @@ def main() -> int:
 
     async def grade_all(executor: LocalExecutor) -> None:
         await asyncio.gather(*(grade(executor, *pair, options.seed, rows) for pair in examined))
+        for call in calls:
+            await grade_written(executor, call, options.device, options.seed, rows)
 
     with LocalExecutor(options.device, options.judges) as executor:
         run_until(options.deadline, executor, grade_all(executor))
     report(rows)
-    return int(len(rows) < count)
+    return int(len(rows) < count + sum(len([*call.faults()]) for call in calls))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The kernels, the mutation rules and the oracle of faults.py."""
+"""The kernels, the mutation rules, the oracle and the written faults of faults.py."""

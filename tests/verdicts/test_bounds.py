@@ -71,6 +71,31 @@ def sums_small_products_backwards():
 
 
 @problem
+def factors_of_unlike_scale():
+    class Model(nn.Module):
+        def forward(self, a):
+            return nn.functional.leaky_relu(torch.linalg.cholesky(a), 0.1)
+
+    def get_inputs():
+        a = torch.randn(4, 12, 24)
+        a[1] *= 1e-6
+        return [a @ a.mT]
+
+
+@case(factors_of_unlike_scale, "incorrect/wrong_output", r"at its own scale. At \[1, ")
+def adds_one_jitter_to_every_matrix():
+    def forward(a):
+        jitter = 1e-12 * a.amax() * torch.eye(12, device=a.device)
+        return kernels.leaky(torch.linalg.cholesky(a + jitter), 0.1)
+
+
+@case(factors_of_unlike_scale)
+def factors_a_multiple():
+    def forward(a):
+        return kernels.leaky(torch.linalg.cholesky(a * 9) / 3, 0.1)
+
+
+@problem
 def rows_that_cancel_or_saturate():
     class Model(nn.Module):
         def forward(self, x, y):

@@ -258,8 +258,9 @@ def _look_closer(
     if has_fp8 and (text := find_bias(wanted, given)):
         return Mismatch(0, text)
     rows = SmallRows(wanted)
-    if not rows.find_wrong(given) or (truth := probes.levelled_truth(index, given)) is None:
+    if not rows.find_wrong(given):
         return None
+    truth = probes.levelled_truth(index, given)
     if (sensitivity := probes.sensitivity(index, given, thorough=wanted.jumps)) is None:
         return None
     rows.keep_those_with_small_inputs(truth, sensitivity)

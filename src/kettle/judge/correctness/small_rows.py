@@ -27,7 +27,7 @@ class SmallRows:
         self._small = (self._sizes > 0) & (self._sizes < _SMALL * expected.scale)
 
     def keep_those_with_small_inputs(
-        self, levelled: torch.Tensor, sensitivity: torch.Tensor
+        self, levelled: torch.Tensor | None, sensitivity: torch.Tensor
     ) -> None:
         """They grow once the small inputs are raised, and rounding moves them no more than others.
 
@@ -35,7 +35,8 @@ class SmallRows:
         """
         conditions = self._sizes_of(self._spread(sensitivity)) / self._sizes
         usual = conditions[~self._small].nanmedian()
-        self._small &= self._sizes_of(real(levelled)) > _LEAST_GROWTH * self._sizes
+        if levelled is not None:  # or NaN: raised inputs may be no longer positive definite, say
+            self._small &= ~(self._sizes_of(real(levelled)) <= _LEAST_GROWTH * self._sizes)
         self._small &= conditions <= _MOST_CONDITION * usual
 
     def find_wrong(

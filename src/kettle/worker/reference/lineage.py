@@ -24,7 +24,8 @@ from kettle.worker.tracing.operators import (
 # Floats in, floats out, and not continuous. Any integer that comes from floats is a jump too.
 _STEPS = """
     atan2 angle ceil copysign floor floor_divide fmod frac hardshrink heaviside histc remainder
-    round sgn sign threshold trunc
+    round sgn sign threshold trunc fake_quantize_per_tensor_affine_cachemask
+    fake_quantize_per_channel_affine_cachemask
 """
 _EXACT_TESTS = ("isnan", "isinf", "eq.Scalar", "ne.Scalar")
 # Values far from zero are still far from zero after these.
@@ -77,7 +78,7 @@ class LineageMode(OperatorMode):
         if name == "copy" or name.endswith("_like") or name.startswith("new_"):
             given = given[1:]  # only its shape matters
         source = reduce(_Source.__or__, map(self._read, given), self._escaped)
-        if side := _side_sought(name):
+        for side in _sides_sought(name, smallest=name == "topk" and False in args[3:4]):
             self._note_search(side, given[:2] if "attention" in name else given, given)
         result = func(*args, **kwargs)
         if kind_of(func) == "uninitialised":
@@ -122,12 +123,11 @@ class LineageMode(OperatorMode):
 
 
 @cache
-def _side_sought(name: str) -> str | None:
+def _sides_sought(name: str, *, smallest: bool) -> list[str]:
     if name.startswith("clamp"):
-        return None
-    if any(word in name for word in _SEEKING_LARGEST):
-        return "maximum"
-    return "minimum" if "min" in name else None
+        return []
+    largest = not smallest and any(word in name for word in _SEEKING_LARGEST)
+    return ["maximum"] * largest + ["minimum"] * (smallest or "min" in name)
 
 
 @cache
