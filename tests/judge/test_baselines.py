@@ -10,11 +10,13 @@ from support.cases import kernels, problem, run_job, solution
 from support.event_logs import correct, times
 from torch import nn
 
+from kettle.agent.plan import make_plan
 from kettle.problems.catalog import find_problem, shipped_solution
 from kettle.records.baselines import with_the_strongest
 from kettle.records.job import Job, Settings
 from kettle.records.result import BaselineTiming
 from kettle.scores.best_baseline import against_best_baseline, closing_lines
+from kettle.search.run import _with_default_baselines
 from kettle.worker.programs import inductor
 
 AUTOTUNE = ("eager", "autotune")
@@ -139,3 +141,9 @@ def test_the_last_line_counts_the_wins_and_claims_none_over_eager_alone():
     assert not list(closing_lines({"a": correct(), "b": None}))
     results = {"a": beside_autotuned(2), "b": beside_autotuned(1), "c": None}
     assert list(closing_lines(results))[-1].endswith("on 1 of 3 problems.")
+
+
+@pytest.mark.parametrize(("given", "timed"), [({}, AUTOTUNE), ({"baseline": "eager"}, ("eager",))])
+def test_a_run_on_a_gpu_autotunes_unless_its_baselines_are_given(given, timed):
+    plan = make_plan({"model": "shipped", "size": "large", **given})
+    assert _with_default_baselines(plan, "cuda").settings.baselines == timed

@@ -5,13 +5,15 @@ from typing import TypeVar
 
 from kettle.backends.table import BACKENDS
 from kettle.executor.base import Executor, Progress
+from kettle.records.baselines import OTHER_BASELINES
 from kettle.records.job import Job
 from kettle.records.job_record import Failure
 from kettle.records.reasons import party_of, row_of
-from kettle.records.result import Outcome, failed_outcome
+from kettle.records.result import Outcome, Result, failed_outcome
 
 OutcomeT = TypeVar("OutcomeT", bound=Outcome)
 
+_MORE_TIMINGS = 2
 _OWN_LACK_OF_MEMORY = Failure(
     verdict="runtime_error",
     reason="out_of_memory",
@@ -24,7 +26,7 @@ class Grader:
     executor: Executor
     backend: str | None = None  # what the task asks for, if there is a task
     backend_required: bool = False  # else any that the machine has will do
-    # For rewards, where a solution could escape its 0 by making the machine look full.
+    # A solution could escape its 0 by making the machine look full, and a pass needs its speed.
     recheck_oom: bool = False
 
     async def run(
@@ -37,6 +39,8 @@ class Grader:
             if progress:
                 progress(f"trying once more after: {failure.message}")
             outcome = await self._retry(job, failure, progress)
+        if self.recheck_oom:
+            outcome = await self._time_again(job, outcome, progress)
         if job.task in ("compile", "evaluate") and (failure := self._off_task(outcome.failure)):
             outcome = failed_outcome(job.task, failure)
         assert isinstance(outcome, expected), "an executor answers with its task's record"
@@ -47,9 +51,32 @@ class Grader:
         if self.recheck_oom and job.solution and _blames_memory(first):
             alone = Job(task="check_problem", problem=job.problem, settings=job.settings)
             problem_fits = not (await self.executor.submit(alone, progress)).failure
-        outcome = await self.executor.submit(job, progress)
+        if _blames_memory(first):
+            outcome = await self._submit_without_baselines(job, progress)
+        else:
+            outcome = await self.executor.submit(job, progress)
         is_its_own = problem_fits and _blames_memory(outcome.failure)
         return failed_outcome(job.task, _OWN_LACK_OF_MEMORY) if is_its_own else outcome
+
+    async def _submit_without_baselines(self, job: Job, progress: Progress | None) -> Outcome:
+        """Each has a copy of the inputs and weights, and must not cost the solution its verdict."""
+        dropped = {row.failed_flag for row in OTHER_BASELINES if row.name in job.settings.baselines}
+        if dropped:
+            settings = job.settings.model_copy(update={"baselines": ("eager",)})
+            job = job.model_copy(update={"settings": settings})
+        outcome = await self.executor.submit(job, progress)
+        if isinstance(outcome, Result) and outcome.timing:
+            return outcome.model_copy(update={"flags": tuple(sorted({*outcome.flags, *dropped}))})
+        return outcome
+
+    async def _time_again(self, job: Job, outcome: Outcome, progress: Progress | None) -> Outcome:
+        """A pass stands if the machine then fails, but not if the solution does."""
+        for _ in range(_MORE_TIMINGS):
+            if not (isinstance(outcome, Result) and outcome.lacks_quiet_timing):
+                break
+            again = await self.executor.submit(job, progress)
+            outcome = outcome if party_of(again.failure) in ("machine", "problem") else again
+        return outcome
 
     def _off_task(self, failure: Failure | None) -> Failure | None:
         """The machine is not to blame for lacking a backend that the task did not ask for."""

@@ -121,6 +121,11 @@ class Result(JobRecord):
             return None
         return Failure(verdict=self.verdict, reason=self.reason, message=self.message)
 
+    @property
+    def lacks_quiet_timing(self) -> bool:
+        """It is correct, and untimed only because other work disturbed the machine."""
+        return self.verdict == "correct" and not self.timing and "timing_disturbed" in self.flags
+
     @model_validator(mode="after")
     def _only_a_pass_is_timed(self) -> Self:
         if (self.verdict == "correct") != (self.reason is None):

@@ -11,7 +11,11 @@ _MOST_SPEEDUP = 100
 
 
 class Reward(Record):
-    """`total` is `correct + speed`. All three are None where the fault is not the solution's."""
+    """`total` is `correct + speed`. All three are None where the fault is not the solution's.
+
+    Where other work spoilt the timing, only `correct` is known. Any number for its speed would
+    either punish a fast kernel or pay a slow one.
+    """
 
     total: float | None
     correct: float | None  # 1 or 0
@@ -27,6 +31,9 @@ def reward_of(result: Result | None) -> Reward:
     if result is None or result.verdict != "correct":
         return Reward(total=0, correct=0, speed=0, result=result)
     speed = 0.0
-    if result.timing is not None and "degenerate_problem" not in result.flags:
-        speed = math.log2(1 + min(result.timing.speedup, _MOST_SPEEDUP))
+    if "degenerate_problem" not in result.flags:
+        if result.timing is not None:
+            speed = math.log2(1 + min(result.timing.speedup, _MOST_SPEEDUP))
+        elif result.lacks_quiet_timing:
+            return Reward(total=None, correct=1, speed=None, result=result)
     return Reward(total=1 + speed, correct=1, speed=speed, result=result)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 
 from kettle.agent.plan import Plan, resolve
 from kettle.agent.providers.table import open_model
 from kettle.common.files import safe_names
 from kettle.executor.base import Executor, Progress
+from kettle.records.baselines import with_the_strongest
 from kettle.records.events import EpisodeEnded
 from kettle.records.job import Problem
 from kettle.runs.episode_log import read_start_and_end
@@ -34,7 +36,7 @@ async def run_problems(
     folder.check_unused()
     async with aclosing(open_model(plan.model)) as model:
         machine = await executor.machine()
-        plan = resolve(plan, machine, problems)
+        plan = resolve(_with_default_baselines(plan, machine.device.kind), machine, problems)
         folder.create(plan.run_record(machine).model_copy(update={"planned": len(problems)}))
         queue = ModelQueue(concurrency=1, model=model, progress=progress)
         planned, taken = {}, set()
@@ -48,3 +50,10 @@ async def run_problems(
     if queue.fault:
         raise queue.fault
     return {id_: end for id_ in planned if (end := read_start_and_end(folder.log_path(id_))[1])}
+
+
+def _with_default_baselines(plan: Plan, device_kind: str) -> Plan:
+    if "baselines" in plan.settings.model_fields_set:
+        return plan
+    baselines = with_the_strongest(plan.settings.baselines, device_kind)
+    return replace(plan, settings=plan.settings.model_copy(update={"baselines": baselines}))
