@@ -27,7 +27,7 @@ REASONS = (
         "incorrect",
         "solution",
         "wrong_output wrong_structure wrong_shape wrong_dtype wrong_device parameters_ignored "
-        "weights_unmatched",
+        "weights_unmatched out_of_bounds",
     ),
     Reasons(
         "rejected",

@@ -60,7 +60,7 @@ class Load(Request):
     source: str
     precision: Precision
     size: str | None = None
-    default_tf32: bool = False  # leave PyTorch's own TF32 flags, as KernelBench does
+    classic: bool = False  # leave PyTorch's TF32 flags and new memory alone, as KernelBench does
 
 
 class VariedInit(Message):
@@ -412,12 +412,24 @@ class Measurement(Message):
     work: tuple[Work, ...] = ()
 
 
+class Overrun(Message):
+    """A write outside a tensor."""
+
+    tensor: Name
+    side: Literal["before", "after", "between"]
+    elements: Count  # how far it reached; or how many there were between the tensor's own
+    nbytes: Count
+    at_least: bool = False  # it reached the end of the guard band
+
+
 class Called(WorkerReply):
     reply: Literal["called"] = "called"
     outputs: Tree  # with the effects
     changed_inputs: tuple[Count, ...]  # from the reference, all that a solution may change
     reused_outputs: tuple[Count, ...]
     finished_late: bool
+    overruns: tuple[Overrun, ...] = ()  # only a watched call has guard bands
+    left_unset: tuple[Name, ...] = ()  # what still held poison when the module was constructed
     peak_bytes: Count | None = None
     trace: Trace | None = None
     measurement: Measurement | None = None

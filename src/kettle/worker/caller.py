@@ -9,13 +9,15 @@ from itertools import accumulate
 import torch
 
 from kettle.wire import protocol
-from kettle.wire.calls import returned_part
+from kettle.wire.calls import name_at, returned_part
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
-from kettle.wire.tree import Values
+from kettle.wire.tree import Values, tensor_nodes
 from kettle.worker.clocks.timers import Clock, WorkItem, call_time_us, classic_mean_us, summarise
-from kettle.worker.layouts import allocated_bytes, without_repeats
+from kettle.worker.layouts import allocated_bytes, without_repeats, written_gaps
 from kettle.worker.link import Link
+from kettle.worker.memory.guards import Guards
+from kettle.worker.memory.holdings import holdings
 from kettle.worker.programs.effects import version_of
 from kettle.worker.programs.program import Program, seed_generators
 from kettle.worker.reference.writes import Writes
@@ -25,6 +27,7 @@ _KEPT_OUTPUT_BYTES = 2**26
 _KEPT_CALLS = 64
 _SAMPLE_ELEMENTS = 1024
 _SAMPLED_EFFECTS = 16  # each costs a launch while the stream is held
+_MOST_OVERRUNS = 8
 _LOOP_BYTES = 2**28
 _LOOP_BATCHES = 3
 _LARGE_LOOP_CALLS, _LARGE_LOOP_SHARE = 8, 1 / 32  # of a GPU's memory
@@ -33,12 +36,14 @@ _PAGE_BYTES, _LEAST_BLOCK_BYTES = 4096, 512  # the latter is that of torch's CUD
 
 class Caller:
     def __init__(
-        self, link: Link, device: torch.device, clock: Clock, watcher: CallWatcher
+        self, link: Link, device: torch.device, clock: Clock, watcher: CallWatcher, guards: Guards
     ) -> None:
         self._link = link
         self._device = device
         self._clock = clock
         self._watcher = watcher
+        self._guards = guards
+        self.left_unset: tuple[str, ...] = ()
         self._inputs: Values | None = None
         # Held as a user would hold them, so that a later output in the same memory is a reuse.
         self._earlier_outputs: list[Values] = []
@@ -48,7 +53,10 @@ class Caller:
         self, program: Program, request: protocol.Call, writes: Writes | None = None
     ) -> protocol.Called:
         """With `writes`, the program is the reference, and this call may show more of them."""
-        called, nbytes = self._call(program, request, writes)
+        try:
+            called, nbytes = self._call(program, request, writes)
+        finally:
+            self._guards.forget_temporaries()
         if nbytes >= LARGE_BYTES:
             self._inputs = None
             if request.how != "watched":
@@ -134,6 +142,7 @@ class Caller:
             trace = self._watcher.trace(outputs[0]) if request.how == "watched" else None
         peak_bytes = self._peak_above(allocated, output_samples)
 
+        overruns = self._overruns(program, inputs, outputs[0]) if request.how == "watched" else []
         changed, yielded = self._link.changed(inputs), outputs[0]
         if writes:
             known = len(program.effects.arguments) + len(program.effects.state)
@@ -157,11 +166,33 @@ class Caller:
                 returned_part(yielded), inputs, keep_all=request.how != "timed"
             ),
             finished_late=late or (timed is not None and timed.ran_past_return),
+            overruns=tuple(overruns[:_MOST_OVERRUNS]),
+            left_unset=self.left_unset,
             peak_bytes=peak_bytes,
             trace=trace,
             measurement=measurement,
         )
         return called, inputs.nbytes + returned_part(yielded).nbytes
+
+    def _overruns(
+        self, program: Program, inputs: Values, yielded: Values
+    ) -> list[protocol.Overrun]:
+        given = [f"inputs{path}" for path in tensor_nodes(inputs.tree)]
+
+        def names() -> dict[str, torch.Tensor]:
+            paths = [*given, *map(name_at, tensor_nodes(yielded.tree))]
+            named = dict(zip(paths, (*inputs.tensors, *yielded.tensors), strict=True))
+            return named | holdings(program.state)
+
+        return self._guards.overruns(names) + [
+            protocol.Overrun(
+                tensor=given[index][:400],
+                side="between",
+                elements=count,
+                nbytes=count * inputs.tensors[index].element_size(),
+            )
+            for index, count in written_gaps(inputs).items()
+        ]
 
     def _warm_up(self, program: Program, request: protocol.Call) -> None:
         """A process that has just woken has cold caches, which would swamp a small CPU call."""
@@ -177,7 +208,9 @@ class Caller:
         if request.how == "timed" and self._device.type == "cuda" and not reusable:
             self._skip_a_page()
         # The last inputs are still held here, so new ones get new addresses.
-        self._inputs = self._link.take(request.inputs, self._device, last if reusable else None)
+        allocate = self._guards.allocate if request.how == "watched" else None
+        into = last if reusable else None
+        self._inputs = self._link.take(request.inputs, self._device, into, allocate=allocate)
         return self._inputs
 
     def _skip_a_page(self) -> None:

@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from kettle.wire.tree import Layout, TensorNode, Tree, dense_strides, tensor_nodes
+from kettle.wire.tree import Layout, TensorNode, Tree, Values, dense_strides, tensor_nodes
+from kettle.worker.memory.filling import bytes_of
 
 # Between a slice's rows. As a float of any type, it is about -1.
 GAP_BYTE = 0xBF
+_LARGEST_SEARCHED_BYTES = 2**30  # the search for writes to gaps takes a copy
 
 Allocate = Callable[[int], torch.Tensor]  # that many bytes, with a storage of their own
 Retype = Callable[[torch.dtype], torch.dtype]
@@ -46,6 +48,28 @@ def may_overlap(tree: Tree) -> bool:
         for node in tensor_nodes(tree).values()
         if (layout := node.layout)
     )
+
+
+def written_gaps(inputs: Values) -> dict[int, int]:
+    """How many elements changed that belong to no input, by the first input in their storage."""
+    places = _places(inputs.tree)
+    copies = {}
+    for owner, size in _sizes(places).items():
+        tensor, node = inputs.tensors[owner], places[owner][1]
+        nbytes = size * node.torch_dtype.itemsize
+        has_gaps = size != node.numel or (node.layout is not None and 0 in node.layout.strides)
+        if has_gaps and nbytes == tensor.untyped_storage().nbytes() <= _LARGEST_SEARCHED_BYTES:
+            copies[owner] = bytes_of(tensor).clone().view(size, -1)
+    for owner, node, layout in places:
+        if (copy := copies.get(owner)) is not None:
+            width = copy.shape[1]
+            strides = [stride * width for stride in layout.strides]
+            own = copy.as_strided((*node.shape, width), (*strides, 1), layout.offset * width)
+            without_repeats(own).fill_(GAP_BYTE)
+    counts = {
+        owner: int((copy != GAP_BYTE).any(dim=1).count_nonzero()) for owner, copy in copies.items()
+    }
+    return {owner: count for owner, count in counts.items() if count}
 
 
 def overlapping(tree: Tree, chosen: set[int]) -> set[int]:

@@ -1,9 +1,10 @@
 """One worker's state, and what it does for each request."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
+from torch import nn
 
 from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Precision
@@ -15,6 +16,9 @@ from kettle.worker.caller import Caller
 from kettle.worker.clocks.ceilings import measure_ceilings
 from kettle.worker.clocks.timers import clock_for
 from kettle.worker.link import Link
+from kettle.worker.memory.filling import has_memory
+from kettle.worker.memory.guards import Guarding, Guards
+from kettle.worker.memory.holdings import poisoned_holdings
 from kettle.worker.programs import collectives, jit, weights
 from kettle.worker.programs.effects import Effects
 from kettle.worker.programs.extensions import Extensions
@@ -59,10 +63,12 @@ class WorkerSession:
         self._link = link
         self._device = device
         self.clock = clock_for(device, meet, cupti=not start.wrapped)
-        self._watcher = CallWatcher(self.clock, device)
+        self._guards = Guards(device, start.world_size or 1)
+        self._guards_loading = not start.wrapped  # a sanitizer has its own, which these would fool
+        self._watcher = CallWatcher(self.clock, device, self._guards)
         self._extensions = Extensions(link, self._watcher.own_calls)
         self._is_problem = False
-        self._caller = Caller(link, device, self.clock, self._watcher)
+        self._caller = Caller(link, device, self.clock, self._watcher, self._guards)
         self._pairs: dict[str, str] = {}
         self._effects = Effects()
         self._writes: Writes | None = None  # once it is surveyed as the reference
@@ -183,7 +189,8 @@ class WorkerSession:
 
     def _load(self, request: protocol.Load) -> None:
         self._precision = request.precision
-        if request.precision == "tf32" or not request.default_tf32:
+        self._guards_loading &= request.role == "solution" and not request.classic
+        if request.precision == "tf32" or not request.classic:
             set_tf32(enabled=request.precision == "tf32")
         if request.role == "problem":
             self._unwritten = Unwritten(request.source)
@@ -196,7 +203,21 @@ class WorkerSession:
         self._watcher.follow_solution()
         seed_everything(0, self._device)
         name = FORMATS[request.format].entry_name
-        self._entry = vars(import_source("solution", request.source, Popcorn(), (name,)))[name]
+        with self._guarding():
+            module = import_source("solution", request.source, Popcorn(), (name,))
+        entry = vars(module)[name]
+
+        def construct(*arguments: object) -> object:
+            with self._guarding():
+                return entry(*arguments)
+
+        self._entry = construct
+
+    @contextmanager
+    def _guarding(self) -> Iterator[None]:
+        with Guarding(self._guards) if self._guards_loading else nullcontext():
+            yield
+        self._guards.forget_temporaries()
 
     def _construct(self, request: protocol.Construct) -> None:
         arguments = unflatten(self._link.take(request.arguments, self._device))
@@ -208,8 +229,13 @@ class WorkerSession:
 
         self._learnt = Learnt(construct, request.seed, has_arguments=bool(arguments))
         constructed = self._learnt.construct() if self._is_problem else construct(request.seed)
+        buffers = constructed.buffers() if isinstance(constructed, nn.Module) else ()
+        unplaced = [buffer.untyped_storage() for buffer in buffers if has_memory(buffer)]
         self._program = program_of(constructed, self._device, self._precision, self._effects)
         self._effects.forget_partners()
+        if self._guards_loading:
+            self._guards.settle(self._program.state, unplaced)
+            self._caller.left_unset = poisoned_holdings(self._program.state)
 
     def _load_state(self, request: protocol.LoadState) -> protocol.StateLoaded:
         theirs = unflatten(self._link.arena.view(request.state))

@@ -26,6 +26,7 @@ _BATCH_NORM = (
     "drops its statistics is wrong, though KernelBench, which compares only outputs, passes it."
 )
 _MOST_LAYOUTS = 4
+_UNSET_SYMPTOMS = ("never written", "NaN", "got nan", "off by a constant -")
 
 
 def align_state(reference: Reference, solution: Side) -> None:
@@ -41,7 +42,7 @@ def find_unwritten(
     poisoned = reference.rerun(draw, seed, poisoned=True)
     if poisoned is None or poisoned.tree != outputs.tree:
         return outputs, ()
-    if all(t.is_floating_point() and not t.isnan().any() for t in poisoned.tensors):
+    if all(_can_be_nan(t) and not t.isnan().any() for t in poisoned.tensors):
         return outputs, ()
     zeroed = reference.rerun(draw, seed, poisoned=False)
     if zeroed is None or zeroed.tree != outputs.tree:
@@ -91,13 +92,18 @@ def telling(tree: Tree) -> list[int]:
 
 @contextlib.contextmanager
 def explaining(called: Called, wanted: Tree, draw: Draw) -> Iterator[None]:
-    """Adds the likely cause where it lies in an effect or in the inputs' layout."""
+    """Adds the likely cause where it lies in an effect, in unset memory or in a layout."""
     try:
         yield
     except WrongOutput as wrong:
         effects = filter(is_effect, tensor_nodes(wanted))
         path = next((path for path in effects if str(wrong).startswith(f"{path} ")), None)
         causes = [_cause(path, called, wanted, draw)] if path else []
+        if called.left_unset and any(words in str(wrong) for words in _UNSET_SYMPTOMS):
+            causes.append(
+                f"{', '.join(called.left_unset)} came from torch.empty, so it started full of NaN "
+                "or -1. If a kernel reads it before writing it, use torch.zeros."
+            )
         if causes := causes + list(_unusual_layouts(draw))[:_MOST_LAYOUTS]:
             raise WrongOutput(" ".join([str(wrong), *causes]), wrong.wrong_share) from wrong
         raise
@@ -145,8 +151,13 @@ def _untouched(called: Called, draw: Draw) -> set[str]:
     return {f"inputs{path}" for index, path in paths if index not in changed}
 
 
+def _can_be_nan(tensor: torch.Tensor) -> bool:
+    """Whether its type has one that every device can test for."""
+    return tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() > 1)
+
+
 def _differing(poisoned: torch.Tensor, zeroed: torch.Tensor) -> torch.Tensor | None:
-    if poisoned.is_floating_point() or poisoned.is_complex():
+    if _can_be_nan(poisoned):
         mask = poisoned.isnan() & ~zeroed.isnan()  # atomics may differ in other ways
         nonzero = zeroed != 0 if zeroed.is_complex() else bits(zeroed) != 0
     else:

@@ -10,6 +10,7 @@ from kettle.judge.correctness.checker import Checker, DrawDropped, WrongOutput
 from kettle.judge.correctness.classic import CLASSIC_TRIALS, all_close, passes_allclose
 from kettle.judge.correctness.degeneracy import Sketch
 from kettle.judge.correctness.extremes import Extremes
+from kettle.judge.correctness.overruns import check_overruns
 from kettle.judge.draws import OWN_INPUTS, Draw, variations
 from kettle.judge.workers.side import Recipe, Side
 from kettle.records.job_record import JobFailed
@@ -224,6 +225,7 @@ class Trials:
             self._scorecard.note_classic(
                 all_close(returned, actual, self._checker.settings.precision)
             )
+        check_overruns(called, draw.label)
         rules.check_side_effects(called, wanted, draw.inputs.tree, draw.label)
         actual = effects.comparable(self._solution, called, outputs, draw, masks)
         with effects.explaining(called, wanted.outputs, draw):

@@ -91,6 +91,14 @@ def _operators(
     }
 
 
+def _overruns(found: Sequence[Sequence[protocol.Overrun]]) -> tuple[protocol.Overrun, ...]:
+    return tuple(
+        overrun.model_copy(update={"tensor": f"{overrun.tensor} on rank {rank}"})
+        for rank, overruns in enumerate(found)
+        for overrun in overruns
+    )
+
+
 def _traces(traces: Sequence[protocol.Trace]) -> protocol.Trace:
     work = tuple(work for trace in traces for work in trace.work)
     return protocol.Trace(
@@ -128,6 +136,8 @@ _JOINS: dict[str, Callable[[Any], object]] = {
     ),
     **dict.fromkeys(("certain", "has_check"), all),
     "complaint": lambda complaints: next(filter(None, complaints), None),
+    "left_unset": _union,
+    "overruns": _overruns,
     "operators": _operators,
     "trace": _if_all(_traces),
     "measurement": _if_all(_slowest),

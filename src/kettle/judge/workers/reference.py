@@ -38,7 +38,7 @@ class Reference(Side):
             source=workload.source,
             precision=context.settings.precision,
             size=workload.sizes_key,
-            default_tf32=classic,
+            classic=classic,
         )
         super().__init__(context, worker)
         self._size = workload.name

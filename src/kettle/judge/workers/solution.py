@@ -45,7 +45,7 @@ class Solution(Side):
             format=self._context.job.problem.format,
             source=self._source,
             precision=self._context.settings.precision,
-            default_tf32=classic,
+            classic=classic,
         )
         self._jit_cache.restore(self)
         self.ask(request, protocol.Done, "at import")

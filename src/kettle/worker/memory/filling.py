@@ -1,7 +1,7 @@
 """Giving uninitialised memory known contents."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch._ops import OpOverload
@@ -14,8 +14,10 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def has_memory(value: object) -> bool:
-    if type(value) is not torch.Tensor or value.layout != torch.strided:
+def has_memory(value: object) -> TypeGuard[torch.Tensor]:
+    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    if value.layout != torch.strided:
         return False
     return not (value.is_meta or value.is_nested or value.is_quantized) and value.numel() > 0
 

@@ -15,10 +15,11 @@ from torch._ops import OpOverload
 from torch.jit._fuser import optimized_execution
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from kettle.wire.protocol import POISON_BYTE, Trace
+from kettle.wire.protocol import Trace
 from kettle.wire.tree import Values, tensor_nodes
 from kettle.worker.clocks.cupti import Activity
 from kettle.worker.clocks.timers import Clock, CuptiClock, WorkItem, summarise
+from kettle.worker.memory.guards import Guards
 from kettle.worker.tracing.flow import Flow
 from kettle.worker.tracing.operators import OperatorMode, OperatorTally, computes, kind_of
 from kettle.worker.tracing.own_calls import OwnCall, OwnCalls
@@ -32,10 +33,11 @@ _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
 class CallWatcher(OperatorMode):
-    """Also poisons uninitialised memory, so that an element that is never written shows."""
+    """Also has the tensors that a call allocates guarded, and poisoned if they are left unset."""
 
-    def __init__(self, clock: Clock, device: torch.device) -> None:
+    def __init__(self, clock: Clock, device: torch.device, guards: Guards) -> None:
         super().__init__()
+        self._guards = guards
         self._inner_key = cache(self._key_that_calls_other_operators)
         self._backend = DispatchKey.CUDA if device.type == "cuda" else DispatchKey.CPU
         self._cupti = clock.cupti if isinstance(clock, CuptiClock) else None
@@ -138,16 +140,20 @@ class CallWatcher(OperatorMode):
         if flow:
             with self._aside():
                 fed = flow.feeds(func, args, kwargs)
+        if self._capturing is None:
+            with self._aside():
+                self._guards.before_operator(func, args)
         start = self._now()
         result = func(*args, **kwargs)
         (self._capturing or self._operators).count(func, args)
         if computes(func):
             self._host_calls.append(WorkItem(func._schema.name, False, self._now() - start))
-        elif kind_of(func) == "uninitialised" and self._capturing is None:
-            self._poison(result)
         end = self._now()
         self._operator_spans += (start, end)
         self.own_calls.library_ns += end - start
+        if self._capturing is None:
+            with self._aside():
+                self._guards.after_operator(func, args, result)
         if flow:
             with self._aside():
                 flow.note(func, args, kwargs, result, fed=fed)
@@ -182,15 +188,6 @@ class CallWatcher(OperatorMode):
         self._is_first = self._empty_input = False
         self._finished_ns = 0
         self._replayed = False
-
-    def _poison(self, tensor: torch.Tensor) -> None:
-        if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
-            start = self._now()
-            memory = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-            memory.set_(tensor.untyped_storage()).fill_(POISON_BYTE)
-            if tensor.is_cuda:  # the solution may write it from a stream of its own
-                torch.cuda.current_stream().synchronize()
-            self._poison_spans += (start, self._now())
 
     def _key_that_calls_other_operators(self, operator: OpOverload) -> DispatchKey | None:
         """Custom operators, and composite ones in inference mode, would hide what they call."""
