@@ -10,9 +10,7 @@ case = Cases()
 OUTSIDE = "incorrect/out_of_bounds"
 
 
-@case(
-    problems.relu, OUTSIDE, r"own inputs.* up to 3 elements \(12 bytes\) past the end of output\."
-)
+@case(problems.relu, OUTSIDE, r"own in.* up to 3 elements \(12 bytes\) past the end of output\.")
 def rounds_its_count_up():
     def forward(x):
         return kernels.leaky_into(x, torch.empty_like(x), 0, x.numel() + 3)
