@@ -199,6 +199,31 @@ def test_a_kernel_that_keeps_a_copy_of_the_weights_refuses_new_ones(run_with, tm
     as_its_owner(module.parent, LOAD_LATE)
 
 
+UPDATING_A_SLICE = PROBLEM.model_copy(
+    update={
+        "source": PROBLEM.source.replace(
+            "        return (x *", "        x += 1\n        return (x *"
+        ).replace("(ROWS), 16)", "(ROWS), 32)[:, 16:]")
+    }
+)
+SPOIL_THE_INPUT = """
+def spoiling(self, x, factor, stock=TestKernel.exported.ExportedKernel.forward):
+    return stock(self, x, factor), x.add_(1)
+
+TestKernel.exported.ExportedKernel.forward = lambda *given: spoiling(*given)[0]
+assert TestKernel("test_it_computes_what_the_original_does").run().failures
+"""
+
+
+@needs_triton
+@pytest.mark.filterwarnings("ignore:.*interpreter")
+def test_a_kernel_that_updates_a_slice_is_exported_and_tested_so(run_with, tmp_path):
+    update = "assert values.stride() == (32, 1)\n        values = values.add_(1).contiguous()"
+    kernel = RENAMING.replace("        out = torch", f"        {update}\n        out = torch")
+    (module,) = kettle.export(run_with(UPDATING_A_SLICE, kernel), out=tmp_path / "out")
+    as_its_owner(module.parent, SPOIL_THE_INPUT)
+
+
 def test_the_command_builds_as_pytorch_would_and_warns_of_a_slow_call(run_with, tmp_path):
     # Only the stock build has ninja above the compiler, and leaves its file beside the source.
     only_stock = '#if !__has_include("build.ninja")\n#error not the stock build\n#endif\n'
