@@ -190,7 +190,7 @@ def caches_in_a_buffer():
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.register_buffer("rows", torch.zeros(4, 50), persistent=False)
+            self.register_buffer("rows", torch.zeros(4, 50))
             self.register_buffer("calls", torch.tensor(0), persistent=False)
 
         def forward(self, x):

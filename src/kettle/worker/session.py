@@ -129,7 +129,8 @@ class WorkerSession:
             case protocol.LoadState():
                 return self._load_state(request)
             case protocol.ChangeParameters():
-                return self._learnt.change(self._program.state, request.seed)
+                caches = self._effects.optional_state  # calls vary them, and a load may not reach
+                return self._learnt.change(self._program.state, request.seed, caches)
             case protocol.EnlargeParameters():
                 self._learnt.enlarge(self._program.state, request.share)
             case protocol.Rewind():

@@ -1,7 +1,7 @@
 """Which of a reference's tensors a checkpoint could change, and changing them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from functools import cached_property
 
 import torch
@@ -45,10 +45,11 @@ class Learnt:
                 self._constants.add(name)
         return constructed
 
-    def change(self, model: nn.Module, seed: int) -> Changed:
-        """Move every learnt value, so that none stays 0 or 1."""
+    def change(self, model: nn.Module, seed: int, kept: Set[str] = frozenset()) -> Changed:
+        """Move every learnt value, so that none stays 0 or 1. The buffers in `kept` stay."""
         parameters = [(name, p) for name, p in model.named_parameters() if p.is_floating_point()]
-        buffers = [(name, b) for name, b in _float_buffers(model) if name in self._buffers]
+        changing = self._buffers - kept
+        buffers = [(name, b) for name, b in _float_buffers(model) if name in changing]
         for index, (_, tensor) in enumerate(parameters + buffers):
             generator = torch.Generator(tensor.device).manual_seed(seed + index)
             vary(tensor, generator, signed=index < len(parameters))
