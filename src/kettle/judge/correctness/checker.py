@@ -12,9 +12,8 @@ from kettle.judge.context import JobContext, Notes, Seeds
 from kettle.judge.correctness.compare import Errors, Expected, min_tolerances
 from kettle.judge.correctness.diagnosis import Mismatch, diagnose
 from kettle.judge.correctness.open_answers import complaint_about, follow_choices
-from kettle.judge.correctness.rounding import find_bias
-from kettle.judge.correctness.small_rows import SmallRows
-from kettle.judge.draws import MANY_TIES, OWN_INPUTS, Draw, levelled
+from kettle.judge.correctness.probes import Probes, look_closer
+from kettle.judge.draws import MANY_TIES, OWN_INPUTS, Draw
 from kettle.judge.workers.reference import Reference
 from kettle.records.job import Settings
 from kettle.records.job_record import JobFailed
@@ -71,30 +70,6 @@ class Scorecard:
             non_finite_mismatches=self.non_finite,
             forgiven_elements=self.forgiven,
         )
-
-
-@dataclass
-class _Probes:
-    """Further runs of the reference on one draw, made only for an output that is in doubt."""
-
-    reference: Reference
-    draw: Draw
-    random_seed: int | None
-    _sensitivities: Sequence[torch.Tensor] | None = None  # valid until the next request
-    _thorough: bool = False
-
-    def sensitivity(
-        self, index: int, like: torch.Tensor, *, thorough: bool = False
-    ) -> torch.Tensor | None:
-        if self._sensitivities is None or thorough > self._thorough:
-            found = self.reference.sensitivities(self.draw, self.random_seed, thorough=thorough)
-            self._sensitivities, self._thorough = found or (), thorough
-        return _matching(self._sensitivities, index, like)
-
-    def levelled_truth(self, index: int, like: torch.Tensor) -> torch.Tensor | None:
-        self._sensitivities = None
-        truth = self.reference.truth(levelled(self.draw), self.random_seed, of_last_call=True)
-        return _matching(truth or (), index, like)
 
 
 @dataclass
@@ -190,12 +165,12 @@ class Checker:
         own_inputs: bool,
     ) -> None:
         """Raises `WrongOutput`, after forgiving what any honest reordering could change."""
-        probes = _Probes(self.reference, draw, random_seed)
+        probes = Probes(self.reference, draw, random_seed)
         for index, path in self._compared(actual):
             wanted, given = expected[index], actual.tensors[index]
             mismatch = self._compare(wanted, given, index, probes, own_inputs=own_inputs)
             if not mismatch and draw.variation is None and wanted.has_truth:
-                mismatch = _look_closer(wanted, given, index, probes, self._origin(actual, index))
+                mismatch = look_closer(wanted, given, index, probes, self._origin(actual, index))
             if mismatch:
                 shapes = ", ".join(str(tuple(t.shape)) for t in draw.inputs.tensors[:6])
                 where = f"{name_at(path)} is wrong on {draw.label}, with shapes {shapes}."
@@ -207,7 +182,7 @@ class Checker:
         wanted: Expected,
         given: torch.Tensor,
         index: int,
-        probes: _Probes,
+        probes: Probes,
         *,
         own_inputs: bool,
     ) -> Mismatch | None:
@@ -248,30 +223,6 @@ class Checker:
                 return
         if self.survey.has_check:  # last, as the request overwrites `outputs`
             self._ask_the_problem(draw, random_seed, actual)
-
-
-def _look_closer(
-    wanted: Expected, given: torch.Tensor, index: int, probes: _Probes, origin: Origin
-) -> Mismatch | None:
-    """For faults that stay within the bounds of the output as a whole."""
-    has_fp8 = any(name.startswith("float8") for name in origin.float_types)
-    if has_fp8 and (text := find_bias(wanted, given)):
-        return Mismatch(0, text)
-    rows = SmallRows(wanted)
-    if not rows.find_wrong(given):
-        return None
-    truth = probes.levelled_truth(index, given)
-    if (sensitivity := probes.sensitivity(index, given, thorough=wanted.jumps)) is None:
-        return None
-    rows.keep_those_with_small_inputs(truth, sensitivity)
-    text = rows.find_wrong(given, sensitivity)
-    return Mismatch(0, text) if text else None
-
-
-def _matching(
-    tensors: Sequence[torch.Tensor], index: int, like: torch.Tensor
-) -> torch.Tensor | None:
-    return tensors[index] if index < len(tensors) and tensors[index].shape == like.shape else None
 
 
 def survey_reference(context: JobContext, reference: Reference, scorecard: Scorecard) -> Checker:
