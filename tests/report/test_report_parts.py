@@ -198,7 +198,7 @@ def test_the_best_speedup_never_falls_and_stands_against_the_best_baseline(tmp_p
     assert [(mark.x, mark.y) for mark in plot.marks] == [(1, 2), (6, 1.5), (7, 4)]
     baseline, floor, curve = plot.lines
     assert dict(curve.points) == {1: 2, 6: 2, 7: 4, 7.5: 4}
-    assert baseline.label == f"Best baseline: {best.title}, 2.50×"
+    assert baseline.label == f"Best baseline: {best.label}, 2.50×"
     assert (baseline.points[0][1], floor.points[0][1]) == (2.5, 5)
 
 

@@ -125,9 +125,9 @@ def test_a_model_that_runs_out_of_credit_stops_alone(kettle, tmp_path):
 def test_a_cap_holds_across_starts_and_can_be_raised(kettle, tmp_path, key, unit):
     with SweepServer(in_turn(LINT, REFUSE)) as server:
 
-        def run(replies):
+        def run(replies, problems=4):
             models = [server.entry("a", prices=PRICES)]
-            config = write_sweep(tmp_path, models, 4, concurrency=1, **{key: replies * unit})
+            config = write_sweep(tmp_path, models, problems, concurrency=1, **{key: replies * unit})
             return kettle("sweep", config, "--json")
 
         stopped = run(3)
@@ -137,6 +137,7 @@ def test_a_cap_holds_across_starts_and_can_be_raised(kettle, tmp_path, key, unit
         assert key in run(3).err and len(server.asked) == 3
         assert run(5).json["finished"] == 2 and len(server.asked) == 5
         assert run(8).json["finished"] == 4
+        assert "1 of 5 planned episodes not" in Path(run(8, 5).json["report"]).read_text()
     assert len(server.asked) == len(set(server.asked)) == 8
 
 

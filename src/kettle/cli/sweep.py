@@ -67,6 +67,7 @@ def _run(sweep: "Sweep", readable: list[Path], as_json: bool) -> None:
         if runner.pending() and not runner.reached_cap():
             view.follow(runner.run(pool or devices.enter_context(opening), view))
         else:
+            runner.record_plan()
             view.begin(runner.tally)
         devices.close()
         tally = runner.tally

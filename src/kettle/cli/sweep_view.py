@@ -22,7 +22,7 @@ from kettle.common.units import dollars, ratio, seconds
 from kettle.records.events import EpisodeEnded, Event, ProviderFailed
 from kettle.report.site import check_site, write_report
 from kettle.runs.episode_log import EpisodeLog
-from kettle.runs.folder import RunFolder
+from kettle.runs.folder import RUN_FILE, RunFolder
 from kettle.search.tally import RunTally, RunWatcher
 
 
@@ -98,7 +98,7 @@ class SweepView(RunWatcher):
     def conclude(self, as_json: bool, has_unreadable_logs: bool) -> None:
         """Write the report, print the totals, and leave with the right status."""
         assert self._tally, "work that never began has raised"
-        tally, report = self._tally, _fresh_report(self._folder, self._tally)
+        tally, report = self._tally, _fresh_report(self._folder)
         if as_json:
             summary = {
                 "format_version": 1,
@@ -143,13 +143,11 @@ def describe(tally: RunTally) -> str:
     return "; ".join(parts)
 
 
-def _fresh_report(folder: RunFolder, tally: RunTally) -> Path:
-    """A plan can grow with no new log, and the index then has to count what is not started."""
+def _fresh_report(folder: RunFolder) -> Path:
     index = folder.report / "index.html"
     with suppress(OSError):
         written = index.stat().st_mtime_ns
-        if tally.finished == tally.planned and all(
-            log.stat().st_mtime_ns < written for log in folder.logs()
-        ):
+        sources = [folder.path / RUN_FILE, *folder.logs()]
+        if all(source.stat().st_mtime_ns < written for source in sources):
             return index
     return write_report([folder.path], folder.report)

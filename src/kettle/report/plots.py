@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 _LEAST, _MOST = 1e-15, 1e18
-_MOST_TICKS = 7
+_MOST_TICKS, _MOST_LONG_TICKS, _LONG_LABEL = 7, 4, 7  # so that labels fit a phone
 
 
 def percent(part: float, whole: float) -> float:
@@ -76,7 +76,8 @@ def log_axis(
     low = max((value for value in rounds if value <= least), default=least)
     high = min((value for value in rounds if value >= most), default=most)
     inside = [value for value in rounds if low <= value <= high]
-    step = math.ceil(len(inside) / _MOST_TICKS)
+    is_long = any(len(label(value)) >= _LONG_LABEL for value in inside)
+    step = math.ceil(len(inside) / (_MOST_LONG_TICKS if is_long else _MOST_TICKS))
     first = inside.index(1) % step if 1 in inside else 0
     return Axis(title, low, high, {value: label(value) for value in inside[first::step]})
 

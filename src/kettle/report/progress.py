@@ -30,7 +30,7 @@ def progress(episode: EpisodeLog) -> Plot | None:
         best += [(mark.x, best[-1][1]), (mark.x, max(mark.y, best[-1][1]))]
     levels = list(_levels(timings))
     heights = [*(height for _, height, _ in levels), *(mark.y for mark in marks)]
-    y = log_axis("Speedup over eager PyTorch", [*heights, 1.15 * max(heights)], "{:g}×".format, 2)
+    y = log_axis("Speedup over eager PyTorch", [*heights, 1.15 * max(heights)], "{:g}×".format)
     lines = [Line(kind, [(x.low, up), (x.high, up)], label=label) for kind, up, label in levels]
     return Plot(x, y, [*lines, Line("curve", [*best, (x.high, best[-1][1])], _TIMED)], marks)
 
@@ -65,8 +65,8 @@ def _mark(attempt: Attempt, final: Result | None, latest: Timing) -> Mark | None
 
 def _levels(timings: Sequence[Timing]) -> Iterator[tuple[str, float, str]]:
     """The CSS class, the speedup over eager PyTorch, and the label of each level line."""
-    baselines = {"eager PyTorch": 1.0} | {
-        row.title: timing.speedup / other.speedup
+    baselines = {"Eager PyTorch": 1.0} | {
+        row.label: timing.speedup / other.speedup
         for timing in timings
         for row, other in timing.others.items()
         if other.speedup > 0

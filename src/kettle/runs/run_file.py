@@ -45,8 +45,8 @@ def plan_fields(rows: Mapping[str, Row], stored: Iterable[str]) -> dict[str, Any
     counts = Counter(rows.values())
     return {
         "planned": len(rows),
-        "rows": [PlannedRow(**row._asdict(), episodes=count) for row, count in counts.items()],
-        "strays": [id_ for id_ in stored if id_ not in rows],
+        "rows": tuple(PlannedRow(**row._asdict(), episodes=n) for row, n in counts.items()),
+        "strays": tuple(id_ for id_ in stored if id_ not in rows),
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from kettle.agent.plan import Plan, resolve
 from kettle.agent.providers.table import check_model, open_model
@@ -25,7 +26,7 @@ from kettle.tools.table import TOOLS, select_tools
 
 
 class SweepRunner:
-    """Only `run` writes. Raises `UsageError` if the config no longer fits the folder."""
+    """Making one writes nothing. Raises `UsageError` if the config no longer fits the folder."""
 
     def __init__(self, sweep: Sweep) -> None:
         self.sweep, self._folder = sweep, RunFolder(sweep.folder)
@@ -82,8 +83,7 @@ class SweepRunner:
             for id_ in self._outdated:
                 self._folder.discard(id_)
                 del self.statuses[id_]
-            rows = {id_: Row(c.label, str(c.backend), c.tools) for id_, c in self.cells.items()}
-            fields = dict(self._terms) | plan_fields(rows, self.statuses)
+            fields = dict(self._terms) | self._plan()
             self._folder.write(
                 SweepRun(**fields, tool_sets_edition=self._edition, environment=machine)
             )
@@ -93,6 +93,17 @@ class SweepRunner:
             ).run(planned)
         if faults := [str(queue.fault) for queue in queues.values() if queue.fault]:
             raise UsageError("\n".join(faults))
+
+    def record_plan(self) -> None:
+        """For a start with nothing to run, so that scores count against the config as it is now."""
+        if earlier := self._earlier:
+            now = earlier.model_copy(update=self._plan())
+            if now.planned != earlier.planned or (earlier.rows and now != earlier):
+                self._folder.write(now)
+
+    def _plan(self) -> dict[str, Any]:
+        rows = {id_: Row(c.label, str(c.backend), c.tools) for id_, c in self.cells.items()}
+        return plan_fields(rows, self.statuses)
 
     def _lay_out(self, device_kind: str | None) -> None:
         """The device decides the backend of a config that names none."""
