@@ -11,14 +11,20 @@ import pytest
 from support.episodes import FIXED, PROBLEM, SLOW, UNFINISHED, only_log
 
 from kettle.common.errors import UsageError
-from kettle.records.events import ModelReplied
+from kettle.compiler.fast.shared import ONCE
+from kettle.records.events import ModelReplied, ToolFinished
 from kettle.records.job import Settings
+from kettle.records.job_record import Failure
+from kettle.records.result import failed_outcome
 from kettle.runs.events_file import read_events
 from kettle.runs.folder import RunFolder
+from kettle.sandbox.policy import left_exposed
 from kettle.serve.mcp.session import McpSession
 from kettle.tools.table import TOOLS
 
 mcp = pytest.importorskip("mcp")
+
+from kettle.serve.mcp.server import annotations  # noqa: E402
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mcp_client.py"
 ENDLESS = "import time\n\ntime.sleep(600)\n"
@@ -30,7 +36,7 @@ def workplace(tmp_path, monkeypatch):
     Path("sum.py").write_text(PROBLEM.source)
 
 
-async def work(client):
+async def work(client, layers):
     lines = []
 
     async def note(count, total, message):
@@ -44,6 +50,8 @@ async def work(client):
     tools = {tool.name: tool for tool in (await client.list_tools()).tools}
     assert list(tools) == ["list_problems", "open_problem", *TOOLS]
     assert "kernel_path" in tools["submit_kernel"].input_schema["properties"]
+    assert [name for name in tools if tools[name].annotations.read_only_hint] == ["list_problems"]
+    assert tools["submit_kernel"].annotations.destructive_hint is bool(left_exposed(layers))
     assert "collectives/masked_sum" in await use("list_problems")
     assert "absent.py" in await use("open_problem", fails=True, problem="absent.py")
     task = await use("open_problem", problem="sum.py")
@@ -53,14 +61,21 @@ async def work(client):
         async with asyncio.timeout(1):
             await use("compile_kernel", kernel_code=ENDLESS)
     Path("my kernel.py").write_text(FIXED)
+    lines.clear()
+    first_try = asyncio.create_task(use("submit_kernel", kernel_path="my kernel.py"))
+    while "Loading the solution" not in lines and not first_try.done():
+        await asyncio.sleep(0.01)
+    assert first_try.cancel()
+    await asyncio.wait([first_try])
     fast = await use("submit_kernel", kernel_path="my kernel.py")
+    assert lines.count("turn 2: submit_kernel") and "turn 3: submit_kernel" not in lines
     assert "Speedup over eager PyTorch" in fast and len(set(lines)) > 3
     assert "Best submission so far: k1" in await use("submit_kernel", kernel_code=SLOW)
     await use("static_check", kernel_id="k2")
     return Path(fast.rpartition("Report: ")[2])
 
 
-def test_an_agents_work_is_graded_and_logged_even_if_the_server_is_terminated():
+def test_an_agents_work_is_graded_and_logged_even_if_the_server_is_terminated(layers):
     server = mcp.StdioServerParameters(
         command="sh",
         args=[
@@ -74,7 +89,7 @@ def test_an_agents_work_is_graded_and_logged_even_if_the_server_is_terminated():
     # The example speaks the newest protocol, and this the older one that most agents use.
     async def session():
         async with asyncio.timeout(400), mcp.Client(server, mode="legacy") as client:
-            report = await work(client)
+            report = await work(client, layers)
             os.kill(int(Path("pid").read_text()), signal.SIGTERM)
             while only_log(Path("out"))[-1].type != "episode_ended":
                 await asyncio.sleep(0.05)
@@ -102,6 +117,84 @@ def call(session, name, **arguments):
 @pytest.fixture
 def session(executor):
     return McpSession(executor, Settings(), None, "default", Path("out"))
+
+
+@pytest.mark.parametrize(
+    ("layers", "is_risky"),
+    [(["namespaces"], False), (["landlock", "seccomp"], False), (["seccomp"], True), ([], True)],
+)
+def test_running_code_is_called_harmless_only_where_the_sandbox_holds(layers, is_risky):
+    hints = annotations("compile_kernel", layers)
+    assert (hints.destructive_hint, hints.open_world_hint) == (is_risky, is_risky)
+
+
+class Held:
+    """A judge whose jobs each report one line, and fail to compile once they are let go."""
+
+    def __init__(self, executor, line):
+        self.machine, self.line = executor.machine, line
+        self.begun, self.go, self.finished = asyncio.Queue(), asyncio.Event(), []
+
+    async def submit(self, job, progress):
+        progress(self.line)
+        self.begun.put_nowait(progress)
+        await self.go.wait()
+        self.finished.append(job.solution)
+        failure = Failure(verdict="compile_error", reason="build_failed", message=job.solution)
+        return failed_outcome(job.task, failure)
+
+
+def after_a_cancelled_call(executor, line, then):
+    async def play():
+        judge = Held(executor, line)
+        session = McpSession(judge, Settings(), None, "default", Path("out"))
+
+        def build(code):
+            arguments = {"problem": "sum.py", "kernel_code": code}
+            return asyncio.create_task(session.call("compile_kernel", arguments, lambda _: None))
+
+        async with asyncio.timeout(120):
+            first = build("a = 1")
+            progress = await judge.begun.get()
+            first.cancel()
+            await asyncio.wait([first])
+            await then(judge, build, progress)
+        return judge.finished
+
+    return asyncio.run(play())
+
+
+def test_the_answer_to_a_cancelled_call_waits_for_one_retry(executor):
+    async def then(judge, build, _):
+        judge.go.set()
+        while not isinstance(only_log(Path("out"))[-1], ToolFinished):
+            await asyncio.sleep(0.01)
+        assert "a = 1" in (await build("a = 1")).text and judge.finished == ["a = 1"]
+        await build("a = 1")
+
+    assert after_a_cancelled_call(executor, "Timing", then) == ["a = 1", "a = 1"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "finished"),
+    [
+        (["Timing"], ["b = 2"]),
+        ([f"Precompiling{ONCE}"], ["a = 1", "b = 2"]),
+        ([f"Precompiling{ONCE}", "Timing"], ["b = 2"]),
+    ],
+)
+def test_another_call_ends_a_cancelled_one_but_not_amid_the_first_build(executor, lines, finished):
+    async def then(judge, build, progress):
+        other = build("b = 2")
+        await asyncio.sleep(0.2)
+        for line in lines[1:]:
+            progress(line)
+        if "a = 1" not in finished:
+            await judge.begun.get()
+        judge.go.set()
+        assert "b = 2" in (await other).text
+
+    assert after_a_cancelled_call(executor, lines[0], then) == finished
 
 
 def test_a_starting_kernel_loses_its_fence(session):

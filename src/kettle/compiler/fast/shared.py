@@ -13,6 +13,7 @@ from kettle.compiler.steps import BuildStep, StepFailed, StepRunner, native
 
 TIMEOUT_S = 600.0
 HEADER = "precompiled.h"
+ONCE = " (once)"  # ends each line of progress about a shared part
 
 # Parts of torch/extension.h that are small, and that code leans on without including them.
 _ALSO_PRECOMPILED = ("cmath", "math.h", "cfloat", "unistd.h")
@@ -65,12 +66,12 @@ class SharedParts:
             texts=texts | native("instantiate.cpp"),
         )
         shown = " ".join(flag for flag in needed if not flag.startswith("-D__"))
-        return self.once(step, f"Precompiling {headers[-1]} for {shown or '-O0'} (once)")
+        return self.once(step, f"Precompiling {headers[-1]} for {shown or '-O0'}")
 
     def binding(self) -> Path:
         argv = [*self.compiler(False), "-O1", "-fvisibility=hidden", "-c", "binding.cpp"]
         step = BuildStep([argv], ["binding.o"], native("binding.cpp", "bridge.h"))
-        return self.once(step, "Compiling the Python binding (once)") / "binding.o"
+        return self.once(step, "Compiling the Python binding") / "binding.o"
 
     def stubs(self, libraries: Sequence[str]) -> Path:
         """Empty libraries under torch's names: the linker reads the real ones for half a second."""
@@ -85,7 +86,7 @@ class SharedParts:
             return entry
         if announcement and announcement not in self._announced:
             self._announced.add(announcement)
-            self.progress(announcement)
+            self.progress(announcement + ONCE)
         with self.steps.cache.lock(key, TIMEOUT_S):
             try:
                 return self.steps.make(step, time.monotonic() + TIMEOUT_S)

@@ -4,9 +4,11 @@ import asyncio
 import itertools
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from mcp import types
@@ -15,14 +17,17 @@ from mcp.server.stdio import stdio_server
 
 from kettle.common.errors import KettleError
 from kettle.executor.base import Progress
-from kettle.serve.mcp.session import McpSession
+from kettle.sandbox.policy import left_exposed
+from kettle.sandbox.sandbox import Sandbox
+from kettle.serve.mcp.session import LIST, McpSession
 from kettle.tools.workbench import ToolResult
 
-HEARTBEAT_S = 5  # clients give up on a call that stays silent
+HEARTBEAT_S = 5  # some clients give up only on a call that stays silent
 INSTRUCTIONS = (
     "kettle checks and times kernels that replace a PyTorch module. Call open_problem first: it "
     "gives the task, the rules and an example. Write the solution to a file, try it with the other "
-    "tools, and call submit_kernel for its speedup as often as you like."
+    "tools, and call submit_kernel for its speedup as often as you like. The first build "
+    "can take minutes. If a call times out, repeat it unchanged: its work has gone on."
 )
 
 RequestContext = ServerRequestContext[Any]
@@ -32,8 +37,14 @@ async def serve(session: McpSession) -> None:
     """Until the client hangs up."""
 
     async def list_tools(_: RequestContext, __: object) -> types.ListToolsResult:
+        layers = await asyncio.to_thread(_sandbox_layers)
         tools = [
-            types.Tool(name=spec.name, description=spec.description, input_schema=spec.parameters)
+            types.Tool(
+                name=spec.name,
+                description=spec.description,
+                input_schema=spec.parameters,
+                annotations=annotations(spec.name, layers),
+            )
             for spec in session.specs()
         ]
         return types.ListToolsResult(tools=tools)
@@ -66,6 +77,28 @@ async def serve(session: McpSession) -> None:
             await server.run(reader, writer, server.create_initialization_options())
     finally:
         session.close()
+
+
+def annotations(tool: str, layers: Collection[str]) -> types.ToolAnnotations:
+    """Clients skip asking the user on the strength of these, so they follow the host's sandbox."""
+    # All but the list add to the run folder, and most run the agent's code.
+    is_unconfined = tool != LIST and bool(left_exposed(layers))
+    return types.ToolAnnotations(
+        read_only_hint=tool == LIST,
+        destructive_hint=is_unconfined,
+        open_world_hint=is_unconfined,
+    )
+
+
+def _sandbox_layers() -> Collection[str]:
+    """The judge knows too, but only after importing torch, for which a client may not wait."""
+    with (
+        suppress(KettleError, OSError),  # the first call will say what is wrong
+        tempfile.TemporaryDirectory(prefix="kettle-") as root,
+        closing(Sandbox(None, Path(root))) as sandbox,
+    ):
+        return sandbox.layers
+    return ()
 
 
 def _stop(session: McpSession, number: int) -> None:

@@ -1,6 +1,7 @@
 """What one MCP client can do: find and open problems, and use the tools on them."""
 
 import asyncio
+import functools
 import json
 import os
 import time
@@ -19,6 +20,7 @@ from kettle.common.units import ratio
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
 from kettle.problems.catalog import builtin_problems, find_problem, find_problems
+from kettle.problems.formats.table import FORMATS
 from kettle.problems.source import clean_solution, read_source
 from kettle.records.base import Record
 from kettle.records.events import SUBMIT, StartingPoint, ToolCall, ToolFinished, ToolSpec
@@ -26,11 +28,13 @@ from kettle.records.job import Problem, Settings
 from kettle.report.site import check_site, write_report
 from kettle.runs.episode_log import EpisodeLog
 from kettle.runs.folder import RunFolder
+from kettle.serve.mcp.lasting import LastingCalls
 from kettle.tools.arguments import BadArguments, KernelArguments, json_schema, validate_arguments
 from kettle.tools.device import describe_machine
 from kettle.tools.table import SPECS, TOOLS, select_tools
 from kettle.tools.workbench import ToolResult
 
+LIST = "list_problems"
 MAX_PROBLEMS_LISTED = 300
 SUBMITTING = "Check and time a solution, and get its speedup. The fastest correct one counts."
 
@@ -81,15 +85,12 @@ class McpSession:
         self._opened: list[OpenProblem] = []  # the one opened last is last
         self._listed: dict[str, str] = {}  # the folder of each problem that was listed, by name
         self._reporting = asyncio.Lock()
+        self._calls = LastingCalls()
 
     def specs(self) -> list[ToolSpec]:
         opening = "Get a problem's source and the rules. The other tools then work on it."
         own = (
-            (
-                "list_problems",
-                "List problems: PyTorch modules to write a kernel for.",
-                ListArguments,
-            ),
+            (LIST, "List problems: PyTorch modules to write a kernel for.", ListArguments),
             ("open_problem", opening, OpenArguments),
         )
         return [
@@ -100,7 +101,7 @@ class McpSession:
     async def call(self, name: str, arguments: dict[str, Any], progress: Progress) -> ToolResult:
         """Raises `KettleError` for a file that cannot be read or written."""
         try:
-            if name == "list_problems":
+            if name == LIST:
                 return await asyncio.to_thread(
                     self._list, validate_arguments(ListArguments, arguments)
                 )
@@ -121,10 +122,11 @@ class McpSession:
             self._write_report()
 
     async def _open(self, given: OpenArguments) -> ToolResult:
-        start = None
+        problem, start = self._find(given.problem), None
         if given.start_path:
-            start = StartingPoint(source=clean_solution(self._read(given.start_path)))
-        opened = await self._problem(self._find(given.problem), given.backend, start)
+            entry_name = FORMATS[problem.format].entry_name
+            start = StartingPoint(source=clean_solution(self._read(given.start_path), entry_name))
+        opened = await self._problem(problem, given.backend, start)
         self._opened.sort(key=lambda each: each is opened)
         started = opened.episode.log.started
         paths = "In place of `kernel_code`, the tools also take a file's path as `kernel_path`."
@@ -149,6 +151,13 @@ class McpSession:
             return ToolResult(
                 False, f"{name} needs an NVIDIA GPU, and kettle runs on the CPU here."
             )
+        key = opened.episode, name, json.dumps(arguments, sort_keys=True)
+        work = functools.partial(self._run, opened, name, arguments)
+        return await self._calls.answer(key, work, progress)
+
+    async def _run(
+        self, opened: OpenProblem, name: str, arguments: dict[str, Any], progress: Progress
+    ) -> ToolResult:
         answer = await _take_turn(opened, name, arguments, progress)
         if name != SUBMIT or answer.outcome is None:
             return ToolResult(answer.ok, answer.text)
