@@ -12,8 +12,8 @@ test: .venv/.ready-test
 	$(IN_VENV) ruff format --check .
 	$(IN_VENV) mypy
 	$(IN_VENV) lint-imports
-	$(IN_VENV) pytest -m "not gpu" --numprocesses 2 --dist loadfile
-	$(IN_VENV) pytest -m gpu --quiet
+	$(IN_VENV) pytest -m "not gpu" --ignore tests/trainers --numprocesses 2 --dist loadfile
+	$(IN_VENV) pytest -m gpu --ignore tests/trainers --quiet
 
 gpu-check: .venv/.ready-test
 	$(IN_VENV) pytest --gpu-check --numprocesses 8 --dist worksteal --quiet

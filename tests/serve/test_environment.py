@@ -14,6 +14,7 @@ from kettle.executor.opening import lending
 from kettle.records.events import Reply
 from kettle.records.result import Result
 from kettle.rl.actions import read_action
+from kettle.tools.table import TOOLS
 
 gymnasium = pytest.importorskip("gymnasium")
 
@@ -22,6 +23,7 @@ from gymnasium.utils.env_checker import check_env  # noqa: E402
 from kettle.rl.environment import KernelEnv  # noqa: E402
 
 CHEAT = PROBLEM.source.replace("class Model(", "class ModelNew(")  # it has no kernel of its own
+SPECS = [tool.spec() for tool in TOOLS.values()]
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +34,18 @@ def warm_judge(executor):
 
 def written(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def tagged(name, **arguments):
+    """As the chat templates of Qwen 3.5 and Qwen3-Coder write a call."""
+    values = {k: json.dumps(v) if isinstance(v, list) else v for k, v in arguments.items()}
+    inner = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
+
+
+def calls_in(completion):
+    calls = read_action(completion, 1, SPECS).calls
+    return [(call.name, json.loads(call.arguments)) for call in calls]
 
 
 def test_it_passes_gymnasiums_own_checks_and_draws_problems_by_the_seed():
@@ -107,11 +121,42 @@ def test_a_policy_cannot_leave_by_a_fault_that_it_provokes(executor):
     assert (reward, terminated, info["reward"].result.reason) == (0, True, "wrong_backend")
 
 
-PIECES = ["<tool_call>", "</tool_call>", "<think>", "</think>", "\ud800", "{", '{"name": 5}', "[]"]
+def test_a_qwen_call_runs_with_its_arguments_typed_and_one_cut_off_does_not():
+    env = KernelEnv(PROBLEM.source, tools="static_check")
+    env.reset()
+    edit = tagged("static_check", kernel_id="k1", edits=[{"search": "12", "replace": "34"}])
+    cut_off = edit.replace("static_check", "submit_kernel").partition("34")[0]
+
+    answers, _, terminated, *_ = env.step(tagged("static_check", kernel_code=12) + edit + cut_off)
+    first, second, third = (answer["content"] for answer in answers)
+    assert "id: k1" in first and "id: k2" in second and "did not run" in third and not terminated
+
+
+TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "</parameter>", "</function>"]
+CODE_WITH_TAGS = st.lists(
+    st.sampled_from([*TAGS, "<tool_call>{}</tool_call>", "<tool_call><function=f>"]).flatmap(
+        lambda tag: st.sampled_from([f"# {tag} x\n", f'x = "{tag}"\n', f"x = ' {tag}'\n"])
+    ),
+    max_size=4,
+).map(lambda lines: "".join(["class ModelNew: pass\n", *lines]))
+
+
+@given(CODE_WITH_TAGS, st.sampled_from([written, tagged]))
+def test_tags_inside_code_are_code(code, form):
+    draft, call = form("submit_kernel"), form("static_check", kernel_code=code)
+    prose = f"I use `<tool_call>` for:\n```python\n{code}```"
+    completion = f"<think>{draft}</think>\n{prose}\n{call}\n{form('roofline')}<|im_end|>"
+
+    assert calls_in(completion) == [("static_check", {"kernel_code": code}), ("roofline", {})]
+    assert read_action(completion, 1, SPECS).text == prose
+    assert read_action(code, 1, ()).text == code.strip()
+
+
+PIECES = [*TAGS, "<function=static_check>", "<parameter=edits>", "\ud800", "{", '{"name": 5}', "[]"]
 
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=5)).map("".join))
 def test_any_completion_is_a_reply_that_can_be_logged(completion):
-    reply = read_action(completion, 1)
+    reply = read_action(completion, 1, SPECS)
 
     assert Reply.model_validate_json(reply.model_dump_json()) == reply

@@ -13,7 +13,7 @@ from kettle.executor.pool import Pool
 from kettle.records.job_record import Failure
 from kettle.records.result import Result, Times, Timing, failed_outcome
 from kettle.rl.reward import reward_of
-from kettle.rl.reward_function import RewardFunction
+from kettle.rl.reward_function import MOST_UNGRADED, RewardFunction
 
 LEAKY, BROKEN = problems.leaky.source, "raise ValueError\n"
 
@@ -111,19 +111,51 @@ def test_trl_calls_it_with_columns_and_chat_messages_inside_a_running_loop(pool)
     assert len(pool.seen) == 8  # the two equal ones once, and two of them twice
 
 
-def test_verl_gives_an_ungraded_sample_no_advantage_and_stops_if_none_is_graded(pool):
+def test_verl_gives_an_ungraded_sample_the_mean_of_its_batch_or_else_0(pool):
     good, verl = solution(honest), RewardFunction(timing=False).verl
     replies = [reply(good), "No idea.", reply(f"{good}# fails 9\n")]
-    scores = verl(data_sources=[""] * 3, solution_strs=replies, ground_truths=[LEAKY] * 3)
-    assert [(s["score"], s["graded"]) for s in scores] == [(1, 1), (0, 1), (0.5, 0)]
-    with pytest.raises(MachineError, match="fell off the bus"):
-        verl(data_source="", solution_str=replies[2], ground_truth=LEAKY, extra_info={})
-    assert verl(data_source="", solution_str="", ground_truth=LEAKY, extra_info={})["score"] == 0
+    with pytest.warns(UserWarning, match="fell off the bus"):
+        scores = verl(data_sources=[""] * 3, solution_strs=replies, ground_truths=[LEAKY] * 3)
+        scores.append(verl(data_source="", solution_str=replies[2], ground_truth=LEAKY))
+    assert [(s["score"], s["graded"]) for s in scores] == [(1, 1), (0, 1), (0.5, 0), (0, 0)]
+
+
+@pytest.mark.filterwarnings("ignore:.*It is broken")
+@pytest.mark.parametrize(
+    ("verdict", "reason"),
+    [
+        ("harness_error", "tool_failed"),
+        ("harness_error", "no_gpu"),
+        ("problem_error", "reference_failed"),
+    ],
+)
+def test_verl_is_stopped_when_no_solution_runs_any_more(pool, verdict, reason):
+    failures = {
+        "fault": Failure(verdict=verdict, reason=reason, message="It is broken."),
+        "slip": Failure(verdict="compile_error", reason="syntax_error", message=""),
+        "wrong": Failure(verdict="incorrect", reason="wrong_output", message=""),
+    }
+
+    async def run(kind, job, progress):
+        return failed_outcome(job.task, failures[job.solution.split()[-1]])
+
+    pool.run, verl = run, RewardFunction().verl
+
+    def score(word):
+        text = reply(f"ModelNew = {word}\n") if word else "No idea."
+        return verl(solution_str=text, ground_truth=LEAKY)["score"]
+
+    almost = ["fault"] * (MOST_UNGRADED - 1)
+    assert {score(word) for word in [*almost, "wrong", *almost, "slip", ""]} == {0}
+    for word in ("fault", "slip", ""):
+        with pytest.raises(MachineError, match=r"none ran in between.*It is broken"):
+            score(word)
+    assert score("wrong") == score("fault") == 0
 
 
 def test_cuda_sent_to_a_cpu_earns_what_an_honest_failure_does(pool):
     replies = [reply(solution(honest)), "No idea.", reply(solution(honest, "cuda"))]
-    with pytest.warns(UserWarning, match="graded on the CPU.*earn 0"):
+    with pytest.warns(UserWarning, match="graded on the CPU"):
         scores = RewardFunction(timing=False).verl(solution_strs=replies, ground_truths=[LEAKY] * 3)
     assert [(s["score"], s["graded"]) for s in scores] == [(1, 1), (0, 1), (0, 1)]
 
@@ -157,6 +189,8 @@ def test_a_set_up_with_no_device_stops_the_first_call(pool, monkeypatch):
     monkeypatch.setattr(pool, "capacity", no_device)
     with pytest.raises(MachineError, match="CUDA cannot"):
         RewardFunction().grade([LEAKY], [reply(solution(honest))])
+    with pytest.raises(MachineError, match="CUDA cannot"):
+        RewardFunction().verl(solution_str="No idea.", ground_truth=LEAKY)
 
 
 @pytest.mark.parametrize(

@@ -28,19 +28,16 @@ def exported(out):
     return lines, [json.loads(path.read_text()) for path in sorted(out.glob("atif/*"))]
 
 
-def test_the_command_gives_the_stored_sample(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "kettle",
-        "trajectories",
-        FIXTURES / "run_v1",
-        "--only-correct",
-    ]
-    done = subprocess.run([*command, "--out", tmp_path], capture_output=True, text=True, timeout=60)
+@pytest.mark.parametrize(("version", "flags"), [(1, ["--arguments-as-text"]), (2, [])])
+def test_the_command_gives_the_stored_sample(tmp_path, version, flags):
+    command = [sys.executable, "-m", "kettle", "trajectories", FIXTURES / "run_v1", *flags]
+    command += ["--only-correct", "--out", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
 
     assert done.returncode == 0 and "1 episode " in done.stdout, done.stderr
-    assert exported(tmp_path) == exported(FIXTURES / "trajectories_v1")
+    chat, atif = exported(tmp_path)
+    assert chat == exported(FIXTURES / f"trajectories_v{version}")[0]
+    assert atif == exported(FIXTURES / "trajectories_v1")[1]
 
 
 def test_each_chat_is_what_the_model_was_sent_and_then_its_reply(executor, tmp_path):
@@ -48,8 +45,12 @@ def test_each_chat_is_what_the_model_was_sent_and_then_its_reply(executor, tmp_p
     submit = together(call("submit_kernel", UNFINISHED), LOOK)
     script = [LOOK, broken, Status(400, Chat.overflow), submit]
     requests = play(executor, tmp_path / "run", Chat, script).server.requests
-    export_trajectories([tmp_path / "run"], tmp_path / "out")
+    export_trajectories([tmp_path / "run"], tmp_path / "out", arguments_as_text=True)
+    export_trajectories([tmp_path / "run"], tmp_path / "objects")
 
+    lines, _ = exported(tmp_path / "objects")
+    calls = [c for line in lines for m in line["messages"] for c in m.get("tool_calls", ())]
+    assert [c["function"]["arguments"] for c in calls] == [{}, {}, {"kernel_code": UNFINISHED}]
     (before, after), (document,) = exported(tmp_path / "out")
     assert (before["messages"], before["tools"]) == (requests[2]["messages"], requests[2]["tools"])
     *sent, reply, answer = after["messages"]

@@ -96,10 +96,14 @@ def trajectories_command(
     only_correct: Annotated[
         bool, typer.Option("--only-correct", help="Only where the model's submission passed.")
     ] = False,
+    arguments_as_text: Annotated[
+        bool,
+        typer.Option("--arguments-as-text", help="Write calls' arguments as OpenAI's API does."),
+    ] = False,
 ) -> None:
     """Export episodes as chat-format JSONL and as ATIF."""
     from kettle.common.text import visible
     from kettle.rl.trajectories.export import export_trajectories
 
-    count = export_trajectories(runs, out, only_correct)
+    count = export_trajectories(runs, out, only_correct, arguments_as_text)
     typer.echo(visible(f"Wrote {count} episode{'' if count == 1 else 's'} to {out}."))

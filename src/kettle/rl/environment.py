@@ -22,6 +22,7 @@ from kettle.problems.arguments import (
     problem_from,
 )
 from kettle.problems.catalog import find_problems
+from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Problem
 from kettle.rl.actions import Action, read_action
 from kettle.rl.trajectories.chat import chat_message, chat_messages, chat_tools
@@ -103,8 +104,10 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
             raise UsageError("No episode is under way. Call reset() first.")
         log = self._episode.log
         seen = len(log.messages) + 1  # with the policy's own reply
+        entry_name = FORMATS[log.started.problem.format].entry_name
+        reply = read_action(action, log.turn + 1, log.started.tools, entry_name)
         # The time between steps is the trainer's, and does not use up the episode's.
-        wait_for(self._episode.step(read_action(action, log.turn + 1), seconds=0))
+        wait_for(self._episode.step(reply, seconds=0))
         messages = [chat_message(event) for event in log.messages[seen:]]
         if (ended := log.ended) is None:
             return messages, 0.0, False, False, {}

@@ -12,7 +12,9 @@ from kettle.common.event_loop import wait_for
 from kettle.common.text import well_formed
 from kettle.executor.grader import Grader
 from kettle.executor.opening import shared_executor
+from kettle.executor.pool import Pool
 from kettle.problems.arguments import Paths, Source, paths_from, problem_from
+from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Job, Problem, Settings
 from kettle.records.options import build
 from kettle.records.reasons import party_of
@@ -20,6 +22,9 @@ from kettle.records.result import Result
 from kettle.rl.reward import Reward, reward_of
 
 Completion = str | Sequence[Mapping[str, Any]]  # text, or chat messages
+
+# More than the rollouts of one broken problem, and less than a few training steps.
+MOST_UNGRADED = 100
 
 
 class RewardFunction:
@@ -37,6 +42,7 @@ class RewardFunction:
         self._placement = (device, paths_from(readable), scheduler)
         self._settings = build(Settings, settings)
         self._had_device = False
+        self._ungraded, self._last_fault = 0, ""  # since a solution last ran to its end
 
     def grade(self, problems: Sequence[Source], completions: Sequence[Completion]) -> list[Reward]:
         """Each completion's reward for the problem in the same place, with its parts."""
@@ -44,18 +50,17 @@ class RewardFunction:
             raise UsageError("Give a list of problems, and a list of completions.")
         if len(problems) != len(completions):
             raise UsageError(f"{len(problems)} problems do not fit {len(completions)} completions.")
-        solutions = [find_solution(_text(completion)) for completion in completions]
-        pairs = list(zip(problems, solutions, strict=True))
         found = {problem: problem_from(problem) for problem in dict.fromkeys(problems)}
+        pairs = [
+            (problem, find_solution(_text(completion), FORMATS[found[problem].format].entry_name))
+            for problem, completion in zip(problems, completions, strict=True)
+        ]
         # Equal solutions are graded once, so that timing noise cannot rank one above another.
         jobs = {pair: self._job(found[pair[0]], pair[1]) for pair in pairs if pair[1] is not None}
         results = {}
         if jobs:
-            pool = shared_executor(*self._placement)
-            if not self._had_device:
-                wait_for(pool.machine())  # raises, or a wrong set-up would train on no rewards
-                self._had_device = True
-            graded = wait_for(_grade_all(Grader(pool, recheck_oom=True), [*jobs.values()]))
+            grader = Grader(self._pool(), recheck_oom=True)
+            graded = wait_for(_grade_all(grader, [*jobs.values()]))
             results = dict(zip(jobs, graded, strict=True))
             for message in {each.message for each in graded if party_of(each.failure) == "request"}:
                 warnings.warn(f"{message} Such completions earn 0.", stacklevel=1)
@@ -84,15 +89,14 @@ class RewardFunction:
         return self._scores([given["solution_str"]], [given["ground_truth"]])[0]
 
     def _scores(self, replies: list[str], problems: list[Source]) -> list[dict[str, float]]:
-        """verl cannot leave a sample out, but the mean of its group is no advantage either way."""
+        """verl needs a number. In a batch, the mean of its group is no advantage either way."""
+        self._pool()  # verl stops only if every sample raises, even those with no code
         rewards = self.grade(problems, replies)
+        self._stop_if_nothing_runs([reward.result for reward in rewards if reward.result])
         earned: dict[Source, list[float]] = {problem: [] for problem in problems}
         for problem, reward in zip(problems, rewards, strict=True):
             if reward.total is not None:
                 earned[problem].append(reward.total)
-        if rewards and not any(earned.values()):
-            assert rewards[0].result is not None
-            raise MachineError(f"No completion could be graded. {rewards[0].result.message}")
         return [
             {
                 "score": fmean(earned[problem] or [0]) if reward.total is None else reward.total,
@@ -102,6 +106,27 @@ class RewardFunction:
             }
             for problem, reward in zip(problems, rewards, strict=True)
         ]
+
+    def _stop_if_nothing_runs(self, results: list[Result]) -> None:
+        """A syntax error does not count as running: it is found without a compiler or a GPU."""
+        for result in results:
+            if party_of(result.failure) in ("machine", "problem", "request"):
+                self._ungraded, self._last_fault = self._ungraded + 1, result.message
+                warnings.warn(f"A solution could not be graded. {result.message}", stacklevel=1)
+        if any(result.verdict in ("correct", "incorrect") for result in results):
+            self._ungraded = 0
+        if self._ungraded >= MOST_UNGRADED:
+            raise MachineError(
+                f"{self._ungraded} solutions could not be graded, and none ran in between. "
+                f"The latest: {self._last_fault}"
+            )
+
+    def _pool(self) -> Pool:
+        pool = shared_executor(*self._placement)
+        if not self._had_device:
+            wait_for(pool.machine())  # raises, or a wrong set-up would train on no rewards
+            self._had_device = True
+        return pool
 
     def _job(self, problem: Problem, solution: str) -> Job:
         return Job(task="evaluate", problem=problem, solution=solution, settings=self._settings)

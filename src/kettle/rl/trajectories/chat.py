@@ -1,9 +1,12 @@
-"""Episodes in the chat format of OpenAI's API, which chat templates and trainers read."""
+"""Episodes as chat messages. A call's arguments are an object, as most chat templates need.
+
+OpenAI's API, and the templates of DeepSeek V3, have them as JSON text.
+"""
 
 from collections.abc import Iterator, Sequence
 
 from kettle.agent.model import Step
-from kettle.agent.providers.api import Json, arguments_text
+from kettle.agent.providers.api import Json, arguments_object, arguments_text
 from kettle.records.events import EpisodeStarted, FeedbackSent, ModelReplied, ToolFinished
 
 
@@ -11,7 +14,9 @@ def chat_tools(started: EpisodeStarted) -> list[Json]:
     return [{"type": "function", "function": tool.model_dump()} for tool in started.tools]
 
 
-def chat_messages(started: EpisodeStarted, steps: Sequence[Step]) -> list[Json]:
+def chat_messages(
+    started: EpisodeStarted, steps: Sequence[Step], as_text: bool = False
+) -> list[Json]:
     prompt = started.user_prompt
     # After a restart. Many chat templates refuse two user messages in a row.
     if steps and isinstance(steps[0], FeedbackSent):
@@ -19,11 +24,11 @@ def chat_messages(started: EpisodeStarted, steps: Sequence[Step]) -> list[Json]:
     return [
         {"role": "system", "content": started.system_prompt},
         {"role": "user", "content": prompt},
-        *map(chat_message, steps),
+        *(chat_message(step, as_text) for step in steps),
     ]
 
 
-def chat_message(step: Step) -> Json:
+def chat_message(step: Step, as_text: bool = False) -> Json:
     if isinstance(step, ToolFinished):
         return {"role": "tool", "tool_call_id": step.call_id, "content": step.text}
     if isinstance(step, FeedbackSent):
@@ -32,11 +37,12 @@ def chat_message(step: Step) -> Json:
     if step.reply.reasoning:
         message["reasoning_content"] = step.reply.reasoning
     if step.reply.calls:
+        written = arguments_text if as_text else arguments_object
         message["tool_calls"] = [
             {
                 "id": call.id,
                 "type": "function",
-                "function": {"name": call.name, "arguments": arguments_text(call.arguments)},
+                "function": {"name": call.name, "arguments": written(call.arguments)},
             }
             for call in step.reply.calls
         ]

@@ -19,7 +19,9 @@ CHAT_FILE = "chat.jsonl"
 ATIF_FOLDER = "atif"
 
 
-def export_trajectories(runs: Sequence[Path], out: Path, only_correct: bool = False) -> int:
+def export_trajectories(
+    runs: Sequence[Path], out: Path, only_correct: bool = False, arguments_as_text: bool = False
+) -> int:
     """Returns the number of episodes. Those in which no model replied are left out."""
     if empty := [run for run in runs if not RunFolder(run).logs()]:
         raise UsageError(f"{empty[0]} is not a run folder with an episode in it.")
@@ -39,8 +41,13 @@ def export_trajectories(runs: Sequence[Path], out: Path, only_correct: bool = Fa
                 continue
             count += 1
             for steps in contexts(log.messages):
-                line = {"messages": chat_messages(started, steps), "tools": chat_tools(started)}
-                chat.write(json.dumps({"format_version": 1, **line, "metadata": facts}) + "\n")
+                line = {
+                    "format_version": 1 if arguments_as_text else 2,
+                    "messages": chat_messages(started, steps, arguments_as_text),
+                    "tools": chat_tools(started),
+                    "metadata": facts,
+                }
+                chat.write(json.dumps(line) + "\n")
             document = atif(name, started, log.messages, {"format_version": 1, **facts})
             path = unused_path(out / ATIF_FOLDER, name, ".json")
             path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
