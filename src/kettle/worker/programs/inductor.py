@@ -41,6 +41,8 @@ class DeviceTurns:
             self._moves[self._on_device[-1]]()
 
     def follow_inductor(self) -> None:
+        # Its C++ header is too large to keep, and would be made anew even for a cached kernel.
+        pkgutil.resolve_name("torch._inductor.config").cpp_cache_precompile_headers = False
         torch._dynamo.callback.on_compile_start(lambda _: self.enter(on_device=False))
         torch._dynamo.callback.on_compile_end(lambda _: self.leave())
         for place in (*ON_DEVICE, *OFF_DEVICE):
