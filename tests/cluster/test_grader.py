@@ -41,7 +41,7 @@ class Scripted:
     ],
 )
 def test_a_disturbed_timing_is_repeated_for_a_reward_and_never_guessed(later, parts):
-    reward = reward_of(Scripted(DISTURBED, *later).grade(recheck_oom=True))
+    reward = reward_of(Scripted(DISTURBED, *later).grade(for_rewards=True))
     assert (reward.total, reward.correct, reward.speed) == parts
 
 

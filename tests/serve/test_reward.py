@@ -120,6 +120,19 @@ def test_verl_gives_an_ungraded_sample_the_mean_of_its_batch_or_else_0(pool):
     assert [(s["score"], s["graded"]) for s in scores] == [(1, 1), (0, 1), (0.5, 0), (0, 0)]
 
 
+def test_verl_neither_pays_nor_punishes_a_disturbed_timing(pool):
+    disturbed = correct(1, ("timing_disturbed",)).model_copy(update={"timing": None})
+
+    async def run(kind, job, progress):
+        speedup = int(job.solution.split()[-1])
+        return correct(speedup) if speedup else disturbed
+
+    pool.run, verl = run, RewardFunction().verl
+    replies = [reply(f"ModelNew = {speedup}\n") for speedup in (0, 1, 7, 0)]
+    scores = [verl(solution_str=text, ground_truth=LEAKY) for text in replies]
+    assert [(s["score"], s["graded"]) for s in scores] == [(1, 0), (2, 1), (4, 1), (3, 0)]
+
+
 @pytest.mark.filterwarnings("ignore:.*It is broken")
 @pytest.mark.parametrize(
     ("verdict", "reason"),

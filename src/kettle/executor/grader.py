@@ -27,7 +27,7 @@ class Grader:
     backend: str | None = None  # what the task asks for, if there is a task
     backend_required: bool = False  # else any that the machine has will do
     # A solution could escape its 0 by making the machine look full, and a pass needs its speed.
-    recheck_oom: bool = False
+    for_rewards: bool = False
 
     async def run(
         self, job: Job, expected: type[OutcomeT], progress: Progress | None = None
@@ -39,7 +39,7 @@ class Grader:
             if progress:
                 progress(f"trying once more after: {failure.message}")
             outcome = await self._retry(job, failure, progress)
-        if self.recheck_oom:
+        if self.for_rewards:
             outcome = await self._time_again(job, outcome, progress)
         if job.task in ("compile", "evaluate") and (failure := self._off_task(outcome.failure)):
             outcome = failed_outcome(job.task, failure)
@@ -48,7 +48,7 @@ class Grader:
 
     async def _retry(self, job: Job, first: Failure, progress: Progress | None) -> Outcome:
         problem_fits = False
-        if self.recheck_oom and job.solution and _blames_memory(first):
+        if self.for_rewards and job.solution and _blames_memory(first):
             alone = Job(task="check_problem", problem=job.problem, settings=job.settings)
             problem_fits = not (await self.executor.submit(alone, progress)).failure
         if _blames_memory(first):

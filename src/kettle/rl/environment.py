@@ -93,7 +93,7 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
             self._out.join(self._plan.run_record(self._machine))
             path = self._out.log_path(id_ := self._out.new_episode(problem.name))
         started = self._plan.first_event(problem, self._machine, id_)
-        grader, prompts = Grader(self._executor, recheck_oom=True), Prompts(self._plan.prompts)
+        grader, prompts = Grader(self._executor, for_rewards=True), Prompts(self._plan.prompts)
         self._episode = Episode(EpisodeLog.begin(path, started), grader, prompts)
         return chat_messages(started, ()), {"problem": problem.name, "tools": chat_tools(started)}
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -25,6 +26,7 @@ Completion = str | Sequence[Mapping[str, Any]]  # text, or chat messages
 
 # More than the rollouts of one broken problem, and less than a few training steps.
 MOST_UNGRADED = 100
+_RECENT_SCORES = 32
 
 
 class RewardFunction:
@@ -43,6 +45,7 @@ class RewardFunction:
         self._settings = build(Settings, settings)
         self._had_device = False
         self._ungraded, self._last_fault = 0, ""  # since a solution last ran to its end
+        self._recent: dict[Source, deque[float]] = {}  # each problem's latest scores, for verl
 
     def grade(self, problems: Sequence[Source], completions: Sequence[Completion]) -> list[Reward]:
         """Each completion's reward for the problem in the same place, with its parts."""
@@ -59,7 +62,7 @@ class RewardFunction:
         jobs = {pair: self._job(found[pair[0]], pair[1]) for pair in pairs if pair[1] is not None}
         results = {}
         if jobs:
-            grader = Grader(self._pool(), recheck_oom=True)
+            grader = Grader(self._pool(), for_rewards=True)
             graded = wait_for(_grade_all(grader, [*jobs.values()]))
             results = dict(zip(jobs, graded, strict=True))
             for message in {each.message for each in graded if party_of(each.failure) == "request"}:
@@ -97,9 +100,17 @@ class RewardFunction:
         for problem, reward in zip(problems, rewards, strict=True):
             if reward.total is not None:
                 earned[problem].append(reward.total)
+                self._recent.setdefault(problem, deque(maxlen=_RECENT_SCORES)).append(reward.total)
+
+        def stand_in(problem: Source, reward: Reward) -> float:
+            if not reward.correct:
+                return fmean(earned[problem] or [0])
+            # A pass of unknown speed. Asked for alone, the rest of its group came in earlier calls.
+            return max(reward.correct, fmean(earned[problem] or self._recent.get(problem, [0])))
+
         return [
             {
-                "score": fmean(earned[problem] or [0]) if reward.total is None else reward.total,
+                "score": stand_in(problem, reward) if reward.total is None else reward.total,
                 "correct": reward.correct or 0.0,
                 "speed": reward.speed or 0.0,
                 "graded": float(reward.total is not None),
