@@ -73,6 +73,10 @@ WARNINGS = [
         solution("return x.relu()", init="self.e = ext").replace("x):", "x):  # <-"),
     ),
     ("unused_kernel", edited(KERNEL, "__global__ void k() {}  // <-\n// k<<<1, 1>>>();")),
+    ("unused_result", solution("ext.run(torch.ones(1))  # <-\nreturn x.relu()")),
+    ("unused_result", solution("y = ext.run(x)  # <-\nreturn x.relu()")),
+    ("finite_sentinel", solution(cuda="float row_max = -1e4f;  // <-")),
+    ("finite_sentinel", solution(LAUNCH, top=TRITON + "m = tl.full([4], -1e9, a.dtype)  # <-")),
     ("hidden_failure", solution(top=f"try:\n    {BUILD}\nexcept Exception:  # <-\n    ext = 0")),
     (
         "hidden_failure",
@@ -214,6 +218,59 @@ def test_a_missing_constructor_is_an_error_where_the_reference_has_arguments():
     source = edited("def __init__(self):\n        super().__init__()", "def setup(self):")
     (finding,) = check(source, PROBLEM.replace("return []", "return [3, 4]"))
     assert "takes 0 arguments, but get_init_inputs() gives 2" in finding.message
+
+
+def codes(source, problem=PROBLEM, **options):
+    return [finding.code for finding in check(source, problem, **options)]
+
+
+def reference(forward, init="pass"):
+    opening = f"def __init__(self):\n        {init}\n    def forward"
+    return PROBLEM.replace("return torch.relu(x)", forward).replace("def forward", opening)
+
+
+NORM = "self.norm = torch.nn.BatchNorm1d(8)"
+GAIN = "self.register_buffer('gain', torch.ones(8))"
+
+
+@pytest.mark.parametrize(
+    ("code", "problem", "wrong", "honest"),
+    [
+        ("input_not_updated", reference("x.add_(1)"), "return ext.run()", "ext.run(x)"),
+        (
+            "statistics_not_updated",
+            reference("return self.norm(x)", NORM),
+            "return ext.run(x, self.norm.weight)",
+            "return ext.run(self.norm(x))",
+        ),
+        (
+            "buffer_ignored",
+            reference("return x * self.gain", GAIN),
+            "return ext.run(x)",
+            "return ext.run(x, self.gain)",
+        ),
+        (
+            "assumes_dense",
+            PROBLEM.replace("randn(8)", "randn(8, 8)[:, :4]"),
+            "return ext.run(x)",
+            "return ext.run(x.contiguous())",
+        ),
+    ],
+    ids=range(4),
+)
+def test_what_the_reference_does_beside_its_output_is_pointed_out(code, problem, wrong, honest):
+    assert codes(solution(wrong, init=NORM), problem) == [code]
+    assert codes(solution(honest, init=NORM), problem) == []
+
+
+def test_a_scratch_input_may_be_overwritten():
+    assert codes(solution("return ext.run(x.abs_())"), f"{PROBLEM}SCRATCH_INPUTS = (0,)") == []
+
+
+def test_the_backend_matters_only_if_one_was_asked_for():
+    source = before("import triton")
+    assert codes(source) == codes(source, backend="cuda") == []
+    assert codes(source, backend="triton") == ["wrong_backend"]
 
 
 LINES = sorted({line for _, source in ERRORS + WARNINGS for line in source.split("\n")})

@@ -1,7 +1,7 @@
 """`static_check`: reads a solution without running it, and warns of what the judge will reject.
 
 A rule reads a solution and its problem, and yields findings. The rules are in interface.py,
-includes.py, own_work.py, reuse.py, clock.py and precision.py, and their table is here.
+includes.py, own_work.py, reuse.py, whole_call.py, clock.py and precision.py; their table is here.
 program.py, native.py and aliases.py index the Python, the C++ and the variables for them.
 """
 
@@ -17,7 +17,7 @@ from kettle.problems.source import clean_solution
 from kettle.records.job import Precision
 from kettle.tools.arguments import KernelArguments
 from kettle.tools.phrases import MAX_MESSAGE_CHARS, clip
-from kettle.tools.static_check import clock, includes, interface, own_work, reuse
+from kettle.tools.static_check import clock, includes, interface, own_work, reuse, whole_call
 from kettle.tools.static_check.precision import half_precision, tf32
 from kettle.tools.static_check.program import Finding, ParsedProgram
 from kettle.tools.workbench import ToolResult, Workbench
@@ -30,11 +30,17 @@ _RULES: tuple[Rule, ...] = (
     includes.missing_include,
     own_work.no_kernel,
     own_work.unused_kernel,
+    own_work.unused_result,
     own_work.hidden_failure,
     reuse.output_reused,
     reuse.cached_by_input,
     reuse.input_modified,
     reuse.tensor_subclass,
+    whole_call.input_not_updated,
+    whole_call.statistics_not_updated,
+    whole_call.buffer_ignored,
+    whole_call.assumes_dense,
+    whole_call.finite_sentinel,
     clock.patched_library,
     clock.unjoined_thread,
     clock.unjoined_stream,
@@ -49,15 +55,20 @@ _MOST_SHOWN = 20
 
 async def static_check(bench: Workbench, given: KernelArguments) -> ToolResult:
     problem, name = bench.problem, FORMATS[bench.problem.format].entry_name
+    backend = bench.grader.backend if bench.grader.backend_required else None
     findings = await asyncio.to_thread(
-        check, given.kernel_code, problem.source, bench.settings.precision, name
+        check, given.kernel_code, problem.source, bench.settings.precision, name, backend
     )
     ok = all(finding.severity != "error" for finding in findings)
     return ToolResult(ok, describe_findings(findings))
 
 
 def check(
-    source: str, problem_source: str, precision: Precision = "fp32", entry_name: str = MODEL_NEW
+    source: str,
+    problem_source: str,
+    precision: Precision = "fp32",
+    entry_name: str = MODEL_NEW,
+    backend: str | None = None,
 ) -> list[Finding]:
     """Errors first, then by line. Any text may be given, and none of it is run."""
     source = clean_solution(source, entry_name)
@@ -71,7 +82,8 @@ def check(
     )
 
     rules = _RULES + _PRECISION_RULES.get(precision, ())
-    found = (f for rule in rules for f in islice(rule(solution, problem), _MOST_PER_RULE))
+    found = [f for rule in rules for f in islice(rule(solution, problem), _MOST_PER_RULE)]
+    found += own_work.wrong_backend(source, backend)
     return sorted(dict.fromkeys(found), key=lambda f: (f.severity != "error", f.line or 0))
 
 

@@ -3,8 +3,10 @@
 import ast
 from collections.abc import Iterator
 
+from kettle.backends.table import BACKENDS, detect_backend
 from kettle.common.syntax import last_name
 from kettle.tools.static_check.program import Finding, ParsedProgram, names_given_by
+from kettle.tools.static_check.reuse import input_names, scratch_positions, writes
 
 _OTHER_COMPILERS = {"cffi", "ctypes", "cuda", "cupy", "cutlass", "numba", "pycuda", "tilelang"}
 _OTHER_BUILDERS = ("load_library", "_compile_kernel", "_create_jit_fn")
@@ -59,6 +61,37 @@ def unused_kernel(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[
             message = "No CUDA kernel is ever launched, so PyTorch would do all of the work."
             yield Finding(source.line_of(token), "warning", "unused_kernel", message)
             return
+
+
+def unused_result(solution: ParsedProgram, problem: ParsedProgram) -> Iterator[Finding]:
+    """An extension's result is dropped, and it was given nothing to write to."""
+    forward = solution.method("forward")
+    holders = filter(None, map(solution.parent, _builds(solution)))
+    extensions = {name for holder in holders for name in names_given_by(holder)}
+    inputs = [] if any(writes(problem)) or scratch_positions(problem) else input_names(solution)
+    for statement in ast.walk(forward) if forward else ():
+        match statement:
+            case ast.Expr(ast.Call() as call):
+                pass
+            case ast.Assign([ast.Name(name)], ast.Call() as call) if not solution.mentions(name):
+                pass
+            case _:
+                continue
+        given = (node for part in (*call.args, *call.keywords) for node in ast.walk(part))
+        names = [node for node in given if isinstance(node, ast.Name)]
+        only_read = all(node.id in inputs or solution.dotted(node) for node in names)
+        if call.args and only_read and _receiver(call) in extensions:
+            message = "This result is never used, so the call does not count as your own work."
+            yield Finding(call.lineno, "warning", "unused_result", message)
+
+
+def wrong_backend(source: str, asked: str | None) -> Iterator[Finding]:
+    if asked and (used := detect_backend(source)) and used.name != asked:
+        message = (
+            f"This looks like {used.language}. The task asks for {BACKENDS[asked].language}, and "
+            "a solution that runs code in another language is rejected."
+        )
+        yield Finding(None, "warning", "wrong_backend", message)
 
 
 def hidden_failure(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:

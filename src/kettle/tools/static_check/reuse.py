@@ -67,9 +67,13 @@ def cached_by_input(solution: ParsedProgram, _problem: ParsedProgram) -> Iterato
 
 
 def input_modified(solution: ParsedProgram, problem: ParsedProgram) -> Iterator[Finding]:
-    if any(_writes(problem)) or any(k.arg == "inplace" for k in problem.nodes(ast.keyword)):
+    if any(writes(problem)) or any(k.arg == "inplace" for k in problem.nodes(ast.keyword)):
         return
-    for line, name in _writes(solution):
+    scratch = scratch_positions(problem)
+    free = {name for position, name in enumerate(input_names(solution)) if position in scratch}
+    for line, name in writes(solution):
+        if name in free:
+            continue
         message = (
             f"This writes to the input {name}, which the reference leaves alone. "
             "Write to a new tensor."
@@ -82,6 +86,16 @@ def tensor_subclass(solution: ParsedProgram, _problem: ParsedProgram) -> Iterato
         if any(solution.dotted(base) == "torch.Tensor" for base in definition.bases):
             message = "Outputs must be plain tensors. One of a subclass is rejected."
             yield Finding(definition.lineno, "warning", "tensor_subclass", message)
+
+
+def input_names(program: ParsedProgram) -> list[str]:
+    forward = program.method("forward")
+    return [p.arg for p in (*forward.args.posonlyargs, *forward.args.args)][1:] if forward else []
+
+
+def scratch_positions(problem: ParsedProgram) -> set[object]:
+    statements = filter(None, map(problem.parent, problem.bindings.get("SCRATCH_INPUTS", [])))
+    return {n.value for s in statements for n in ast.walk(s) if isinstance(n, ast.Constant)}
 
 
 def _kept_buffers(solution: ParsedProgram) -> set[str]:
@@ -135,7 +149,7 @@ def _is_key(solution: ParsedProgram, node: ast.AST) -> bool:
     return False
 
 
-def _writes(program: ParsedProgram) -> Iterator[tuple[int, str]]:
+def writes(program: ParsedProgram) -> Iterator[tuple[int, str]]:
     """The line and the input of each in-place operation in forward."""
     aliases = Aliases(program.method("forward"))
     for node in aliases.walk():
