@@ -61,7 +61,9 @@ def test_any_valid_choice_is_found(name):
     answer = run(reference, at_random)
     assert not all(map(torch.equal, answer, reference()))
 
-    found = find_choices(lambda policy: run(reference, policy), answer, 1e-7, in_step=False)
+    found = find_choices(
+        lambda policy: run(reference, policy), answer, 1e-7, in_step=False, search=True
+    )
     torch.testing.assert_close(run(reference, found.policy), answer)
 
 

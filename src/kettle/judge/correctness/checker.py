@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -130,20 +131,26 @@ class Checker:
         """Raises `WrongOutput`, unless some valid choice among ties gives this answer."""
         if self.survey.has_check:
             self._ask_the_problem(draw, random_seed, actual)
-        followed = None
+        hold_to = partial(self._hold_to, draw, random_seed, actual=actual, own_inputs=own_inputs)
         pairs = ((expected[index], actual.tensors[index]) for index, _ in self._compared(actual))
-        if self.survey.ordered_by_ties and not all(e.accepts(e.measure(t)) for e, t in pairs):
-            followed = follow_choices(self.reference, draw, random_seed, actual)
-        if followed is None:
-            self._hold_to(draw, random_seed, expected, actual, own_inputs=own_inputs)
+        if not self.survey.ordered_by_ties or all(e.accepts(e.measure(t)) for e, t in pairs):
+            hold_to(expected)
             return
-        truth = self.reference.truth(draw, random_seed, of_last_call=True)
-        expected = self.expect(followed.outputs, truth, usual=draw.variation is None)
-        try:
-            self._hold_to(draw, random_seed, expected, actual, own_inputs=own_inputs)
-        except WrongOutput as wrong:
-            if followed.certain or draw.label != MANY_TIES:  # these ties are kettle's own doing
-                raise WrongOutput(f"{wrong}{followed.advice}", wrong.wrong_share) from wrong
+        score = self.scorecard
+        before = score.non_finite, score.forgiven, list(score.own_inputs)
+        for searched in (False, True):  # most misses that the usual choices leave are forgiven
+            if (followed := follow_choices(self.reference, draw, random_seed, actual)) is None:
+                hold_to(expected)
+                return
+            truth = self.reference.truth(draw, random_seed, of_last_call=True)
+            try:
+                hold_to(self.expect(followed.outputs, truth, usual=draw.variation is None))
+                return
+            except WrongOutput as wrong:
+                # Ties that are kettle's own doing fail only a choice that is certainly invalid.
+                if followed.certain or (searched and draw.label != MANY_TIES):
+                    raise WrongOutput(f"{wrong}{followed.advice}", wrong.wrong_share) from wrong
+            score.non_finite, score.forgiven, score.own_inputs[:] = before
 
     def _compared(self, actual: Values) -> list[tuple[int, str]]:
         """The index and path of each tensor. A problem's own check leaves only the effects."""

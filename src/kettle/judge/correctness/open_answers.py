@@ -33,7 +33,10 @@ class Followed:
 def follow_choices(
     reference: Reference, draw: Draw, random_seed: int | None, actual: Values
 ) -> Followed | None:
-    """The truth and the sensitivities of that call then make the same choices."""
+    """Tries the usual choices; asked again about the same call, it searches.
+
+    The truth and the sensitivities of that call then make the same choices.
+    """
     _hand_over(reference, actual)
     request = protocol.FollowChoices(inputs=reference.give(draw), random_seed=random_seed)
     try:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kettle.backends.table import BACKENDS, detect_backend
 from kettle.common.syntax import last_name
+from kettle.tools.static_check.aliases import Aliases
 from kettle.tools.static_check.program import Finding, ParsedProgram, names_given_by
 from kettle.tools.static_check.reuse import input_names, scratch_positions, writes
 
@@ -69,6 +70,10 @@ def unused_result(solution: ParsedProgram, problem: ParsedProgram) -> Iterator[F
     holders = filter(None, map(solution.parent, _builds(solution)))
     extensions = {name for holder in holders for name in names_given_by(holder)}
     inputs = [] if any(writes(problem)) or scratch_positions(problem) else input_names(solution)
+    aliases = Aliases(forward)
+    returned = (node.value for node in aliases.walk() if isinstance(node, ast.Return))
+    if any(value and aliases.input_name(value) for value in returned):
+        return  # the kernel may work in place
     for statement in ast.walk(forward) if forward else ():
         match statement:
             case ast.Expr(ast.Call() as call):

@@ -79,9 +79,7 @@ def assumes_dense(solution: ParsedProgram, problem: ParsedProgram) -> Iterator[F
 
 
 def finite_sentinel(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
-    message = (
-        "This maximum starts from a finite value, and inputs may go below it. Start from -inf."
-    )
+    message = "Inputs may go below the value that this maximum starts from. Start from -inf."
     for source in solution.native_sources:
         pattern = ("*", "=", "-", "*")
         for name, value in zip(source.find(*pattern, at=0), source.find(*pattern), strict=True):

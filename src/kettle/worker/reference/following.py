@@ -28,7 +28,12 @@ class Found:
 
 
 def find_choices(
-    run: Callable[[Policy], Tensors], answer: Tensors, rounding: float, *, in_step: bool
+    run: Callable[[Policy], Tensors],
+    answer: Tensors,
+    rounding: float,
+    *,
+    in_step: bool,
+    search: bool,
 ) -> Found:
     """`in_step`: other ranks run too, so the number of runs must not depend on what is found."""
     distance = _Distance(answer, rounding)
@@ -41,11 +46,11 @@ def find_choices(
             best, least = policy, missed
         if least == 0 and not in_step:
             return Found(best, certain=True)
-    if shown.shows_all or in_step:
+    if shown.shows_all or in_step or not search:
         return Found(best, certain=shown.shows_all)
-    search = TieSearch(run, distance.between, answer, best, time.monotonic() + _SEARCH_S)
-    certain = search.improve()
-    return Found(search.policy(), certain)
+    ties = TieSearch(run, distance.between, answer, best, time.monotonic() + _SEARCH_S)
+    certain = ties.improve()
+    return Found(ties.policy(), certain)
 
 
 def _lowest_first(choice: Choice) -> torch.Tensor:

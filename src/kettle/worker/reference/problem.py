@@ -187,6 +187,7 @@ class LoadedProblem:
             answer.tensors,
             _TF32_ROUNDING if self._precision == "tf32" else rounding,
             in_step=dist.is_initialized() and dist.get_world_size() > 1,
+            search=self._policy is not None,  # the last one that was found did not do
         )
         after, outputs = run(found.policy)
         return after, protocol.Chosen(tree=self._link.store(outputs), certain=found.certain)
