@@ -4,6 +4,7 @@ A guarded tensor has a storage that is a slice of a larger allocation, so its of
 and its storage's size are as usual. Timed calls allocate as they always would.
 """
 
+import contextlib
 import math
 import random
 import weakref
@@ -39,8 +40,14 @@ class _Block:
     after: torch.Tensor
     byte: int
     storage: "weakref.ref[torch.UntypedStorage]"
+    stream: torch.cuda.Stream | None  # on which it was allocated
     dtype: torch.dtype = torch.uint8
     shape: tuple[int, ...] = ()
+
+    def keep_only_bands(self) -> None:
+        """In its own stream's order: after they were filled, and before the memory is reused."""
+        with contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream):
+            self.before, self.after = self.before.clone(), self.after.clone()
 
     def overruns(self, name: str) -> Iterator[Overrun]:
         for side, outwards in (("before", self.before.flip(0)), ("after", self.after)):
@@ -82,7 +89,8 @@ class Guards:
         whole = torch.empty(start + nbytes + band, dtype=torch.uint8, device=self._device)
         storage = whole.untyped_storage()[start : start + nbytes]
         before, after = whole[:start].fill_(byte), whole[start + nbytes :].fill_(byte)
-        self._alive[storage] = block = _Block(before, after, byte, weakref.ref(storage))
+        stream = torch.cuda.current_stream(self._device) if whole.is_cuda else None
+        self._alive[storage] = block = _Block(before, after, byte, weakref.ref(storage), stream)
         self._recent.append(block)
         if nbytes >= _RELEASED_FROM_BYTES:
             self._large.append(block)
@@ -117,7 +125,7 @@ class Guards:
 
     def before_operator(self, func: OpOverload, args: Sequence[Any]) -> None:
         for dropped in [block for block in self._large if block.storage() is None]:
-            dropped.before, dropped.after = dropped.before.clone(), dropped.after.clone()
+            dropped.keep_only_bands()
             self._large.remove(dropped)
         name = name_of(func)
         if name not in ("record_stream", "resize", "resize_as"):

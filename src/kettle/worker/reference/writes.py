@@ -17,7 +17,6 @@ from kettle.worker.programs.program import Program, seed_generators
 from kettle.worker.reference.flow import UNINITIALISED, Flow
 
 _SAMPLE_ELEMENTS = 2**16
-_ROUNDING = 1e-3  # of the largest element: more than atomics in another order explain
 
 Marks = dict[str, tuple[int, int]]
 
@@ -132,10 +131,10 @@ class Writes:
         spare = program.copied()
         for name in names:
             buffer = without_repeats(spare.state.get_buffer(name))
-            buffer.copy_(buffer.float() * 2 + 1)
+            buffer.copy_(buffer.float() * 2 + 100)
         with contextlib.suppress(RuntimeError, IndexError, ValueError):  # then it did read them
             others = _sampled(self._returned(spare, tree))
-            if len(others) == len(samples) and all(map(_close, samples, others)):
+            if len(others) == len(samples) and all(map(identical, samples, others)):
                 optional -= names
 
     def _returned(self, program: Program, tree: Tree) -> Sequence[torch.Tensor]:
@@ -170,15 +169,4 @@ def _rearranged(inputs: Values, arguments: Sequence[object]) -> set[int]:
 
 
 def _sampled(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    samples = (spread_sample(tensor, _SAMPLE_ELEMENTS) for tensor in tensors)
-    return [
-        sample.to(torch.complex128 if sample.is_complex() else torch.float64, copy=True)
-        for sample in samples
-    ]
-
-
-def _close(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.shape != second.shape:
-        return False
-    largest = float(first.abs().nan_to_num(0, 0).max()) if first.numel() else 0
-    return torch.allclose(first, second, 0, _ROUNDING * largest, equal_nan=True)
+    return [spread_sample(tensor, _SAMPLE_ELEMENTS).clone() for tensor in tensors]
