@@ -40,7 +40,8 @@ def test_it_shows_progress_and_ends_with_a_table_and_the_report():
     assert done.returncode == 0, done.stderr
     assert "submit_kernel ok" in done.stderr and "\x1b" not in done.stderr + done.stdout
     assert "shipped (no language model)" in done.stdout
-    (row,) = [line.split() for line in done.stdout.splitlines() if "masked_sum" in line]
+    row, best = [line.split() for line in done.stdout.splitlines() if "masked_sum" in line]
+    assert best[:2] == ["Best", "kernel"] and "ModelNew" in Path(best[-1]).read_text()
     assert row[1] == "correct" and row[2].endswith("×")
     report = Path(done.stdout.splitlines()[-1].removeprefix("Report: "))
     assert report.parts[0] == "runs" and "masked_sum" in report.read_text()

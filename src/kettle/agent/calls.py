@@ -11,14 +11,11 @@ from kettle.common.errors import KettleError
 from kettle.executor.base import Progress
 from kettle.executor.grader import Grader
 from kettle.records.events import SUBMIT, ToolCall, ToolFinished
-from kettle.records.reasons import is_machine_fault
 from kettle.records.result import Result
-from kettle.runs.candidate import Candidate, ranked
+from kettle.runs.candidate import Candidate
 from kettle.runs.episode_log import EpisodeLog
 from kettle.tools.table import call_tool
 from kettle.tools.workbench import ToolResult, Workbench
-
-MAX_FALLBACKS_GRADED = 3
 
 
 @dataclass
@@ -46,35 +43,13 @@ class ToolRunner:
         log.record(finished)
         return finished
 
-    async def grade(self, solution: str) -> Candidate:
+    async def grade(self, solution: str, *, new_draws: bool = False) -> Candidate:
         """As a submission is, outside any call."""
-        result = await self.workbench().run_job("evaluate", solution, Result)
-        return Candidate(self.log.started, solution, result)
-
-    async def grade_fallback(self, failed: str | None) -> Candidate | None:
-        """The fastest of the kernels that passed a check, or the machine's fault in grading one.
-
-        The likeliest few are graded: the fastest that were timed, the best profiled, the latest.
-        """
         bench = self.workbench()
-        checks = [r for r in reversed(bench.history) if r.ok and isinstance(r.outcome, Result)]
-        passed = list(dict.fromkeys(r.solution for r in checks if r.solution))
-        passed = [source for source in passed if source != failed]
-        times = {s: p.time_us for s in passed if (p := bench.profile_of(s)) and p.time_us}
-        passed.sort(key=lambda source: times.get(source) != min(times.values(), default=0))
-        timed = [each.solution for each in ranked(self.log.candidates()) if each.speedup]
-        passed = list(dict.fromkeys([*(s for s in timed if s in passed), *passed]))
-        correct = []
-        for source in passed[:MAX_FALLBACKS_GRADED]:
-            self.report(f"grading {bench.id_of(source)} as a fallback")
-            graded = await self.grade(source)
-            if is_machine_fault(graded.result):
-                return graded
-            if graded.is_correct:
-                correct.append(graded)
-                if not correct[0].speedup:  # nothing is timed here, so none can be better
-                    break
-        return next(iter(ranked(correct)), None)
+        if new_draws and (seed := bench.settings.seed) is not None:  # else every draw is new
+            bench = replace(bench, settings=bench.settings.model_copy(update={"seed": seed + 1}))
+        result = await bench.run_job("evaluate", solution, Result)
+        return Candidate(self.log.started, solution, result)
 
     def workbench(self) -> Workbench:
         """Made anew from the log for each call, so that resuming changes nothing."""

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from kettle.agent.calls import ToolRunner
 from kettle.agent.code_block import find_solution
+from kettle.agent.finalists import grade_finalists
 from kettle.agent.model import Halted, OutOfReplies, ProviderFault
 from kettle.agent.prompts import Prompts
 from kettle.agent.retries import PROVIDERS_TIME_SHARE, OutOfTime, RetryingClient
@@ -19,6 +20,7 @@ from kettle.executor.grader import Grader
 from kettle.problems.formats.table import FORMATS
 from kettle.records.events import (
     SUBMIT,
+    Best,
     Ending,
     EpisodeEnded,
     EpisodeResumed,
@@ -28,7 +30,7 @@ from kettle.records.events import (
     ToolCall,
     ToolFinished,
 )
-from kettle.records.reasons import Party, party_of
+from kettle.records.reasons import Party, is_machine_fault, party_of
 from kettle.records.result import Result
 from kettle.runs.candidate import Candidate, ranked
 from kettle.runs.episode_log import EpisodeLog
@@ -79,9 +81,11 @@ class Episode:
         result: Result | None = None,
         solution: str | None = None,
         fallback: bool = False,
+        finalists: list[Candidate] | None = None,  # None: no kernel was graded again
     ) -> None:
         """An episode that has ended stays as it is."""
         if not self.log.ended:
+            own = [Candidate(self.log.started, solution, result)] if result and solution else []
             used = self.log.totals
             self.log.record(
                 EpisodeEnded(
@@ -90,6 +94,7 @@ class Episode:
                     result=result,
                     solution=solution,
                     fallback=fallback,
+                    best=self._best(own, finalists),
                     tokens=used.tokens,
                     cost_usd=used.cost_usd,
                 )
@@ -121,6 +126,17 @@ class Episode:
     def best_submission(self) -> Candidate | None:
         """Of equals, the latest."""
         return next(iter(ranked([*self.log.candidates(SUBMIT)][::-1])), None)
+
+    def _best(self, own: list[Candidate], finalists: list[Candidate] | None) -> Best | None:
+        others = finalists
+        if others is None:
+            final = {each.solution for each in own if not is_machine_fault(each.result)}
+            others = [each for each in self.log.passing() if each.solution not in final]
+        if not (correct := [each for each in ranked([*own, *others]) if each.is_correct]):
+            return None
+        best = correct[0]
+        confirmed = finalists is not None or (best in own and not self._is_open_ended)
+        return Best(solution=best.solution, result=best.result, confirmed=confirmed)
 
     @contextmanager
     def _logging_what_stops_it(self) -> Iterator[None]:
@@ -274,16 +290,22 @@ class Episode:
         self, ending: Ending, why: str | None, own: Result | None = None, source: str | None = None
     ) -> None:
         """End with the model's own submission if that passed, and else with a fallback."""
-        is_settled = own and (own.verdict == "correct" or ending != "submitted")
-        may_fall_back = self.log.started.fallback and not is_settled
-        if not (best := await self.tools.grade_fallback(failed=source) if may_fall_back else None):
+        started = self.log.started
+        if not started.fallback or (own and ending != "submitted"):
             self.end(ending, why, own, source)
-        elif not best.is_correct:
-            self.end("machine_error", best.result.message)
+            return
+        passed = Candidate(started, source, own) if source and own and not own.failure else None
+        graded = await grade_finalists(self.tools, passed)
+        fault = graded[-1].result if graded and is_machine_fault(graded[-1].result) else None
+        best = next((each for each in ranked(graded) if each.is_correct), None)
+        if fault and not passed:
+            self.end("machine_error", fault.message)
+        elif passed or not best:
+            self.end(ending, why, own, source, finalists=None if fault else graded)
         else:
             why = f"The submission's verdict was {own.verdict}." if own else why
             message = f"{why} The best kernel that had passed a check was graded instead."
-            self.end(ending, message, best.result, best.solution, fallback=True)
+            self.end(ending, message, best.result, best.solution, fallback=True, finalists=graded)
 
 
 def ending_of(result: Result) -> Ending:

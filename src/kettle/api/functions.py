@@ -25,7 +25,7 @@ from kettle.problems.arguments import (
     problem_from,
     solution_from,
 )
-from kettle.records.events import Ending
+from kettle.records.events import Best, Ending
 from kettle.records.job import Job, Settings
 from kettle.records.job_record import Verdict
 from kettle.records.options import build
@@ -49,6 +49,7 @@ class Episode:
     report: Path
     result: Result | None = field(repr=False)
     solution: str | None = field(repr=False)
+    best: Best | None = field(default=None, repr=False)  # the fastest, even if not submitted
 
     @property
     def verdict(self) -> Verdict | None:
@@ -117,7 +118,9 @@ async def optimize_async(
         raise MachineError(f"{ended.message} The log is in {folder}.")
     if progress and (standing := against_best_baseline(ended.result)):
         progress(standing.sentence)
-    return Episode(ended.ending, ended.message, folder, report, ended.result, ended.solution)
+    return Episode(
+        ended.ending, ended.message, folder, report, ended.result, ended.solution, ended.best
+    )
 
 
 evaluate = _blocking(evaluate_async)

@@ -13,13 +13,13 @@ from kettle.cli.progress import StatusLine, one_line
 from kettle.common.text import visible
 from kettle.common.units import dollars, duration, ratio
 from kettle.records.events import EpisodeStarted, Event, ModelReplied, ProviderFailed, ToolFinished
-from kettle.runs.episode_log import SOLUTION_FILE, EpisodeLog
+from kettle.runs.episode_log import BEST_FILE, SOLUTION_FILE, EpisodeLog
 from kettle.runs.folder import RunFolder
 from kettle.runs.totals import Totals, totals
 from kettle.scores.headline import without_model
 from kettle.search.tally import RunWatcher
 
-ENDING_FIELDS = {"ending", "message", "result", "fallback"}
+ENDING_FIELDS = {"ending", "message", "result", "fallback", "best"}
 
 
 class RunView(RunWatcher):
@@ -72,6 +72,8 @@ class RunView(RunWatcher):
             if log.ended and (log.ended.fallback or log.ended.verdict_or_ending != "correct"):
                 reason = one_line(f"{log.started.problem.name}: {log.ended.message}")
                 console.print(Text(reason), soft_wrap=True)
+            if line := _describe_best(log):
+                console.print(Text(line), soft_wrap=True)
         for line in _describe_totals(totals([event for log in logs for event in log.events])):
             console.print(Text(line), soft_wrap=True)
         console.print(Text(f"Report: {visible(str(report))}"), soft_wrap=True)
@@ -102,6 +104,16 @@ def _describe_run(started: EpisodeStarted) -> str:
         model += " (no language model)"
     setting = ", ".join([started.backend, started.settings.precision, *started.settings.sizes])
     return visible(f"{model} on {started.machine.device.name}: {setting}")
+
+
+def _describe_best(log: EpisodeLog) -> str | None:
+    if not (log.path and log.ended and (best := log.ended.best)):
+        return None
+    notes = [ratio(best.result.timing.speedup)] if best.result.timing else []
+    notes += [] if best.solution == log.ended.solution else ["not the one submitted"]
+    notes += [] if best.confirmed else ["not graded again"]
+    said = f" ({', '.join(notes)})" if notes else ""
+    return visible(f"Best kernel{said}: {log.path.with_name(BEST_FILE)}")
 
 
 def _describe_totals(used: Totals) -> Iterator[str]:

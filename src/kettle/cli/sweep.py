@@ -102,7 +102,11 @@ def _print_plan(runner: "SweepRunner", as_json: bool) -> None:
     sweep, config = runner.sweep, runner.sweep.config
     if as_json:
         outcomes = {id_: episode.outcome for id_, episode in runner.statuses.items()}
-        episodes = [asdict(c) | {"outcome": outcomes.get(id_)} for id_, c in runner.cells.items()]
+        episodes = [
+            {k: v for k, v in asdict(cell).items() if k != "edition"}
+            | {"outcome": outcomes.get(id_)}
+            for id_, cell in runner.cells.items()
+        ]
         document = {"format_version": 1, "run": str(sweep.folder), "episodes": episodes}
         typer.echo(json.dumps(document, indent=2))
         return

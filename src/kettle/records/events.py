@@ -210,6 +210,14 @@ class FeedbackSent(Timestamped):
     restart: bool = False  # the context was full: the model sees no earlier turn from here on
 
 
+class Best(Record):
+    """The fastest correct kernel that an episode saw, whether or not it was submitted."""
+
+    solution: str
+    result: Result
+    confirmed: bool  # `result` is not the timing that it was picked by
+
+
 class EpisodeEnded(Timestamped):
     type: Literal["episode_ended"] = "episode_ended"
     ending: Ending
@@ -217,6 +225,7 @@ class EpisodeEnded(Timestamped):
     result: Result | None = None  # None: no verdict was reached
     solution: str | None = None
     fallback: bool = False  # kettle graded the best kernel that had passed a check
+    best: Best | None = None
     # Over the whole log, so that its last line tells what it cost.
     tokens: int | None = None  # input and output
     cost_usd: float | None = None

@@ -28,14 +28,16 @@ from kettle.records.events import (
     ToolCall,
     ToolFinished,
 )
+from kettle.records.job_record import BLAMELESS
 from kettle.records.reasons import is_machine_fault
 from kettle.records.result import Result
-from kettle.runs.candidate import Candidate
+from kettle.runs.candidate import Candidate, ranked
 from kettle.runs.events_file import append_event, read_ends, read_events
 from kettle.runs.totals import Totals, totals
 from kettle.runs.turns import Attempt, ToolStep, Turn, add_to_turns, attempts_of
 
 SOLUTION_FILE = "solution.py"
+BEST_FILE = "best.py"
 
 # Called with each new event, once it is on disk.
 Observer = Callable[["EpisodeLog", Event], None]
@@ -84,7 +86,7 @@ class EpisodeLog:
         if self.path:
             with writing(self.path.parent):
                 if isinstance(event, EpisodeEnded):
-                    store_solution(self.path, event.solution)
+                    store_kernels(self.path, event)
                 append_event(self.path, event)
         self._apply(event)
         if self._observer:
@@ -135,6 +137,20 @@ class EpisodeLog:
                     yield Candidate(self.started, event.solution or "", result, event.kernel_id)
                 case EpisodeEnded(result=Result() as result, solution=str(source)) if not tool:
                     yield Candidate(self.started, source, result)
+
+    def passing(self) -> list[Candidate]:
+        """The kernels that passed all of their checks, best first; of equals, the latest."""
+        graded = [each for each in self.candidates() if each.result.verdict not in BLAMELESS]
+        failed = {each.solution for each in graded if not each.is_correct}
+        return ranked(each for each in reversed(graded) if each.solution not in failed)
+
+    @property
+    def best(self) -> Candidate | None:
+        """As its ending names it. A log that was cut short, or is older, names none."""
+        if not self.ended or "best" not in self.ended.model_fields_set:
+            return next(iter(self.passing()), None)
+        best = self.ended.best
+        return Candidate(self.started, best.solution, best.result) if best else None
 
     # What is left of the budget.
 
@@ -265,9 +281,15 @@ def read_start_and_end(path: Path) -> tuple[EpisodeStarted, EpisodeEnded | None]
     return _start_of(path, first), last if isinstance(last, EpisodeEnded) else None
 
 
-def store_solution(log: Path, solution: str | None) -> None:
-    """Beside the log. Only a file that kettle wrote is replaced, even if a kill cut it short."""
-    file = log.with_name(SOLUTION_FILE)
+def store_kernels(log: Path, ended: EpisodeEnded | None) -> None:
+    """Beside the log. With no ending, they are removed."""
+    _store(log, SOLUTION_FILE, ended.solution if ended else None)
+    _store(log, BEST_FILE, ended.best.solution if ended and ended.best else None)
+
+
+def _store(log: Path, name: str, solution: str | None) -> None:
+    """Only a file that kettle wrote is replaced, even if a kill cut it short."""
+    file = log.with_name(name)
     if file.is_file() and not file.is_symlink():
         events, content = read_events(log), file.read_bytes()
         logged = [e.solution for e in events if isinstance(e, EpisodeEnded | ToolFinished)]
@@ -275,7 +297,7 @@ def store_solution(log: Path, solution: str | None) -> None:
             file.unlink()
     if solution is not None:
         if os.path.lexists(file):  # the user's
-            file.rename(unused_path(log.parent, "solution_yours", ".py"))
+            file.rename(unused_path(log.parent, f"{file.stem}_yours", ".py"))
         file.write_bytes(solution.encode())
 
 

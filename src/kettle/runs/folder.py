@@ -18,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from kettle.common.errors import UsageError
 from kettle.common.files import unused_path, write_atomically, writing
-from kettle.runs.episode_log import EpisodeLog, EpisodeStatus, NotBegun, read_status, store_solution
+from kettle.runs.episode_log import EpisodeLog, EpisodeStatus, NotBegun, read_status, store_kernels
 from kettle.runs.run_file import RegradeRun, Run, SweepRun
 
 RUN_FILE = "run.json"
@@ -89,7 +89,7 @@ class RunFolder:
         """Files that the user has put beside the log stay."""
         log = self.log_path(episode_id)
         with writing(self.path):
-            store_solution(log, None)
+            store_kernels(log, None)
             log.unlink()
         with suppress(OSError):
             log.parent.rmdir()

@@ -32,9 +32,10 @@ def totals(events: Sequence[Event]) -> Totals:
     usages = [event.reply.usage for event in replies if event.reply.usage]
     jobs = [event.outcome for event in events if isinstance(event, ToolFinished) and event.outcome]
     for event in events:
-        # A fallback or a one-shot reply is graded outside any call.
-        if isinstance(event, EpisodeEnded) and event.result and event.result not in jobs:
-            jobs.append(event.result)
+        if isinstance(event, EpisodeEnded):  # these may have been graded outside any call
+            for result in (event.result, event.best.result if event.best else None):
+                if result and result not in jobs:
+                    jobs.append(result)
     spent = [job.spent for job in jobs if job.spent]
     return Totals(
         input_tokens=_sum(usage.input_tokens for usage in usages),

@@ -4,8 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from kettle.common.errors import UsageError
+from kettle.problems.formats.table import FORMATS
 from kettle.problems.source import clean_solution
 from kettle.runs.candidate import Candidate, ranked
+from kettle.runs.episode_log import EpisodeLog
 from kettle.runs.folder import RunFolder
 
 _MOST_LISTED = 10
@@ -15,18 +17,28 @@ def find_candidates(run: Path, problem: str | None) -> dict[str, list[Candidate]
     """By the problem's name; never empty. `problem` is that name, its end, or its file."""
     if not RunFolder(run).logs():
         raise UsageError(f"{run} is not a run folder: it holds no episode.")
-    found: dict[str, list[Candidate]] = {}
+    found: dict[str, list[EpisodeLog]] = {}
     for _, log in RunFolder(run).episodes():
-        found.setdefault(log.started.problem.name, []).extend(
-            replace(each, solution=clean_solution(each.solution))
-            for each in log.candidates()
-            if each.is_correct and each.solution
-        )
+        found.setdefault(log.started.problem.name, []).append(log)
     if problem is not None:
         found = {name: found[name] for name in _named(problem, list(found))}
-    if not any(found.values()):
+    kernels = {name: each for name, logs in found.items() if (each := _best_first(logs))}
+    if not kernels:
         raise UsageError(f"{run} holds no correct kernel for {_listed(list(found))}.")
-    return {name: ranked(kernels) for name, kernels in found.items() if kernels}
+    return kernels
+
+
+def _best_first(logs: list[EpisodeLog]) -> list[Candidate]:
+    """Each episode's `best` leads, since another kernel's better time may have been luck."""
+    bests = ranked(best for log in logs if (best := log.best))
+    distinct: dict[str, Candidate] = {}
+    for each in [*bests, *ranked(each for log in logs for each in log.candidates())]:
+        if each.is_correct and each.solution:
+            solution = clean_solution(
+                each.solution, FORMATS[each.started.problem.format].entry_name
+            )
+            distinct.setdefault(solution, replace(each, solution=solution))
+    return list(distinct.values())
 
 
 def _named(wanted: str, names: list[str]) -> list[str]:
