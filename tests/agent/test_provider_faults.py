@@ -16,10 +16,12 @@ from kettle.agent.providers.table import check_model, open_model
 from kettle.common.errors import UsageError
 from kettle.records.events import Budget, ModelReplied, ProviderFailed, Reply
 from kettle.report.site import write_report
+from kettle.search.options import Search
 from kettle.search.run import run_problems
 from kettle.search.tally import RunWatcher
 
 SUBMIT = call("submit_kernel", UNFINISHED)
+IN_TURN = Search(concurrency=1)
 LOOK = call("get_gpu_specs")
 
 
@@ -181,7 +183,7 @@ def test_a_server_that_has_gone_is_named(executor, tmp_path, wire):
 def test_a_wrong_setting_stops_the_run_at_once(executor, tmp_path, wire, status, message, advice):
     refusal = Status(status, json.dumps({"error": {"message": message}}))
     with ModelServer(wire, [refusal]) as server, pytest.raises(UsageError, match=advice) as raised:
-        asyncio.run(run_problems(executor, [PROBLEM] * 3, Plan(server.config()), tmp_path))
+        asyncio.run(run_problems(executor, [PROBLEM] * 3, Plan(server.config()), tmp_path, IN_TURN))
 
     assert len(server.requests) == 1 and only_log(tmp_path)[-1].ending == "provider_error"
     assert KEY not in str(raised.value) + all_text(tmp_path)
@@ -218,7 +220,7 @@ def test_a_key_that_the_provider_repeats_is_in_no_log_or_page(executor, tmp_path
 def test_another_refusal_ends_only_its_episode(executor, tmp_path):
     with ModelServer(Chat, [Status(400), SUBMIT]) as server:
         plan = Plan(server.config())
-        endings = asyncio.run(run_problems(executor, [PROBLEM] * 2, plan, tmp_path))
+        endings = asyncio.run(run_problems(executor, [PROBLEM] * 2, plan, tmp_path, IN_TURN))
 
     assert [ended.ending for ended in endings.values()] == ["provider_error", "submitted"]
 

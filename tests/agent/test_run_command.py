@@ -52,7 +52,11 @@ def test_json_is_all_of_stdout_and_a_providers_fault_is_status_3():
     script = [Say(text=NASTY), call("submit_kernel", FIXED), Status(500)]
     options = ["--prices", "input=2,output=10", "--start-from", "old.py", "--source-gpu", "Old 7"]
     with ModelServer(Messages, script) as server:
-        done = finish(against(server, "sum.py", "--json", "--max-retries", "0", *options))
+        done = finish(
+            against(
+                server, "sum.py", "--json", "--max-retries", "0", *options, "--concurrency", "1"
+            )
+        )
 
     assert done.returncode == 3, done.stderr
     document = json.loads(done.stdout)

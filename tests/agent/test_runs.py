@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -43,8 +45,8 @@ def test_a_run_records_its_settings_and_keeps_namesakes_apart(executor, tmp_path
     assert recorded.settings.precision == "tf32" and server.url not in all_text(tmp_path)
 
 
-def test_a_run_is_never_written_over(executor, tmp_path):
-    play(executor, tmp_path, Chat, [SUBMIT])
+def test_a_run_that_cannot_be_resumed_is_never_written_over(executor, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "run_v1", tmp_path, dirs_exist_ok=True)
     before = all_text(tmp_path)
 
     with pytest.raises(UsageError, match="never writes over a run"):
@@ -55,7 +57,7 @@ def test_a_run_is_never_written_over(executor, tmp_path):
 def test_a_file_is_no_run_folder(executor, tmp_path):
     (tmp_path / "file").touch()
 
-    with pytest.raises(UsageError, match="Cannot make the run folder"):
+    with pytest.raises(UsageError, match="Cannot use the run folder"):
         play(executor, tmp_path / "file", Chat, [])
 
 

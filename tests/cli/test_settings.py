@@ -19,6 +19,7 @@ from kettle.common.errors import UsageError
 from kettle.records.events import Budget, ModelOptions
 from kettle.records.job import Placement, Settings
 from kettle.records.options import declared
+from kettle.search.options import Search
 from kettle.serve.http.api import EvaluationRequest
 from kettle.sweep.config import ModelEntry, ProblemsEntry, SweepConfig
 
@@ -70,12 +71,13 @@ def test_a_sweep_has_a_key_for_each_setting():
 
 
 def test_python_takes_the_settings_and_names_them_for_a_wrong_one():
-    for call, owner in (
-        (lambda: kettle.evaluate("core/softmax", "", wrong=1), Settings),
-        (lambda: kettle.RewardFunction(wrong=1), Settings),
-        (lambda: kettle.optimize("core/softmax", model="shipped", wrong=1), Plan),
+    for call, owners in (
+        (lambda: kettle.evaluate("core/softmax", "", wrong=1), [Settings]),
+        (lambda: kettle.RewardFunction(wrong=1), [Settings]),
+        (lambda: kettle.optimize("core/softmax", model="shipped", wrong=1), [Plan, Search]),
     ):
-        with pytest.raises(UsageError, match=f"Choose from: {', '.join(declared(owner))}.$"):
+        names = [name for owner in owners for name in declared(owner)]
+        with pytest.raises(UsageError, match=f"Choose from: {', '.join(names)}.$"):
             call()
     for entry in (kettle.evaluate, kettle.optimize, kettle.RewardFunction, kettle.new):
         assert {"device", "readable"} <= set(inspect.signature(entry).parameters)

@@ -10,7 +10,6 @@ from kettle.runs.candidate import Candidate, ranked
 from kettle.runs.episode_log import EpisodeLog
 from kettle.runs.folder import RunFolder
 from kettle.search.scheduler import EpisodeQueue, Scheduler
-from kettle.search.strategies import STRATEGIES
 from kettle.search.tally import RunTally, RunWatcher
 
 ((_, STORED),) = RunFolder(Path(__file__).parents[1] / "fixtures" / "run_v1").episodes()
@@ -28,30 +27,20 @@ class Ending:
         log.record(EpisodeEnded(ending=self.ending, message=""))
 
 
-def play(path, endings, strategy):
+def play(path, endings):
     folder, queue, played = RunFolder(path), EpisodeQueue(2), []
     planned = {id_: Ending(queue, ending, played) for id_, ending in endings.items()}
     statuses, _ = folder.statuses()
     scheduler = Scheduler(folder, statuses, None, RunTally(planned, statuses), RunWatcher(), 2)
-    asyncio.run(scheduler.run(planned, strategy))
+    asyncio.run(scheduler.run(planned))
     return played
 
 
 def test_a_fault_is_taken_up_at_the_next_start_and_before_new_work(tmp_path):
     endings = {"a": "gave_up", "b": "provider_error"}
 
-    assert play(tmp_path, endings, "independent") == ["a", "b"]
-    assert play(tmp_path, {"c": "gave_up", **endings}, "independent") == ["b", "c"]
-
-
-def test_a_new_strategy_is_one_row_and_sees_the_logs_so_far(tmp_path, monkeypatch):
-    def chain(planned, statuses):
-        return {f"round-{len(statuses) + 1}": planned["task"]} if len(statuses) < 3 else {}
-
-    monkeypatch.setitem(STRATEGIES, "chain", chain)
-
-    assert play(tmp_path, {"task": "gave_up"}, "chain") == ["round-1", "round-2", "round-3"]
-    assert play(tmp_path, {"task": "gave_up"}, "chain") == []
+    assert play(tmp_path, endings) == ["a", "b"]
+    assert play(tmp_path, {"c": "gave_up", **endings}) == ["b", "c"]
 
 
 def test_timed_kernels_rank_before_untimed_ones_and_failures_come_last():

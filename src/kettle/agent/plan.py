@@ -49,6 +49,10 @@ class Plan:
     hide_speedup: Annotated[bool, Option("Keep the reference's time from the model.")] = False
     prompts: Annotated[Path | None, Option("Templates that replace kettle's own.", "DIR")] = None
     label: str | None = None  # what a sweep calls the model
+    # An episode's place in a search.
+    round: int = 1
+    parent: str | None = None
+    notes: str = ""  # they follow the task
 
     @property
     def tool_set(self) -> str:
@@ -84,10 +88,12 @@ class Plan:
             machine=machine,
             tools=tuple(TOOLS[name].spec() for name in tools),
             system_prompt=system_prompt,
-            user_prompt=user_prompt,
+            user_prompt=f"{user_prompt}\n\n{self.notes}".rstrip(),
             label=self.label,
             tool_set=self.tool_set,
             sample=sample,
+            round=self.round,
+            parent=self.parent,
             start=self.start,
             fallback=self.fallback,
             hide_speedup=self.hide_speedup,
@@ -111,12 +117,15 @@ def make_plan(given: Mapping[str, Any], **fixed: object) -> Plan:
     return build(Plan, given, **fixed)
 
 
-def resolve(plan: Plan, machine: Machine, problems: Sequence[Problem]) -> Plan:
+def resolve(
+    plan: Plan, machine: Machine, problems: Sequence[Problem], *, caps_cost: bool = False
+) -> Plan:
     """The plan with its defaults filled in. Raises `KettleError` if it cannot work."""
     provider = find_provider(plan.model.spec)  # None: the caller takes the model's turns
     if provider and provider.recording:
         plan = _as_recorded(plan, provider.recording(plan.model.spec.partition("/")[2]).started)
-    if plan.budget.max_cost_usd and not plan.model.prices and (not provider or provider.is_paid):
+    caps_cost = caps_cost or bool(plan.budget.max_cost_usd)
+    if caps_cost and not plan.model.prices and (not provider or provider.is_paid):
         raise UsageError(f"A cap on cost needs the prices of {plan.model.spec}.")
     backend = plan.backend_on(machine)
     if plan.settings.require_sandbox and machine.sandbox_missing:

@@ -1,7 +1,9 @@
 """All that kettle says to a model, from the files in templates/ or a user's own."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from jinja2 import (
     ChoiceLoader,
@@ -21,6 +23,14 @@ from kettle.records.job import Problem, Settings
 from kettle.tools.device import describe_machine
 
 TEMPLATES = Path(__file__).with_name("templates")
+
+
+class Note(NamedTuple):
+    """On a kernel of an earlier episode."""
+
+    idea: str  # in the model's words, if it gave any
+    outcome: str
+    is_start: bool
 
 
 class Prompts:
@@ -62,6 +72,9 @@ class Prompts:
     def feedback(self, kind: str, **values: object) -> str:
         return self._render("feedback.md.jinja", {"kind": kind, **values})
 
+    def notes(self, notes: Sequence[Note]) -> str:
+        return self._render("notes.md.jinja", {"notes": notes})
+
     def check_feedback(self) -> None:
         """Meet a template's faults now, and not in the middle of a paid episode."""
         for kind in ("no_call", "cut_off", "not_run", "stopped"):
@@ -71,6 +84,8 @@ class Prompts:
         call = ToolFinished(turn=1, seconds=0, call_id="", name="", ok=True, text="", solution="")
         for latest in (None, call):
             self.feedback("restart", latest=latest)
+        for notes in ([], [Note("", "", is_start=True)]):
+            self.notes(notes)
 
     def _render(self, name: str, values: dict[str, object]) -> str:
         try:

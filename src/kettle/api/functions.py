@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from kettle.agent.plan import make_plan
+from kettle.agent.plan import Plan, make_plan
 from kettle.authoring import new as new_problem
 from kettle.authoring.export import export_best, plan_folders
 from kettle.authoring.export.candidates import find_candidates
@@ -28,12 +28,13 @@ from kettle.problems.arguments import (
 from kettle.records.events import Best, Ending
 from kettle.records.job import Job, Settings
 from kettle.records.job_record import Verdict
-from kettle.records.options import build
+from kettle.records.options import build, declared, refuse_unknown
 from kettle.records.result import Result
 from kettle.report.site import write_report
 from kettle.runs.folder import REPORT_FOLDER, default_run_folder
 from kettle.scores.best_baseline import against_best_baseline, closing_lines
-from kettle.search.run import run_problems
+from kettle.search.options import Search
+from kettle.search.run import run_problems, winners
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -104,15 +105,22 @@ async def optimize_async(
 ) -> Episode:
     """Have a model write a kernel. The kernel, the log and the report go to the run folder `out`.
 
-    `settings` are the options of `kettle run`, such as backend, start_from, max_turns and
-    reasoning_effort. Those of the model and of the budget may also come in the two dicts.
+    `settings` are the options of `kettle run`, such as backend, samples, rounds and max_turns.
+    Those of the model and of the budget may also come in the two dicts. The same `out` resumes.
+    Of several episodes, the one with the best kernel is returned.
     """
     named = {name: value for name, value in settings.items() if value is not None}
-    plan = make_plan({**(model_options or {}), **(budget or {}), **named, "model": model})
+    given = {**(model_options or {}), **(budget or {}), **named, "model": model}
+    refuse_unknown(given, declared(Plan) | declared(Search))
+    search = build(Search, {key: given.pop(key, None) for key in declared(Search)})
+    plan = make_plan(given)
     problems = [problem_from(problem)]
     (folder,) = paths_from(default_run_folder() if out is None else out)
     executor = shared_executor(device, readable)
-    (ended,) = (await run_problems(executor, problems, plan, folder, progress=progress)).values()
+    endings = await run_problems(executor, problems, plan, folder, search, progress=progress)
+    if not endings:
+        raise UsageError(f"{folder} has reached its cap, and no episode in it has ended.")
+    (ended,) = winners(endings).values()
     report = await asyncio.to_thread(write_report, [folder], folder / REPORT_FOLDER)
     if ended.result is None and ended.ending in ("provider_error", "machine_error"):
         raise MachineError(f"{ended.message} The log is in {folder}.")

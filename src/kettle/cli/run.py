@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from kettle.cli.options import JsonFlag, LocalPlacement
+from kettle.cli.options import JsonFlag, Offers
 from kettle.common.errors import KettleError, MachineError
 
 if TYPE_CHECKING:
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
     from kettle.agent.plan import Plan
     from kettle.problems.selection import Selection
-    from kettle.records.job import Problem
+    from kettle.records.job import Placement, Problem
+    from kettle.search.options import Search
 
 INTERRUPTED_STATUS = 130
 
@@ -26,10 +27,14 @@ def run_command(
         typer.Argument(metavar="PROBLEM...", help="Files, folders, built-in names or suites."),
     ],
     plan: "Plan",
+    search: "Search",
     selection: "Selection",
-    placement: LocalPlacement,
+    placement: Annotated["Placement", Offers(("device", "readable", "jobs"))],
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run folder.", show_default="runs/TIME")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="The run folder; the same one resumes.", show_default="runs/TIME"
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -37,31 +42,38 @@ def run_command(
     from kettle.runs.folder import default_run_folder
 
     found = [problem for spec in problems for problem in selection.find(spec)]
-    _run_and_report(found, plan, placement, out or default_run_folder(), as_json)
+    _run_and_report(found, plan, search, placement, out or default_run_folder(), as_json)
 
 
 def _run_and_report(
-    problems: "list[Problem]", plan: "Plan", placement: LocalPlacement, folder: Path, as_json: bool
+    problems: "list[Problem]",
+    plan: "Plan",
+    search: "Search",
+    placement: "Placement",
+    folder: Path,
+    as_json: bool,
 ) -> None:
     import asyncio
 
     from kettle.cli.progress import status_line
     from kettle.cli.run_view import RunView
-    from kettle.executor.local import LocalExecutor
+    from kettle.executor.opening import open_executor
     from kettle.report.site import write_report
     from kettle.runs.folder import REPORT_FOLDER
     from kettle.scores.best_baseline import closing_lines
-    from kettle.search.run import run_problems
+    from kettle.search.run import run_problems, winners
 
     # What stopped the run waits until the episodes so far have their report.
     stop: Exception | None = None
     endings = {}
     with (
         status_line() as status,
-        LocalExecutor(placement.device, readable=placement.readable) as executor,
+        open_executor(
+            placement.device, jobs=placement.jobs, readable=placement.readable
+        ) as executor,
     ):
-        view = RunView(status, len(problems))
-        run = run_problems(executor, problems, plan, folder, watcher=view, progress=status)
+        view = RunView(status)
+        run = run_problems(executor, problems, plan, folder, search, watcher=view, progress=status)
         try:
             endings = asyncio.run(until_terminated(run))
             if any(end.ending in ("provider_error", "machine_error") for end in endings.values()):
@@ -76,7 +88,8 @@ def _run_and_report(
             view.print_json(folder, report)
         else:
             view.print_table(report)
-        for line in closing_lines({id_: end.result for id_, end in endings.items()}):
+        ends = winners(endings).items()
+        for line in closing_lines({key: (end.best or end).result for key, end in ends}):
             typer.echo(line, err=as_json)
     if stop:
         raise stop

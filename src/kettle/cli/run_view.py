@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 
 from rich import box
@@ -12,12 +13,22 @@ from rich.text import Text
 from kettle.cli.progress import StatusLine, one_line
 from kettle.common.text import visible
 from kettle.common.units import dollars, duration, ratio
-from kettle.records.events import EpisodeStarted, Event, ModelReplied, ProviderFailed, ToolFinished
-from kettle.runs.episode_log import BEST_FILE, SOLUTION_FILE, EpisodeLog
+from kettle.records.events import (
+    Best,
+    EpisodeEnded,
+    EpisodeStarted,
+    Event,
+    ModelReplied,
+    ProviderFailed,
+    ToolFinished,
+)
+from kettle.records.result import Outcome, Result
+from kettle.runs.episode_log import BEST_FILE, SOLUTION_FILE, EpisodeLog, best_kernels
 from kettle.runs.folder import RunFolder
 from kettle.runs.totals import Totals, totals
 from kettle.scores.headline import without_model
-from kettle.search.tally import RunWatcher
+from kettle.search.run import problem_key
+from kettle.search.tally import RunTally, RunWatcher
 
 ENDING_FIELDS = {"ending", "message", "result", "fallback", "best"}
 
@@ -25,33 +36,73 @@ ENDING_FIELDS = {"ending", "message", "result", "fallback", "best"}
 class RunView(RunWatcher):
     """Follows a run's events, so that it can also sum up one that was cut short."""
 
-    def __init__(self, status: StatusLine, total: int) -> None:
+    def __init__(self, status: StatusLine) -> None:
         self._status = status
-        self._total = total
+        self._tally = RunTally((), {})
         self._logs: dict[str, EpisodeLog] = {}
+        self._fastest: dict[str, float] = {}  # the best speedup so far, by problem
 
     @property
     def has_episodes(self) -> bool:
         return bool(self._logs)
 
+    def recall(self, log: EpisodeLog) -> None:
+        self._logs[log.started.episode_id] = log
+
+    def begin(self, tally: RunTally) -> None:
+        self._tally = tally
+        if self._logs:
+            self.note(f"Resuming: {tally.finished} of {tally.planned} episodes are finished.")
+        for log in self._winners():
+            self._note_if_fastest(log, log.best.result if log.best else None)
+
+    def note(self, line: str) -> None:
+        self._status.note(line, "yellow")
+
     def observe(self, log: EpisodeLog, event: Event) -> None:
-        note = self._status.note
+        note, id_ = self._status.note, log.started.episode_id
+        self._logs[id_] = log
+        turn = f"  {id_}, turn" if self._tally.planned > 1 else "  turn"
         match event:
             case EpisodeStarted():
-                self._logs[event.episode_id] = log
-                note(f"[{len(self._logs)}/{self._total}] {event.problem.name}", "bold")
+                note(f"[{len(self._logs)}/{self._tally.planned}] {_title(event)}", "bold")
             case ModelReplied() if not event.reply.calls and log.started.tools:
-                note(f"  turn {event.turn}: no tool call: {event.reply.text.strip()[:80]}")
+                note(f"{turn} {event.turn}: no tool call: {event.reply.text.strip()[:80]}")
             case ProviderFailed() if event.retry_in_s is not None:
                 again = f"trying again in {event.retry_in_s:.1f} s"
-                note(f"  turn {event.turn}: {again}: {event.message}", "yellow")
+                note(f"{turn} {event.turn}: {again}: {event.message}", "yellow")
             case ToolFinished():
                 outcome = "ok" if event.ok else "failed"
-                head = f"  turn {event.turn}: {event.name[:40]} {outcome} in {event.seconds:.1f} s"
+                head = f"{turn} {event.turn}: {event.name[:40]} {outcome} in {event.seconds:.1f} s"
                 note(head if event.ok else f"{head}: {event.text}", "green" if event.ok else "red")
+                self._note_if_fastest(log, event.outcome)
+            case EpisodeEnded(best=Best(result=result)):
+                self._note_if_fastest(log, result)
+
+    def _note_if_fastest(self, log: EpisodeLog, outcome: Outcome | None) -> None:
+        key = problem_key(log.started.episode_id)
+        timing = outcome.timing if isinstance(outcome, Result) else None
+        if timing and timing.speedup > self._fastest.get(key, 0):
+            self._fastest[key] = timing.speedup
+            figures = f"{ratio(timing.speedup)}, {duration(timing.solution.median_us)}"
+            self._status.note(f"Best so far: {figures}, in {_title(log.started)}", "bold green")
+
+    def _in_order(self) -> list[EpisodeLog]:
+        keys = {key: at for at, key in enumerate(dict.fromkeys(map(problem_key, self._logs)))}
+
+        def place(log: EpisodeLog) -> tuple[int, int, int]:
+            return keys[problem_key(log.started.episode_id)], log.started.round, log.started.sample
+
+        return sorted(self._logs.values(), key=place)
+
+    def _winners(self) -> Iterator[EpisodeLog]:
+        """For each problem that has a correct kernel, the episode with the best."""
+        for _, logs in groupby(self._in_order(), lambda log: problem_key(log.started.episode_id)):
+            for best in best_kernels(logs)[:1]:
+                yield self._logs[best.started.episode_id]
 
     def print_table(self, report: Path) -> None:
-        console, logs = Console(), list(self._logs.values())
+        console, logs = Console(), self._in_order()
         numbers = ("speedup", "kernel", "eager", "turns", "took")
         table = Table(
             Column("problem", overflow="fold"),
@@ -61,17 +112,18 @@ class RunView(RunWatcher):
             padding=(0, 1, 0, 0),
         )
         for log in logs:
-            table.add_row(Text(one_line(log.started.problem.name)), *_cells(log))
+            table.add_row(Text(one_line(_title(log.started))), *_cells(log))
         console.print(Text(f"\n{_describe_run(logs[0].started)}"), soft_wrap=True)
         console.print(table)
         for log in logs:
             timing = log.result and log.result.timing
             if timing and timing.start:
                 gain = f"{ratio(timing.start.speedup)} over the starting kernel"
-                console.print(Text(one_line(f"{log.started.problem.name}: {gain}")), soft_wrap=True)
+                console.print(Text(one_line(f"{_title(log.started)}: {gain}")), soft_wrap=True)
             if log.ended and (log.ended.fallback or log.ended.verdict_or_ending != "correct"):
-                reason = one_line(f"{log.started.problem.name}: {log.ended.message}")
+                reason = one_line(f"{_title(log.started)}: {log.ended.message}")
                 console.print(Text(reason), soft_wrap=True)
+        for log in self._winners():
             if line := _describe_best(log):
                 console.print(Text(line), soft_wrap=True)
         for line in _describe_totals(totals([event for log in logs for event in log.events])):
@@ -80,7 +132,8 @@ class RunView(RunWatcher):
 
     def print_json(self, folder: Path, report: Path) -> None:
         episodes = []
-        for episode_id, log in self._logs.items():
+        for log in self._in_order():
+            episode_id = log.started.episode_id
             if ended := log.ended:
                 solution = RunFolder(folder).log_path(episode_id).with_name(SOLUTION_FILE)
                 episodes.append(
@@ -88,6 +141,8 @@ class RunView(RunWatcher):
                         "id": episode_id,
                         "problem": log.started.problem.name,
                         "model": log.started.model,
+                        "round": log.started.round,
+                        "sample": log.started.sample,
                         "turns": log.turn,
                         **ended.model_dump(mode="json", include=ENDING_FIELDS),
                         "totals": log.totals.model_dump(),
@@ -96,6 +151,12 @@ class RunView(RunWatcher):
                 )
         paths = {"run": str(folder), "report": str(report)}
         print(json.dumps({"format_version": 1, **paths, "episodes": episodes}, indent=2))
+
+
+def _title(started: EpisodeStarted) -> str:
+    is_first = (started.round, started.sample) == (1, 1)
+    place = "" if is_first else f", round {started.round}, sample {started.sample}"
+    return started.problem.name + place
 
 
 def _describe_run(started: EpisodeStarted) -> str:

@@ -14,7 +14,7 @@ from kettle.records.options import Setting, build, declared
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """A parameter named plan, selection, settings or placement gets its record, made of flags."""
+    """A parameter named plan, search, selection, settings or placement gets its record."""
     signature = inspect.signature(command).parameters
     owners: dict[str, type] = {"selection": Selection, "settings": Settings, "placement": Placement}
     makers: dict[str, Callable[[dict[str, Any]], object]] = {}
@@ -22,6 +22,10 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         from kettle.agent.plan import Plan, make_plan  # other commands start their judge sooner
 
         owners["plan"], makers["plan"] = Plan, make_plan
+    if "search" in signature:
+        from kettle.search.options import Search
+
+        owners["search"] = Search
     parameters = [each for name, each in signature.items() if name not in owners]
     groups: dict[str, dict[str, Setting]] = {}
     for name in (name for name in signature if name in owners):

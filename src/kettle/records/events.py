@@ -151,6 +151,8 @@ class EpisodeStarted(Timestamped):
     tool_set: str | None = None  # as it was named, such as "default" or "one_shot"
     tool_sets_edition: int = TOOL_SETS_EDITION
     sample: int = 1
+    round: int = 1
+    parent: str | None = None  # the episode whose best kernel is `start`
     start: StartingPoint | None = None
     fallback: bool = False  # with no passing submission, the best checked kernel is graded
     hide_speedup: bool = False

@@ -56,8 +56,7 @@ def declared(owner: type) -> dict[str, Setting]:
 def build(owner: type[T], given: Mapping[str, Any], **fixed: object) -> T:
     """From a user's keywords, in which None is the default. The fields in `fixed` take none."""
     offered = {key: each for key, each in declared(owner).items() if each.path[0] not in fixed}
-    if unknown := sorted(given.keys() - offered.keys()):
-        raise UsageError(f"Unknown setting {unknown[0]!r}. Choose from: {', '.join(offered)}.")
+    refuse_unknown(given, offered)
     values: dict[str, Any] = dict(fixed)
     for keyword, setting in offered.items():
         if given.get(keyword) is None:
@@ -81,6 +80,11 @@ def build(owner: type[T], given: Mapping[str, Any], **fixed: object) -> T:
         known = ", ".join(_fields(_record_in(parent.field)))
         raise UsageError(f"Unknown name {name!r}. Choose from: {known}.")
     raise UsageError(f"Bad value {fault['input']!r} for {name}: it {what_is_wrong(fault)}.")
+
+
+def refuse_unknown(given: Mapping[str, object], offered: Mapping[str, Setting]) -> None:
+    if unknown := sorted(given.keys() - offered.keys()):
+        raise UsageError(f"Unknown setting {unknown[0]!r}. Choose from: {', '.join(offered)}.")
 
 
 def choices(literal: Any, separator: str = "|") -> str:

@@ -18,6 +18,7 @@ from kettle.report import board_charts, code, episode_charts
 from kettle.report.board_charts import natural
 from kettle.report.plots import percent
 from kettle.report.progress import progress
+from kettle.report.search import searches
 from kettle.report.timeline import timeline
 from kettle.runs.episode_log import EpisodeLog
 from kettle.scores import boards as scores
@@ -58,7 +59,8 @@ def problem_page(
         return None
 
     boards = scores.boards(episodes, {})
-    return _render("problem.html", title=title, boards=boards, notes=notes, episode_of=episode_of)
+    values = {"episode_of": episode_of, "searches": list(searches(episodes, episode_of))}
+    return _render("problem.html", title=title, boards=boards, notes=notes, **values)
 
 
 def episode_page(episode: EpisodeLog, summary: Summary) -> str:

@@ -5,7 +5,7 @@ That follows from the events alone, so resuming is no special case.
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -122,6 +122,10 @@ class EpisodeLog:
         return last if isinstance(last := self.events[-1], EpisodeEnded) else None
 
     @property
+    def is_finished(self) -> bool:
+        return bool(self.ended and self.ended.ending not in RESUMABLE)
+
+    @property
     def result(self) -> Result | None:
         return self.ended.result if self.ended else None
 
@@ -233,6 +237,11 @@ class EpisodeLog:
         steps = [step for step in self.steps if step.profile]
         of_final = [step for step in steps if step.attempt is self.submitted]
         return (of_final or steps)[-1] if steps else None
+
+
+def best_kernels(logs: Iterable[EpisodeLog]) -> list[Candidate]:
+    """Each episode's best, the fastest first."""
+    return ranked(best for log in logs if (best := log.best))
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,7 +27,7 @@ EVENTS_FILE = "events.jsonl"
 REPORT_FOLDER = "report"
 LOCK_FILE = ".kettle-lock"
 
-ResumableRun = TypeVar("ResumableRun", SweepRun, RegradeRun)
+ResumableRun = TypeVar("ResumableRun", Run, SweepRun, RegradeRun)
 
 
 def default_run_folder() -> Path:
@@ -141,7 +141,7 @@ class RunFolder:
         try:
             return kind.model_validate_json(content)
         except ValidationError:
-            name = kind.model_fields["kind"].default
+            name = "search" if kind is Run else kind.model_fields["kind"].default
             raise UsageError(
                 f"{self.path} holds a run that is not a {name} which this kettle can resume. "
                 "Choose another folder with --out."

@@ -50,6 +50,26 @@ def plan_fields(rows: Mapping[str, Row], stored: Iterable[str]) -> dict[str, Any
     }
 
 
+class SweptProblem(Record):
+    """Texts are kept as SHA-256 digests."""
+
+    source: str
+    start_from: str | None = None
+    source_gpu: str | None = None
+
+
+class SearchTerms(Record):
+    """What `kettle run` needs to know in order to resume, beside the rest of its run.json."""
+
+    strategy: str
+    samples: int
+    rounds: int
+    fallback: bool
+    hide_speedup: bool
+    prompts: str | None  # a digest of the user's templates
+    problems: dict[str, SweptProblem]  # by the id of the first episode
+
+
 class Run(Planned):
     """The run.json of one model on some problems."""
 
@@ -61,18 +81,11 @@ class Run(Planned):
     settings: Settings
     budget: Budget
     environment: Machine
+    search: SearchTerms | None = None  # None: it cannot be resumed
 
 
 class SweptModel(ModelOptions):
     model: str
-
-
-class SweptProblem(Record):
-    """Texts are kept as SHA-256 digests."""
-
-    source: str
-    start_from: str | None = None
-    source_gpu: str | None = None
 
 
 class SweepTerms(Record):

@@ -75,6 +75,7 @@ class Summary:
     entrant: Entrant
     problem: Subject
     sample: int
+    round: int
     standing: Standing
     label: str
     reason: str | None
@@ -128,6 +129,7 @@ def summarise(log: FoundLog, episode: EpisodeLog) -> Summary:
             ),
             "problem": subject(start.problem),
             "sample": start.sample,
+            "round": start.round,
             "standing": outcome.standing,
             "label": outcome.label,
             "reason": outcome.reason,

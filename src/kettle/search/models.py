@@ -15,7 +15,6 @@ from kettle.common.errors import UsageError
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
 from kettle.records.events import (
-    RESUMABLE,
     EpisodeEnded,
     EpisodeResumed,
     Event,
@@ -98,8 +97,8 @@ class ModelEpisode:
                 and event.reply.provider_items
                 and queue.needs_token_counts
             ):
-                reason = "The server counts no tokens, so the sweep's cap cannot be kept."
-                queue.fault = UsageError(f"{self.plan.label}: {reason}")
+                reason = "The server counts no tokens, so a cap on the whole run cannot be kept."
+                queue.fault = UsageError(f"{self.plan.label or self.plan.model.spec}: {reason}")
             scheduler.observe(log, event)
 
         if (executor := await scheduler.executor_for(id_)) is None:
@@ -142,7 +141,7 @@ async def play_episode(
     machine = await executor.machine()
     if path.exists() and read_ends(path):
         log = EpisodeLog.read(path, observer)
-        if log.ended and log.ended.ending not in RESUMABLE:
+        if log.ended and log.is_finished:
             return log.ended
         if (began_on := log.started.machine.device.name) != machine.device.name:
             raise UsageError(

@@ -56,6 +56,9 @@ class RunWatcher:
     def begin(self, tally: RunTally) -> None:
         """The tally that is kept up from here on."""
 
+    def recall(self, log: EpisodeLog) -> None:
+        """An episode of an earlier start of `kettle run`."""
+
     def observe(self, log: EpisodeLog, event: Event) -> None:
         """Called once the event is on disk and in the tally."""
 

@@ -1,38 +1,35 @@
 """Noticing a changed config. A sweep may grow, but what its episodes meant must stay."""
 
-import json
-from collections.abc import Iterator
 from typing import Any
 
 from kettle.common.errors import UsageError
-from kettle.problems.source import read_text
-from kettle.records.job import MIB
 from kettle.runs.episode_log import EpisodeStatus
-from kettle.runs.run_file import SweepTerms, SweptModel, SweptProblem
-from kettle.sweep.plan import Sweep, SweptTask, digest
-from kettle.sweep.toml_file import Place
-
-# These decide whether an episode gets through, and not what it comes to.
-FREE = {("budget", "request_timeout_s"), ("budget", "max_retries"), ("settings", "require_sandbox")}
-DIGESTS = ("prompts", "source", "start_from")
+from kettle.runs.run_file import SweepTerms, SweptModel
+from kettle.search.terms import (
+    FREE,
+    Place,
+    describe_change,
+    differences,
+    problem_terms,
+    templates_digest,
+)
+from kettle.sweep.plan import Sweep
 
 
 def terms_of(sweep: Sweep, earlier: SweepTerms | None) -> SweepTerms:
     """What has left the config is remembered, since its episodes stay."""
     config = sweep.config
-    templates = sorted(sweep.prompts.glob("[!.]*.jinja")) if sweep.prompts else []
-    texts = [text for path in templates for text in (path.name, read_text(path, MIB))]
     models = {
         label: SweptModel(**entry.model_dump(include=set(SweptModel.model_fields)))
         for label, entry in sweep.models.items()
     }
-    problems = {name: _problem_terms(task) for name, task in sweep.tasks.items()}
+    problems = {name: problem_terms(task.problem, task.start) for name, task in sweep.tasks.items()}
     return SweepTerms(
         settings=config.settings,
         budget=config.budget,
         fallback=config.fallback,
         hide_speedup=config.hide_speedup,
-        prompts=digest(*texts) if texts else None,
+        prompts=templates_digest(sweep.prompts),
         models=(earlier.models if earlier else {}) | models,
         problems=(earlier.problems if earlier else {}) | problems,
     )
@@ -55,31 +52,13 @@ def outdated(
     return touched
 
 
-def differences(old: Any, new: Any, place: Place = ()) -> Iterator[tuple[Place, Any, Any]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from differences(old.get(key), new.get(key), (*place, key))
-    elif old != new:
-        yield place, old, new
-
-
-def _problem_terms(task: SweptTask) -> SweptProblem:
-    sized = (text for pair in sorted(task.problem.sized_sources.items()) for text in pair)
-    return SweptProblem(
-        source=digest(task.problem.source, *sized),
-        start_from=digest(task.start.source) if task.start else None,
-        source_gpu=task.start.gpu if task.start else None,
-    )
-
-
 def _touches(place: Place, episode: EpisodeStatus) -> bool:
     owners = {"models": episode.label, "problems": episode.problem}
     return place[0] not in owners or place[1] == owners[str(place[0])]
 
 
 def _refusal(sweep: Sweep, place: Place, was: Any, now: Any, ids: list[str]) -> str:
-    shown = [json.dumps(value)[:80] if value is not None else "unset" for value in (was, now)]
-    change = "has changed" if place[-1] in DIGESTS else f"was {shown[0]} and is now {shown[1]}"
+    change = describe_change(place, was, now)
     subject, way_out = "This", "Put it back, or start another run folder with --out."
     if place[0] == "models":
         place = ("models", list(sweep.models).index(str(place[1])), *place[2:])

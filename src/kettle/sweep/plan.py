@@ -1,6 +1,5 @@
 """From a config file to the episodes that it asks for. Nothing is run, sent or written."""
 
-import hashlib
 import itertools
 import math
 import os
@@ -21,6 +20,7 @@ from kettle.problems.workloads import select_workloads
 from kettle.records.events import StartingPoint
 from kettle.records.job import Problem, Settings
 from kettle.records.tool_sets import TOOL_SETS_EDITION, as_first_named, as_named_now
+from kettle.search.terms import digest
 from kettle.sweep.config import MAX_EPISODES, PLAN_KEYS, ModelEntry, ProblemsEntry, SweepConfig
 from kettle.sweep.solution_files import match_solutions
 from kettle.sweep.toml_file import TomlFile, suggest
@@ -58,10 +58,6 @@ def episode_id(*names: str) -> str:
 @cache
 def _words(name: str) -> str:
     return slug(name)[:40]
-
-
-def digest(*texts: str) -> str:
-    return hashlib.sha256("\0".join(texts).encode(errors="backslashreplace")).hexdigest()
 
 
 class Sweep:

@@ -15,7 +15,7 @@ from kettle.runs.folder import RunFolder
 from kettle.runs.run_file import RegradeRun, Row, plan_fields
 from kettle.search.scheduler import EpisodeQueue, Scheduler
 from kettle.search.tally import RunTally, RunWatcher
-from kettle.sweep.changes import differences
+from kettle.search.terms import differences
 from kettle.sweep.submissions import Submission, Submissions, read_submission
 from kettle.sweep.toml_file import key_name
 

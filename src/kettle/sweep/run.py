@@ -16,8 +16,7 @@ from kettle.records.tool_sets import TOOL_SETS_EDITION, as_named_now
 from kettle.runs.folder import RunFolder
 from kettle.runs.run_file import Row, SweepRun, plan_fields
 from kettle.search.models import ModelEpisode, ModelQueue, RateLimiter
-from kettle.search.scheduler import Scheduler, together
-from kettle.search.strategies.independent import independent
+from kettle.search.scheduler import Scheduler, together, unfinished
 from kettle.search.tally import RunTally, RunWatcher
 from kettle.sweep.changes import outdated, terms_of
 from kettle.sweep.config import as_key
@@ -40,7 +39,7 @@ class SweepRunner:
 
     def pending(self) -> dict[str, Cell]:
         readable = {id_: cell for id_, cell in self.cells.items() if id_ not in self.unreadable}
-        return independent(readable, self.statuses)
+        return unfinished(readable, self.statuses)
 
     def notes(self) -> list[str]:
         """Logs that cannot be read, and how the config differs from the one that last ran."""

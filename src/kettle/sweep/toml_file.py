@@ -15,8 +15,7 @@ from pydantic_core import ErrorDetails
 from kettle.common.errors import UsageError
 from kettle.problems.source import read_text
 from kettle.records.base import R, what_is_wrong
-
-Place = tuple[str | int, ...]
+from kettle.search.terms import Place
 
 LIMIT_BYTES = 256 * 1024
 MAX_ERRORS = 5

@@ -7,7 +7,7 @@ from kettle.common.errors import UsageError
 from kettle.problems.formats.table import FORMATS
 from kettle.problems.source import clean_solution
 from kettle.runs.candidate import Candidate, ranked
-from kettle.runs.episode_log import EpisodeLog
+from kettle.runs.episode_log import EpisodeLog, best_kernels
 from kettle.runs.folder import RunFolder
 
 _MOST_LISTED = 10
@@ -30,7 +30,7 @@ def find_candidates(run: Path, problem: str | None) -> dict[str, list[Candidate]
 
 def _best_first(logs: list[EpisodeLog]) -> list[Candidate]:
     """Each episode's `best` leads, since another kernel's better time may have been luck."""
-    bests = ranked(best for log in logs if (best := log.best))
+    bests = best_kernels(logs)
     distinct: dict[str, Candidate] = {}
     for each in [*bests, *ranked(each for log in logs for each in log.candidates())]:
         if each.is_correct and each.solution:

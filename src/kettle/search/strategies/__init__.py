@@ -1,17 +1,4 @@
-"""A strategy names the next episodes, as a pure function of the planned ones and the logs.
+"""A strategy names one problem's next episodes, as a pure function of that problem's logs.
 
-So a run that was killed goes on where it was. A new strategy is one file here and one row below.
+So a run that was killed goes on where it was. A new strategy is one file and a row in `table`.
 """
-
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from kettle.runs.episode_log import EpisodeStatus
-from kettle.search.strategies.independent import independent
-
-# All by episode id. It is asked again when those have ended, until it names no new episode.
-Strategy = Callable[[Mapping[str, Any], Mapping[str, EpisodeStatus]], Mapping[str, Any]]
-
-STRATEGIES: dict[str, Strategy] = {
-    "independent": independent,
-}
