@@ -27,6 +27,7 @@ mcp = pytest.importorskip("mcp")
 from kettle.serve.mcp.server import annotations  # noqa: E402
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mcp_client.py"
+CUDA = FIXED.replace("functions=", "with_cuda=True, functions=")
 ENDLESS = "import time\n\ntime.sleep(600)\n"
 
 
@@ -241,6 +242,18 @@ def test_each_problem_and_each_session_adds_its_own_episode(session, executor):
         log.parent.name: read_events(log)[-1].ending for log in RunFolder(Path("out")).logs()
     }
     assert endings == {"sum": "submitted", "collectives-logsumexp": "gave_up", "sum-2": "gave_up"}
+
+
+def test_a_backend_binds_only_if_it_was_named(session):
+    pytest.importorskip("triton")
+    assert (
+        "wrong_backend"
+        not in call(session, "submit_kernel", problem="sum.py", kernel_code=CUDA).text
+    )
+    call(session, "open_problem", problem="sum.py", backend="cpp")
+    assert "wrong_backend" in call(session, "submit_kernel", kernel_code=CUDA).text
+    call(session, "open_problem", problem="sum.py", backend="triton")
+    assert "asks for Triton" in call(session, "run_correctness", kernel_code=FIXED).text
 
 
 def test_a_listed_name_can_be_opened(session):

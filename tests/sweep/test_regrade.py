@@ -76,6 +76,7 @@ def test_a_folder_of_solutions_is_graded_and_resumes(kettle, pool, tmp_path):
     starts = [read_events(log)[0] for log in RunFolder(tmp_path / "out").logs()]
     assert [(s.problem.number, s.sample) for s in starts] == [(2, 1), (1, 1), (1, 5)]
     assert {(s.model, s.label) for s in starts} == {("files", "theirs")}
+    assert not any(start.backend_required for start in starts)
     graded = endings(tmp_path / "out")
     assert kettle(*arguments).json == done.json and endings(tmp_path / "out") == graded
     (tmp_path / "theirs" / "2_Sum.py").write_text(FIXED)

@@ -33,7 +33,7 @@ def counting_other_threads(tally: OperatorTally) -> Iterator[None]:
     path = Path(f"/proc/self/fd/{descriptor}")
     try:
         with unobserved():
-            _profiler._add_execution_trace_observer(str(path))
+            _quietly(partial(_profiler._add_execution_trace_observer, str(path)))
             _quietly(_profiler._enable_execution_trace_observer)
             try:
                 yield
@@ -121,7 +121,7 @@ def unobserved() -> Iterator[None]:
         torch._C._autograd._enable_record_function(was_observed)
 
 
-def _quietly(function: Callable[[], None]) -> None:
+def _quietly(function: Callable[[], object]) -> None:
     """Its log line would stand in a crash's message as the solution's last output."""
     kept = os.dup(2)
     with Path(os.devnull).open("wb") as nowhere:
