@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 from kettle.common.errors import UsageError
-from kettle.records.events import EpisodeResumed, Event
+from kettle.records.events import ContextTrimmed, EpisodeResumed, Event
 from kettle.report.site import write_report
 from kettle.runs.events_file import read_events
 from kettle.runs.folder import RunFolder
@@ -21,7 +21,9 @@ def test_it_opens_and_holds_every_kind_of_event():
     (log,) = RunFolder(RUN).logs()
     events = read_events(log)
 
-    assert set(map(type, events)) | {EpisodeResumed} == set(get_args(get_args(Event)[0]))
+    assert set(map(type, events)) | {EpisodeResumed, ContextTrimmed} == set(
+        get_args(get_args(Event)[0])
+    )
     assert (run.format_version, run.model) == (1, events[0].model)
     assert events[-1].result.timing.speedup > 0
     assert events[-1].solution == (log.parent / "solution.py").read_text()

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from kettle.agent.calls import ToolRunner
 from kettle.agent.code_block import find_solution
+from kettle.agent.context import trim_after_overflow, trim_if_due
 from kettle.agent.finalists import grade_finalists
 from kettle.agent.model import Halted, OutOfReplies, ProviderFault
 from kettle.agent.prompts import Prompts
@@ -171,11 +172,12 @@ class Episode:
             self._give_feedback(reply)
 
     async def _ask(self, client: RetryingClient) -> None:
-        """Take the next step, or log a restart after which it can be taken, or the ending."""
+        """Take the next step, or log the trim or restart that it needs first, or the ending."""
         log = self.log
         self.tools.report(f"turn {log.turn + 1}: waiting for the model")
         try:
             self._check_tokens_are_counted()
+            trim_if_due(log)
             turn = await client.ask(log)
         except Halted as halt:
             self.end("interrupted", str(halt))
@@ -198,7 +200,8 @@ class Episode:
             elif not any(isinstance(e, ModelReplied) for e in log.messages[log.restarted_at :]):
                 await self._end_or_fall_back("out_of_context", str(fault))
             else:
-                self._restart()
+                if not trim_after_overflow(log):
+                    self._restart()
                 await self._finish_turn()  # the refusal may have taken the last of its time
         else:
             await self.step(*turn)

@@ -5,6 +5,7 @@ import random
 import time
 from dataclasses import dataclass
 
+from kettle.agent.context import shown
 from kettle.agent.model import Conversation, Gate, ModelClient, ProviderFault
 from kettle.common.errors import spell
 from kettle.records.events import Budget, Prices, ProviderFailed, Reply
@@ -62,7 +63,7 @@ class RetryingClient:
 
     async def _request(self, log: EpisodeLog) -> Reply:
         """Only silence is the provider's fault. A model may write until the episode's deadline."""
-        clock, shown = asyncio.get_running_loop().time, tuple(log.messages[log.restarted_at :])
+        clock, steps = asyncio.get_running_loop().time, shown(log)
         silence_s, last_heard = self.budget.request_timeout_s, clock()
         deadline = last_heard + log.seconds_left
 
@@ -75,7 +76,7 @@ class RetryingClient:
         try:
             # An SDK's own timeout limits only the gap between bytes, which keep-alives fill.
             async with asyncio.timeout_at(min(last_heard + silence_s, deadline)) as timeout:
-                return await self.model.reply(Conversation(log.started, shown, log.turn + 1, heard))
+                return await self.model.reply(Conversation(log.started, steps, log.turn + 1, heard))
         except TimeoutError:
             silent_s = min(silence_s, deadline - last_heard)
             allowed_s = PROVIDERS_TIME_SHARE * log.started.budget.episode_timeout_s

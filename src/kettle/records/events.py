@@ -51,6 +51,9 @@ class Budget(Record):
     max_retries: Annotated[NonNegativeInt, Option("Of a request that the provider failed.")] = 6
     max_tokens: Annotated[PositiveInt | None, Option("Input and output, for one problem.")] = None
     max_cost_usd: Annotated[PositiveFloat | None, Option("For one problem.", "DOLLARS")] = None
+    context_tokens: Annotated[
+        PositiveInt | None, Option("Past this, old tool output is trimmed.")
+    ] = None
 
 
 class Prices(Record):
@@ -212,6 +215,14 @@ class FeedbackSent(Timestamped):
     restart: bool = False  # the context was full: the model sees no earlier turn from here on
 
 
+class ContextTrimmed(Timestamped):
+    """From here on, the model sees only the start of what tools said before a turn."""
+
+    type: Literal["context_trimmed"] = "context_trimmed"
+    turn: int
+    before_turn: int
+
+
 class Best(Record):
     """The fastest correct kernel that an episode saw, whether or not it was submitted."""
 
@@ -245,6 +256,7 @@ Event = Annotated[
     | ProviderFailed
     | ToolFinished
     | FeedbackSent
+    | ContextTrimmed
     | EpisodeEnded,
     Field(discriminator="type"),
 ]

@@ -18,6 +18,7 @@ from kettle.records.device import Machine
 from kettle.records.events import (
     RESUMABLE,
     SUBMIT,
+    ContextTrimmed,
     EpisodeEnded,
     EpisodeResumed,
     EpisodeStarted,
@@ -57,6 +58,7 @@ class EpisodeLog:
         self.pending: list[ToolCall] = []  # the latest reply's calls that have no answer yet
         self.messages: list[ModelReplied | ToolFinished | FeedbackSent] = []
         self.restarted_at = 0  # the model is shown no message before this
+        self.trimmed: ContextTrimmed | None = None  # the latest
         self.lost_s = 0.0  # to the provider's faults; resuming gives it back
         self._worked_s = 0.0
         self.turns: dict[int, Turn] = {}
@@ -112,6 +114,8 @@ class EpisodeLog:
                 if event.restart:
                     self.restarted_at = len(self.messages)
                 self.messages.append(event)
+            case ContextTrimmed():
+                self.trimmed = event
             case ProviderFailed():
                 self.lost_s += event.seconds + (event.retry_in_s or 0)
             case EpisodeResumed():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from kettle.records.analysis import Profile
 from kettle.records.events import (
+    ContextTrimmed,
     EpisodeEnded,
     EpisodeResumed,
     EpisodeStarted,
@@ -67,7 +68,7 @@ class ToolStep:
         return outcome
 
 
-Part = ModelReplied | ProviderFailed | FeedbackSent | EpisodeResumed | ToolStep
+Part = ModelReplied | ProviderFailed | FeedbackSent | ContextTrimmed | EpisodeResumed | ToolStep
 
 
 @dataclass

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from kettle.agent.context import CHARS_PER_TOKEN
 from kettle.agent.episode import Episode
 from kettle.agent.model import Gate, Halted, ModelClient
 from kettle.agent.plan import Plan
@@ -28,7 +29,6 @@ from kettle.search.scheduler import EpisodeQueue, Scheduler
 
 # A guess at a first request, which its reply corrects.
 PROMPT_TOKENS = 2000
-CHARS_PER_TOKEN = 3
 
 
 class RateLimiter:

@@ -3,7 +3,8 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-from kettle.agent.model import Conversation, ProviderFault, Step
+from kettle.agent.context import chars_of
+from kettle.agent.model import Conversation, ProviderFault
 from kettle.common.errors import spell
 from kettle.records.events import ModelReplied, Reply
 
@@ -67,7 +68,7 @@ def _estimated_tokens(conversation: Conversation) -> int:
     for step in reversed(conversation.steps):
         if isinstance(step, ModelReplied) and (usage := step.reply.usage):
             return usage.input_tokens + usage.output_tokens + int(chars / FEWEST_CHARS_PER_TOKEN)
-        chars += _chars(step)
+        chars += chars_of(step)
     return 0
 
 
@@ -75,10 +76,4 @@ def _sent_chars(conversation: Conversation) -> int:
     """Without reasoning and the tools' schemas, which a chat template may leave out."""
     started = conversation.started
     opening = (started.system_prompt, started.user_prompt, *(t.description for t in started.tools))
-    return sum(map(len, opening)) + sum(map(_chars, conversation.steps))
-
-
-def _chars(step: Step) -> int:
-    if isinstance(step, ModelReplied):
-        return len(step.reply.text) + sum(len(call.arguments) for call in step.reply.calls)
-    return len(step.text)
+    return sum(map(len, opening)) + sum(map(chars_of, conversation.steps))
