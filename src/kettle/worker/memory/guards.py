@@ -166,8 +166,10 @@ class Guards:
         bands: dict[int, list[torch.Tensor]] = defaultdict(list)
         for block in blocks:
             bands[block.byte] += block.before, block.after
-        spoilt = [(torch.cat(group) != byte).any() for byte, group in bands.items()]
-        if not (spoilt and torch.stack(spoilt).any()):
+        extremes = [end for group in bands.values() for end in torch.cat(group).aminmax()]
+        if not bands or torch.stack(extremes).tolist() == [
+            byte for byte in bands for _ in range(2)
+        ]:
             return []
         known: dict[_Block, str] = {}
         for name, tensor in names().items():
