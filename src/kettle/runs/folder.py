@@ -26,6 +26,7 @@ EPISODES_FOLDER = "episodes"
 EVENTS_FILE = "events.jsonl"
 REPORT_FOLDER = "report"
 LOCK_FILE = ".kettle-lock"
+MENDING = "Mend it, or remove its folder to have that episode run again."
 
 ResumableRun = TypeVar("ResumableRun", Run, SweepRun, RegradeRun)
 
@@ -72,8 +73,7 @@ class RunFolder:
                 with suppress(NotBegun):
                     statuses[path.parts[-2]] = read_status(path)
             except UsageError as error:
-                advice = "Mend it, or remove its folder to have that episode run again."
-                unreadable[path.parts[-2]] = f"Left out: {error} {advice}"
+                unreadable[path.parts[-2]] = f"Left out: {error} {MENDING}"
         return statuses, unreadable
 
     def new_episode(self, problem_name: str) -> str:
@@ -129,7 +129,7 @@ class RunFolder:
         if (content := self._run_file()) is None:
             return None
         try:
-            return _any_run().validate_json(content.removeprefix(BOM_UTF8))
+            return _any_run().validate_json(content)
         except ValidationError:
             raise UsageError(f"{self.path / RUN_FILE} is not one that kettle can read.") from None
 
@@ -181,7 +181,7 @@ class RunFolder:
 
     def _run_file(self) -> bytes | None:
         try:
-            return (self.path / RUN_FILE).read_bytes()
+            return (self.path / RUN_FILE).read_bytes().removeprefix(BOM_UTF8)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:

@@ -16,9 +16,10 @@ from kettle.executor.base import Executor, Progress
 from kettle.records.device import Machine
 from kettle.records.events import EpisodeEnded, Event, StartingPoint
 from kettle.records.job import Problem
+from kettle.report.site import check_site
 from kettle.runs.candidate import rank
-from kettle.runs.episode_log import EpisodeLog
-from kettle.runs.folder import RunFolder
+from kettle.runs.episode_log import EpisodeLog, NotBegun
+from kettle.runs.folder import MENDING, RunFolder
 from kettle.runs.run_file import Row, Run, SearchTerms, plan_fields
 from kettle.search.models import ModelEpisode, ModelQueue
 from kettle.search.notes import notes_on
@@ -46,6 +47,7 @@ async def run_problems(
     """
     folder, search = RunFolder(out), search or Search()
     _stored_run(folder)
+    check_site(folder.report)
     async with aclosing(open_model(plan.model)) as model:
         machine = await executor.machine()
         plan = resolve(plan, machine, problems, caps_cost=bool(search.max_total_cost_usd))
@@ -60,6 +62,8 @@ async def run_problems(
             endings = await run.play(executor, machine)
     if queue.fault:
         raise queue.fault
+    if run.unreadable:
+        raise UsageError("\n".join(run.unreadable.values()))
     return endings
 
 
@@ -98,13 +102,12 @@ class _Run(RunWatcher):
         self._queue, self._watcher = queue, watcher
         self._logs: defaultdict[str, dict[str, EpisodeLog]] = defaultdict(dict)  # by problem, by id
         self._rows: dict[str, Row] = {}  # of every episode that has been named
+        self.unreadable: dict[str, str] = {}  # what to say of each such log, by id
 
     async def play(self, executor: Executor, machine: Machine) -> dict[str, EpisodeEnded]:
         self._record = self._take_up(machine)
         statuses, _ = self._folder.statuses()
-        for id_, log in self._folder.episodes():
-            self._logs[problem_key(id_)][id_] = log
-            self._rows[id_] = self._row(log.started.round)
+        self._read_logs()
         for key in self._problems:
             self._steps(key)
             for log in self._logs_of(key):
@@ -114,7 +117,9 @@ class _Run(RunWatcher):
         places, cap = self._queue.concurrency, partial(self._search.reached_cap, self._tally)
         self._watcher.begin(self._tally)
         scheduler = Scheduler(self._folder, statuses, executor, self._tally, self, places, cap)
-        await scheduler.search([partial(self._next, key) for key in self._problems])
+        # A problem's next steps follow from all of its logs.
+        held_up = set(map(problem_key, self.unreadable))
+        await scheduler.search(partial(self._next, k) for k in self._problems if k not in held_up)
         if (reached := cap()) and any(map(self._steps, self._problems)):
             self._watcher.note(f"{reached} Raise it and run again in {self._folder.path} to go on.")
         logs = [log for key in self._problems for log in self._logs_of(key)]
@@ -138,10 +143,8 @@ class _Run(RunWatcher):
         )
         record = plan.run_record(machine).model_copy(update={"search": terms})
         statuses, unreadable = self._folder.statuses()
-        if unreadable:
-            raise UsageError("\n".join(unreadable.values()))
         if stored and (change := changed_term(stored, record)):
-            if any(status.holds_work for status in statuses.values()):
+            if unreadable or any(status.holds_work for status in statuses.values()):
                 raise UsageError(
                     f"{change}, but {self._folder.path} holds episodes from before that. "
                     "Put it back, or choose another run folder."
@@ -149,6 +152,18 @@ class _Run(RunWatcher):
             for id_ in statuses:
                 self._folder.discard(id_)
         return record
+
+    def _read_logs(self) -> None:
+        for path in self._folder.logs():
+            id_, key = path.parent.name, problem_key(path.parent.name)
+            try:
+                log = self._logs[key][id_] = EpisodeLog.read(path)
+            except NotBegun:
+                continue
+            except UsageError as error:
+                self.unreadable[id_] = f"{key} is held up: {error} {MENDING}"
+            else:
+                self._rows[id_] = self._row(log.started.round)
 
     def _next(self, key: str) -> dict[str, ModelEpisode]:
         steps = self._steps(key, tell=True)

@@ -21,7 +21,8 @@ def is_on_its_port(url: str) -> bool:
 
 
 def status_url(url: str) -> str:
-    return url.rstrip("/").removesuffix("/v1") + "/api/ps"
+    parts = urlsplit(url)
+    return parts._replace(path=parts.path.rstrip("/").removesuffix("/v1") + "/api/ps").geturl()
 
 
 def context_tokens(status: Any, name: str) -> int | None:
