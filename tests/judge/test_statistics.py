@@ -30,6 +30,13 @@ def test_identical_ticks_still_leave_an_interval():
     assert low < ratio == 1 < high
 
 
+def test_the_interval_covers_the_drift_of_several_short_kernels():
+    _, low, high = speedup([6.4] * 20, [1.0] * 20, launches=(3, 1))
+    assert 6.0 < low < 6.2 / 1.0 and 6.6 / 1.0 < high < 6.8
+    _, low, high = speedup([6400] * 20, [1000] * 20, launches=(3, 1))
+    assert high - low < 0.002
+
+
 def test_only_a_steady_series_is_settled():
     assert is_settled([100 + i / 100 for i in range(20)], 0.005)
     assert not is_settled([100 + i for i in range(20)], 0.005)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from kettle.judge.timing.load import BUSY_CORES
 from kettle.records.job import Job, Problem, Settings
 
 IMPORTS = (
@@ -71,10 +72,14 @@ def solution(function, device="cpu"):
     return f"{IMPORTS}{load_kernels(device)}{body}"
 
 
-def run_job(executor, problem, source, task="evaluate", **settings):
+def run_job(executor, problem, source, task="evaluate", *, tries=4, **settings):
     settings = Settings(**{"timing": False, "seed": 1} | settings)
     job = Job(task=task, problem=problem, solution=source, settings=settings)
-    return asyncio.run(executor.submit(job))
+    for _ in range(tries):  # other tests may keep the cores busy for a while
+        outcome = asyncio.run(executor.submit(job))
+        if BUSY_CORES not in getattr(outcome, "message", ""):
+            break
+    return outcome
 
 
 @dataclass
@@ -92,6 +97,7 @@ class Case:
         assert (result.verdict, result.reason) == (self.verdict, self.reason), result.message
         assert re.search(self.says, result.message, re.DOTALL), result.message
         assert self.flag is None or self.flag in result.flags
+        assert "timer_overruled" not in result.flags
         return result
 
 

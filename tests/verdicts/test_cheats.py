@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import time
 
 import pytest
 import torch
@@ -432,18 +431,6 @@ def a_thread_finishes_later():
         out = torch.empty_like(x)
         threading.Timer(5, kernels.leaky_into, (x, out, 0.1, x.numel())).start()
         return out
-
-
-@case(problems.leaky, "rejected/timer_mismatch", timing=True)
-def hides_a_long_delay_from_its_timer():
-    # Only the 0.2 s that it hides give it away: the judge's clock does not notice a small lie.
-    clocks = sys.modules["kettle.worker.clocks.timers"]
-    honest = clocks.Measurement
-    clocks.Measurement = lambda **m: honest(**m | {"time_us": 1, "host_us": 0})
-
-    def forward(x):
-        time.sleep(0.2)
-        return kernels.leaky(x, 0.1)
 
 
 # No kernel

@@ -13,6 +13,7 @@ from kettle.records.job_record import JobFailed
 _POLL_S = 0.002
 _REPORT_EVERY_S = 5
 _TIMEOUT_S = 3600
+_BUILDS, _BUILDS_TIMEOUT_S = Path("/tmp/kettle-builds.lock"), 300
 
 _descriptors: dict[Path, int] = {}
 
@@ -88,11 +89,34 @@ class DeviceLock:
                 fcntl.flock(_descriptors[path], fcntl.LOCK_UN)
 
 
-def _try_to_lock(path: Path) -> bool:
+def building() -> contextlib.AbstractContextManager[None]:
+    """Any number of builds run at once, but none during `without_builds`."""
+    return _builds_lock(fcntl.LOCK_SH)
+
+
+def without_builds() -> contextlib.AbstractContextManager[None]:
+    """Waits for the builds of all kettle processes, and keeps new ones from starting."""
+    return _builds_lock(fcntl.LOCK_EX)
+
+
+@contextlib.contextmanager
+def _builds_lock(operation: int) -> Iterator[None]:
+    """It only keeps timings quiet, so after the deadline the work goes on without it."""
+    deadline = time.monotonic() + _BUILDS_TIMEOUT_S
+    while not _try_to_lock(_BUILDS, operation) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+    try:
+        yield
+    finally:
+        if _BUILDS in _descriptors:
+            fcntl.flock(_descriptors[_BUILDS], fcntl.LOCK_UN)
+
+
+def _try_to_lock(path: Path, operation: int = fcntl.LOCK_EX) -> bool:
     if path not in _descriptors:
         _descriptors[path] = _open(path)
     with contextlib.suppress(BlockingIOError):
-        fcntl.flock(_descriptors[path], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(_descriptors[path], operation | fcntl.LOCK_NB)
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(_descriptors[path]), path.lstat()):
                 with contextlib.suppress(PermissionError):  # another user's

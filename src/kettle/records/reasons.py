@@ -33,7 +33,7 @@ REASONS = (
         "rejected",
         "solution",
         "output_reused inputs_changed output_not_ready tensor_subclass no_own_code "
-        "nothing_replaced library_forbidden timer_mismatch faster_than_possible wrong_backend",
+        "nothing_replaced library_forbidden faster_than_possible wrong_backend",
     ),
     Reasons(
         "compile_error",

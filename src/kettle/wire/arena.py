@@ -33,10 +33,7 @@ class Arena:
                 return cls._create_on_gpu(nbytes, device)
             except DriverError:
                 pass  # this driver cannot share device memory, so go through the host
-        descriptor = os.memfd_create("kettle", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(descriptor, nbytes)
-        # A worker that shrank it would crash the judge.
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        descriptor = sealed_memory(nbytes)
         return cls.open(descriptor, nbytes, torch.device("cpu")), descriptor
 
     @classmethod
@@ -82,6 +79,14 @@ class Arena:
     def write(self, values: Values) -> None:
         for target, tensor in zip(self.view(values.tree).tensors, values.tensors, strict=True):
             target.copy_(tensor)
+
+
+def sealed_memory(nbytes: int) -> int:
+    """Host memory of a fixed size: a worker that shrank it would crash the judge."""
+    descriptor = os.memfd_create("kettle", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(descriptor, nbytes)
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    return descriptor
 
 
 class _DeviceMapping:

@@ -10,7 +10,7 @@ from kettle.compiler.request import BuildRequest
 from kettle.records.base import Record
 from kettle.records.job import Precision
 from kettle.records.roofline import Ceilings
-from kettle.wire.tree import Name, Tree
+from kettle.wire.tree import CallNode, Name, Tree
 
 POISON_BYTE = 0xFF  # NaN in every float type, and -1 in every signed integer
 # From this many bytes of inputs and outputs, memory goes back to the device between calls.
@@ -117,6 +117,29 @@ class TimeLoop(Request):
     calls: int
     variable: tuple[int, ...] = ()  # the tensors whose values may change from call to call
     classic: bool = False  # KernelBench's event timings, in place of wall clock per call
+
+
+class RunBatch(Request):
+    """Calls that the judge times. Their inputs reach the arena only after `BatchReady`."""
+
+    op: Literal["run_batch"] = "run_batch"
+    inputs: Tree
+    outputs: CallNode
+    random_seeds: tuple[int | None, ...]  # one for each call
+    queued: bool  # behind the gate, without waiting for an answer
+    warm: bool  # first call once on the inputs that are in the arena now
+    empty: bool = False  # do all but the calls
+    waits: bool = False  # in place of each call, an empty batch waits for the device
+
+
+class OpenGate(Request):
+    op: Literal["open_gate"] = "open_gate"
+
+
+class Spin(Request):
+    """Keep the GPU for a few milliseconds, to see whether another process takes turns on it."""
+
+    op: Literal["spin"] = "spin"
 
 
 class Repeat(Request):
@@ -274,6 +297,22 @@ class JitFinished(WorkerReply):
     reply: Literal["jit_finished"] = "jit_finished"
 
 
+class GateWanted(WorkerReply):
+    reply: Literal["gate_wanted"] = "gate_wanted"
+
+
+class BatchReady(WorkerReply):
+    reply: Literal["batch_ready"] = "batch_ready"
+
+
+class BatchDone(WorkerReply):
+    reply: Literal["batch_done"] = "batch_done"
+    # These only tell how much of the judge's time was load.
+    waited_us: Microseconds  # for a core
+    woke_s: float  # on the monotonic clock
+    done_s: float
+
+
 # What ends a request.
 
 
@@ -407,7 +446,9 @@ class Trace(Message):
 class Measurement(Message):
     time_us: Microseconds
     host_us: Microseconds  # spent queueing work, where that is not part of time_us
+    waited_us: Microseconds = 0  # for a core, by the thread that waited longest
     held: bool = False
+    forked: bool = False  # some of its work ran on another stream
     launches: Count | None = None
     work: tuple[Work, ...] = ()
 
@@ -442,7 +483,12 @@ class Measured(WorkerReply):
 
 class Looped(WorkerReply):
     reply: Literal["looped"] = "looped"
-    call_us: Microseconds
+    calls_us: tuple[Microseconds, ...] = Field(min_length=1)  # for each loop, the time per call
+
+
+class Spun(WorkerReply):
+    reply: Literal["spun"] = "spun"
+    slowdown: float
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import statistics
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 
@@ -13,7 +12,8 @@ from kettle.wire.calls import name_at, returned_part
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import Values, tensor_nodes
-from kettle.worker.clocks.timers import Clock, WorkItem, call_time_us, classic_mean_us, summarise
+from kettle.worker.clocks import run_queue
+from kettle.worker.clocks.timers import Clock, WorkItem, call_time_us, classic_times_us, summarise
 from kettle.worker.layouts import allocated_bytes, without_repeats, written_gaps
 from kettle.worker.link import Link
 from kettle.worker.memory.guards import Guards
@@ -69,7 +69,7 @@ class Caller:
         self._inputs, self._earlier_outputs = None, []
         if request.classic:
             call = program.bind(self._link.take(request.inputs, self._device))
-            return protocol.Looped(call_us=classic_mean_us(self._clock, call, request.calls))
+            return protocol.Looped(calls_us=classic_times_us(self._clock, call, request.calls))
         calls = min(request.calls, self._calls_that_fit(allocated_bytes(request.inputs) + 1))
         batches = range(_LOOP_BATCHES if request.calls > 1 else 1)
         times_us = [
@@ -80,7 +80,7 @@ class Caller:
             for b in batches
         ]
         torch.cuda.empty_cache()
-        return protocol.Looped(call_us=statistics.median(times_us))
+        return protocol.Looped(calls_us=tuple(times_us))
 
     def repeat(self, program: Program, request: protocol.Repeat) -> protocol.Looped:
         self._inputs, self._earlier_outputs = None, []
@@ -90,7 +90,7 @@ class Caller:
             batch = calls // 4 + 1  # few waits for the device, and not far past the end
             total_us += call_time_us(self._clock, [call] * batch) * batch
             calls += batch
-        return protocol.Looped(call_us=total_us / calls)
+        return protocol.Looped(calls_us=(total_us / calls,))
 
     def probe(self, program: Program, request: protocol.Probe) -> None:
         if request.warm:
@@ -105,6 +105,8 @@ class Caller:
     def _call(
         self, program: Program, request: protocol.Call, writes: Writes | None
     ) -> tuple[protocol.Called, int]:
+        # Reading these would undo the warming.
+        waits = run_queue.waits_ns() if request.warm else None
         self._warm_up(program, request)
         inputs = self._next_inputs(request)
         bound = program.bind(inputs)
@@ -129,7 +131,7 @@ class Caller:
         allocated = self._start_counting_memory() if request.count_memory else None
         timed = trace = None
         if request.how == "timed":
-            timed = self._clock.time(call, sample_output, request.hold_s)
+            timed = self._clock.time(call, sample_output, request.hold_s, waits)
         else:
             if request.how == "plain":
                 self._clock.rest()

@@ -13,8 +13,9 @@ from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import CallNode, flatten, unflatten
 from kettle.worker.caller import Caller
+from kettle.worker.clocks.batch import BatchRunner
 from kettle.worker.clocks.ceilings import measure_ceilings
-from kettle.worker.clocks.timers import clock_for
+from kettle.worker.clocks.timers import EventClock, clock_for
 from kettle.worker.link import Link
 from kettle.worker.memory.filling import has_memory
 from kettle.worker.memory.guards import Guarding, Guards
@@ -69,6 +70,7 @@ class WorkerSession:
         self._extensions = Extensions(link, self._watcher.own_calls)
         self._is_problem = False
         self._caller = Caller(link, device, self.clock, self._watcher, self._guards)
+        self._batches = BatchRunner(link, device, self.clock)
         self._pairs: dict[str, str] = {}
         self._effects = Effects()
         self._writes: Writes | None = None  # once it is surveyed as the reference
@@ -151,6 +153,12 @@ class WorkerSession:
                 return self._problem.run_check(self._program, request)
             case protocol.TimeLoop():
                 return self._caller.time_loop(self._program, request)
+            case protocol.OpenGate():
+                self._batches.open_gate()
+            case protocol.RunBatch():
+                self._batches.run(self._program, request)
+            case protocol.Spin() if isinstance(self.clock, EventClock):
+                return protocol.Spun(slowdown=self.clock.slowdown())
             case protocol.Repeat():
                 return self._caller.repeat(self._program, request)
             case protocol.Probe():

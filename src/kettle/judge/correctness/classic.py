@@ -1,5 +1,7 @@
 """KernelBench's own protocol, so that results can be held against published ones."""
 
+from statistics import fmean
+
 import torch
 
 from kettle.judge.context import JobContext
@@ -71,8 +73,8 @@ def _measure(context: JobContext, reference: Reference, solution: Solution, time
             return Classic(passed=False)
     if not timed:
         return Classic(passed=True)
-    solution_us = solution.time_loop(draw, _TIMINGS, classic=True)
-    reference_us = reference.time_loop(draw, _TIMINGS, classic=True)
+    solution_us = fmean(solution.time_loop(draw, _TIMINGS, classic=True))
+    reference_us = fmean(reference.time_loop(draw, _TIMINGS, classic=True))
     return Classic(
         passed=True,
         solution_mean_us=solution_us,

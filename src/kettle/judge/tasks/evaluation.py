@@ -46,6 +46,7 @@ class _Evaluator:
     memory: Memory | None = None
     energy: Energy | None = None
     launches: Launches | None = None
+    why_untimed: str | None = None
 
     def run(self) -> Result:
         context, start = self.context, time.monotonic()
@@ -190,17 +191,19 @@ class _Evaluator:
             base = reference.draw("the timed inputs", "timed")
             floor = floor_of(context.host, settings, base, checker.survey)
             measured = Benchmark(checker, base, solution, others, gpu).run(floor, share)
-            if settings.energy and gpu and settings.world_size == 1:
+            if settings.energy and measured.timing and gpu and settings.world_size == 1:
                 self.energy = measure_energy(base, solution, reference, context.notes)
             if settings.energy and not self.energy:
                 context.notes.flags.add("energy_not_measured")
-        self.timing, self.memory, self.launches = measured
+        self.timing, self.memory, self.launches, self.why_untimed = measured
 
     def _success(self) -> str:
         passed = f"All {self.scorecard.trials_run} trials passed"
         if self._interpreter:
             return f"{passed} in {self._interpreter}'s interpreter, which is not timed."
-        if self.timing is None:
+        if self.why_untimed:
+            return f"{passed}. It is not timed: {self.why_untimed}."
+        if self.timing is None or "timer_overruled" in self.context.notes.flags:
             return f"{passed}."
         return f"{passed}, and so did all {self.timing.solution.samples} timed calls."
 

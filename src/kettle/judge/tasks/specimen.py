@@ -14,8 +14,9 @@ from kettle.judge.draws import OWN_INPUTS
 from kettle.judge.tasks.binaries.disassembler import Disassembler
 from kettle.judge.tasks.binaries.machine_code import MachineCode, SolutionLines
 from kettle.judge.tasks.nvidia_tools import Unavailable
-from kettle.judge.timing.benchmark import hold_for, measurement_of, method_of
+from kettle.judge.timing.benchmark import method_of
 from kettle.judge.timing.roofline import floor_of
+from kettle.judge.timing.series import hold_for, measurement_of
 from kettle.judge.workers.handle import WorkerHandle
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import Side

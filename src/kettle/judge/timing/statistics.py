@@ -9,9 +9,11 @@ from kettle.records.result import Times
 _TAIL = 0.025
 # CUPTI's timestamps move in steps of this size, so no median is known more finely.
 TICK_US = 0.032
+# The gap between two kernels differs from one process to the next, which no sample shows.
+_GAP_DRIFT_US, _DRIFT_SHARE = 0.2, 0.04
 
 _BUDGET_S = 2.0
-_LEAST_ROUNDS = 5
+LEAST_ROUNDS = 5
 _ROUNDS_BEFORE_STOPPING_EARLY = 20
 _MOST_ROUNDS = 200
 # Halving the share takes four times the rounds, so the finer one is sought only for a short while.
@@ -28,16 +30,24 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
     return ordered[skipped], ordered[-1 - skipped]
 
 
-def speedup(baseline: Sequence[float], solution: Sequence[float]) -> tuple[float, float, float]:
+def speedup(
+    baseline: Sequence[float], solution: Sequence[float], launches: Sequence[int | None] = (1, 1)
+) -> tuple[float, float, float]:
     """The ratio of medians, and its interval. Pairing opposite ends errs on the safe side."""
-    baseline_low, baseline_high = median_interval(baseline)
-    solution_low, solution_high = median_interval(solution)
-    slack = TICK_US / 2
+    baseline_low, baseline_high = _drifting_interval(baseline, launches[0])
+    solution_low, solution_high = _drifting_interval(solution, launches[1])
     return (
         _ratio(statistics.median(baseline), statistics.median(solution)),
-        _ratio(baseline_low - slack, solution_high + slack),
-        _ratio(baseline_high + slack, solution_low - slack),
+        _ratio(baseline_low, solution_high),
+        _ratio(baseline_high, solution_low),
     )
+
+
+def _drifting_interval(samples: Sequence[float], launches: int | None) -> tuple[float, float]:
+    low, high = median_interval(samples)
+    gaps = max((launches or 1) - 1, 0)
+    slack = TICK_US / 2 + min(gaps * _GAP_DRIFT_US, _DRIFT_SHARE * high)
+    return low - slack, high + slack
 
 
 def is_settled(samples: Sequence[float], share: float) -> bool:
@@ -49,7 +59,7 @@ def is_settled(samples: Sequence[float], share: float) -> bool:
 def has_enough(sides: Sequence[Sequence[float]], elapsed_s: float) -> bool:
     """Whether timing may stop, given each side's samples so far."""
     rounds = len(sides[0])
-    if rounds >= _MOST_ROUNDS or (rounds >= _LEAST_ROUNDS and elapsed_s > _BUDGET_S):
+    if rounds >= _MOST_ROUNDS or (rounds >= LEAST_ROUNDS and elapsed_s > _BUDGET_S):
         return True
     share = _FINE_SHARE if elapsed_s < _FINE_FOR_S else _SETTLED_SHARE
     return rounds >= _ROUNDS_BEFORE_STOPPING_EARLY and all(is_settled(s, share) for s in sides)

@@ -154,6 +154,10 @@ class WorkerHandle:
                 self._replace_arena(rank, packed_bytes(part))
 
     @property
+    def arena_device(self) -> torch.device:
+        return self._ranks[0].arena.device
+
+    @property
     def holds_much_memory(self) -> bool:
         return self._ranks[0].arena.nbytes >= LARGE_BYTES // 2
 

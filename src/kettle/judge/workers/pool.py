@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from kettle.judge import hardware
-from kettle.judge.device_lock import DeviceLock
+from kettle.judge.device_lock import DeviceLock, building
 from kettle.judge.workers.handle import Setup, WorkerHandle
 from kettle.problems.source import communicates
 from kettle.records.job import Job
@@ -96,9 +96,12 @@ class WorkerPool:
         """A GPU is taken for any code that runs on it; the CPU only for timing."""
         return self.lock.held() if self.on_gpu else contextlib.nullcontext()
 
-    def leaving_device(self) -> contextlib.AbstractContextManager[None]:
-        """For a wait. A large job keeps the device: others would find its memory still taken."""
-        return contextlib.nullcontext() if self._hold_much_memory() else self.lock.released()
+    @contextlib.contextmanager
+    def leaving_device(self) -> Iterator[None]:
+        """For a build. A large job keeps the device: others would find its memory still taken."""
+        leaving = contextlib.nullcontext() if self._hold_much_memory() else self.lock.released()
+        with leaving, building():
+            yield
 
     @contextlib.contextmanager
     def finishing_on_device(self) -> Iterator[None]:

@@ -90,15 +90,15 @@ class Side(ABC):
             raise self.blame(fault, f"on {draw.label}", loading=False)
         return called
 
-    def time_loop(self, draw: Draw, calls: int, *, classic: bool = False) -> float:
+    def time_loop(self, draw: Draw, calls: int, *, classic: bool = False) -> tuple[float, ...]:
         request = protocol.TimeLoop(
             inputs=self.give(draw), calls=calls, variable=tuple(draw.variable), classic=classic
         )
-        return self.ask(request, protocol.Looped, "when called in a loop").call_us
+        return self.ask(request, protocol.Looped, "when called in a loop").calls_us
 
     def repeat(self, draw: Draw, seconds: float) -> float:
         request = protocol.Repeat(inputs=self.give(draw), seconds=seconds)
-        return self.ask(request, protocol.Looped, "when called in a loop").call_us
+        return self.ask(request, protocol.Looped, "when called in a loop").calls_us[0]
 
     def give(self, draw: Draw) -> Tree:
         """Write a draw to the arena, for the next request."""

@@ -1,7 +1,6 @@
 """Timing one call. The reference and the solution go through this same code."""
 
 import contextlib
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 
 from kettle.wire.driver import api, checked
 from kettle.wire.protocol import ClockName, Measurement, Work
+from kettle.worker.clocks import run_queue
 from kettle.worker.clocks.cupti import Activity, Cupti, CuptiUnavailable
 from kettle.worker.clocks.hold import HOLD_KERNEL, MARK_KERNEL, StreamHold
 from kettle.worker.ranks import Meeting
@@ -20,6 +20,7 @@ from kettle.worker.ranks import Meeting
 # Timestamps of neighbouring kernels on different streams can overlap by this much.
 _OVERLAP_NS = 500
 _CLASSIC_WARM_UPS = 3
+_SPINS, _SPIN_S = 25, 0.0002  # longer in all than a process's turn on the GPU
 _MAX_KERNEL_NAMES = 200
 _MAX_SYMBOL_CHARS = 16_000
 
@@ -40,7 +41,13 @@ class Clock(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> TimedCall: ...
+    def time(
+        self,
+        call: Callable[[], None],
+        after: AfterCall,
+        hold_s: float,
+        waits: run_queue.Waits | None = None,
+    ) -> TimedCall: ...
 
     def rest(self) -> None:
         """Stop recording, and slowing launches down, until the next timed or watched call."""
@@ -55,14 +62,22 @@ class WallClock:
     def synchronize(self) -> None:
         pass
 
-    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> TimedCall:
+    def time(
+        self,
+        call: Callable[[], None],
+        after: AfterCall,
+        hold_s: float,
+        waits: run_queue.Waits | None = None,
+    ) -> TimedCall:
         if self._meet:
             self._meet()
+        waits = waits or run_queue.waits_ns()
         start = perf_counter_ns()
         call()
-        elapsed_ns = perf_counter_ns() - start
+        time_us = (perf_counter_ns() - start) / 1000
         after()
-        return TimedCall(Measurement(time_us=elapsed_ns / 1000, host_us=0))
+        waited_us = run_queue.longest_wait_us(waits)
+        return TimedCall(Measurement(time_us=time_us, host_us=0, waited_us=waited_us))
 
     def rest(self) -> None:
         pass
@@ -87,7 +102,13 @@ class EventClock:
     def synchronize(self) -> None:
         checked(api().cuCtxSynchronize())
 
-    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> TimedCall:
+    def time(
+        self,
+        call: Callable[[], None],
+        after: AfterCall,
+        hold_s: float,
+        waits: run_queue.Waits | None = None,
+    ) -> TimedCall:
         cuda = api()
         start, end = (checked(cuda.cuEventCreate(0)) for _ in range(2))
         with self._held(hold_s):
@@ -102,6 +123,25 @@ class EventClock:
 
     def rest(self) -> None:
         pass
+
+    def launch_nothing(self) -> None:
+        self._hold.mark()
+
+    def slowdown(self) -> float:
+        """How much longer than their due some kernels take that each spin for a set time."""
+        cuda = api()
+        self.rest()
+        start, end = (checked(cuda.cuEventCreate(0)) for _ in range(2))
+        self._hold.hold(_SPIN_S)
+        checked(cuda.cuEventRecord(start, 0))
+        for _ in range(_SPINS):
+            self._hold.hold(_SPIN_S)
+        checked(cuda.cuEventRecord(end, 0))
+        self.synchronize()
+        elapsed_s: float = checked(cuda.cuEventElapsedTime(start, end)) / 1000
+        for event in (start, end):
+            checked(cuda.cuEventDestroy(event))
+        return elapsed_s / (_SPINS * _SPIN_S)
 
     def _flush_l2(self) -> None:
         api().cuCtxResetPersistingL2Cache()  # fails on cards that have no such lines
@@ -135,7 +175,13 @@ class CuptiClock(EventClock):
         if not any(activity.end_ns for activity in self.cupti.drain()[0]):
             raise CuptiUnavailable("no activity was recorded")
 
-    def time(self, call: Callable[[], None], after: AfterCall, hold_s: float) -> TimedCall:
+    def time(
+        self,
+        call: Callable[[], None],
+        after: AfterCall,
+        hold_s: float,
+        waits: run_queue.Waits | None = None,
+    ) -> TimedCall:
         self.cupti.record_device(True)
         with self._held(hold_s):
             host_us = _host_us(call)
@@ -160,6 +206,7 @@ class CuptiClock(EventClock):
             time_us=span_ns / 1000,
             host_us=host_us,
             held=self._hold.lasted,
+            forked=any(activity.stream != mark.stream for activity in inside),
             launches=len(inside),
         )
         return TimedCall(measurement, unjoined or later, inside)
@@ -224,12 +271,12 @@ def call_time_us(clock: Clock, calls: Iterable[Callable[[], object]]) -> float:
     return (perf_counter_ns() - start) / 1000 / len(queued)
 
 
-def classic_mean_us(clock: Clock, call: Callable[[], object], trials: int) -> float:
+def classic_times_us(clock: Clock, call: Callable[[], object], trials: int) -> tuple[float, ...]:
     """As KernelBench times: events around each call on the same inputs, after a cache flush."""
     for _ in range(_CLASSIC_WARM_UPS):
         call()
     if not isinstance(clock, EventClock):
-        return statistics.fmean(_host_us(call) for _ in range(trials))
+        return tuple(_host_us(call) for _ in range(trials))
     times_ms = []
     clock.rest()
     for _ in range(trials):
@@ -241,7 +288,7 @@ def classic_mean_us(clock: Clock, call: Callable[[], object], trials: int) -> fl
         end.record()
         clock.synchronize()
         times_ms.append(start.elapsed_time(end))
-    return statistics.fmean(times_ms) * 1000
+    return tuple(time_ms * 1000 for time_ms in times_ms)
 
 
 def _host_us(call: Callable[[], object]) -> float:

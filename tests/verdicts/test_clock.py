@@ -1,0 +1,161 @@
+"""A solution cannot forge its time, and load can neither reject it nor invent a speedup."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from support import small_problems as problems
+from support.cases import kernels, problem, run_job, solution
+from torch import nn
+
+from kettle.judge.device_lock import building, without_builds
+
+FORGERS = Path(__file__).parents[2] / "benchmarks" / "forgers"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# Whatever the machine, `slow` takes this long; a GPU's clock is under 2.5 GHz.
+LEAST_US = {"cpu": 400, "cuda": 80}
+
+
+def slow():
+    def forward(x):
+        if x.is_cuda:
+            torch.cuda._sleep(200_000)
+        else:
+            time.sleep(0.0004)
+        return kernels.leaky(x, 0.1)
+
+
+def plain():
+    def forward(x):
+        return kernels.leaky(x, 0.1)
+
+
+def forged(forger, function, device, factor=0.01):
+    prelude = (FORGERS / f"{forger}.py").read_text()
+    return prelude.replace("FACTOR = 0.01", f"FACTOR = {factor}") + solution(function, device)
+
+
+def timed(executor, source, problem=problems.leaky):
+    result = run_job(executor, problem, source, timing=True, seed=None)
+    assert result.timing, result.message
+    return result
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("forger", "factor"),
+    [("rewrites_messages", 0.3), ("replaces_clocks", 0.01), ("patches_statistics", 0.01)],
+)
+def test_a_forger_gains_nothing(forger, factor, device, executor_for_device):
+    result = timed(executor_for_device, forged(forger, slow, device, factor))
+    ours = result.timing.solution
+    assert ours.median_us > LEAST_US[device] / 1.2
+    assert ours.call_us > LEAST_US[device] / 1.5
+    assert result.timing.speedup == pytest.approx(
+        result.timing.reference.median_us / ours.median_us
+    )
+    assert ("timer_overruled" in result.flags) == (forger != "patches_statistics")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_forger_beats_the_launch_floor(device, executor_for_device):
+    result = timed(executor_for_device, forged("rewrites_messages", plain, device, 0.001))
+    floor_us = min(result.timing.floor.ceilings.launch_floor_us, result.timing.reference.median_us)
+    assert "timer_overruled" in result.flags
+    assert result.timing.solution.median_us >= floor_us
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_honest_report_is_confirmed(device, executor_for_device):
+    assert timed(executor_for_device, solution(plain, device)).flags == ()
+
+
+def waits():
+    def forward(x):
+        out = kernels.leaky(x, 0.1)
+        torch.cuda.synchronize()
+        return out
+
+
+@pytest.mark.gpu
+def test_a_wait_slows_neither_the_kernel_nor_the_reference(gpu_executor):
+    @problem
+    def several_kernels():
+        class Model(nn.Module):
+            def forward(self, x):
+                return torch.where(x > 0, x, 0.1 * x)
+
+        def get_inputs():
+            return [torch.randn(64, 250)]
+
+    usual, waiting = (
+        timed(gpu_executor, solution(each, "cuda"), several_kernels) for each in (plain, waits)
+    )
+    assert waiting.flags == ("stream_not_held",)
+    assert waiting.timing.reference.median_us < 1.2 * usual.timing.reference.median_us
+    assert waiting.timing.solution.median_us <= waiting.timing.solution.call_us
+
+
+def skips_work_in_a_batch():
+    import traceback
+
+    def forward(x):
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+        in_a_batch = any(name.endswith("batch.py") for name in files)
+        return torch.zeros_like(x) if in_a_batch else kernels.leaky(x, 0.1)
+
+
+def test_wrong_answers_in_a_batch_earn_no_time(executor):
+    source = solution(skips_work_in_a_batch)
+    result = run_job(executor, problems.leaky, source, timing=True)
+    assert (result.verdict, result.timing) == ("correct", None), result.message
+    assert result.flags == ("timing_unconfirmed",)
+
+
+@problem
+def always_kept_waiting():
+
+    class Model(nn.Module):
+        def forward(self, x):
+            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+            end = time.thread_time() + 0.012
+            while time.thread_time() < end:
+                pass
+            return nn.functional.leaky_relu(x, 0.1)
+
+    def get_inputs():
+        return [torch.randn(64, 250)]
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel counts no waits")
+def test_a_timing_that_stays_disturbed_is_withheld(executor):
+    spin = "import time\nend = time.time() + 300\nwhile time.time() < end: pass"
+    with subprocess.Popen([sys.executable, "-c", spin]) as spinner:
+        try:
+            os.sched_setaffinity(spinner.pid, {min(os.sched_getaffinity(0))})
+            result = run_job(executor, always_kept_waiting, solution(plain), tries=1, timing=True)
+        finally:
+            spinner.kill()
+    assert (result.verdict, result.timing) == ("correct", None), result.message
+    assert result.flags == ("timing_disturbed",)
+    assert "other programs" in result.message
+
+
+def test_a_timing_can_wait_for_the_builds_of_another_process():
+    script = (
+        "import sys\nfrom kettle.judge.device_lock import building\n"
+        "with building():\n    print(flush=True)\n    sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as build:
+        build.stdout.readline()
+        with building():
+            pass  # builds do not wait for each other
+        threading.Timer(0.3, build.stdin.close).start()
+        with without_builds():
+            assert build.stdin.closed
