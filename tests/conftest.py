@@ -44,15 +44,28 @@ def pytest_sessionfinish(session):
     Cache(session.config._tmp_path_factory.getbasetemp() / _CACHE).clear()
 
 
+def _settle_for_any_ceilings(executor, cache_dir):
+    """Tests disturb each other, and those of floors and flags need ceilings all the same."""
+    if (machine := asyncio.run(executor.machine())).ceilings is None:
+        from support import cases, small_problems
+
+        from kettle.judge.timing.roofline import keep_ceilings
+
+        measured = cases.run_job(executor, small_problems.leaky, "", "roofline").ceilings
+        keep_ceilings(Cache(cache_dir), machine, measured.model_copy(update={"disturbed": False}))
+
+
 @pytest.fixture(scope="session")
 def executor(cache_dir):
     with LocalExecutor(device="cpu") as executor:
+        _settle_for_any_ceilings(executor, cache_dir)
         yield executor
 
 
 @pytest.fixture(scope="session")
 def gpu_executor(cache_dir):
     with LocalExecutor(device="cuda") as executor:
+        _settle_for_any_ceilings(executor, cache_dir)
         yield executor
 
 

@@ -16,6 +16,20 @@ class Ceilings(Record):
     tf32_tflops: float | None = None
     half_tflops: float | None = None
     launch_floor_us: float  # the time of a call that does next to nothing
+    disturbed: bool = False  # by other work, so they may be too low, and score no kernel
+
+    def raised_by(self, other: "Ceilings") -> "Ceilings":
+        """The better of each figure. Noise only ever slows a benchmark down."""
+        rates = {
+            name: max(getattr(self, name) or 0, getattr(other, name) or 0) or None
+            for name in Ceilings.model_fields
+            if name.endswith(("_gb_s", "_tflops"))
+        }
+        rest = {
+            "launch_floor_us": min(self.launch_floor_us, other.launch_floor_us),
+            "disturbed": self.disturbed and other.disturbed,
+        }
+        return self.model_copy(update=rates | rest)
 
 
 class Floor(Record):

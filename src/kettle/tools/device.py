@@ -84,6 +84,8 @@ def describe_ceilings(ceilings: Ceilings) -> list[str]:
         f"Measured bandwidth, in GB/s read and written: {_named(bandwidths)}",
         f"Measured TFLOP/s: {rates}",
         f"Measured launch floor: {duration(ceilings.launch_floor_us)}",
+        *["Other work disturbed these measurements, so the device can do more."]
+        * ceilings.disturbed,
     ]
 
 

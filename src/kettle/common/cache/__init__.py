@@ -84,8 +84,8 @@ class Cache:
                 return None
         return entry if entries.is_whole(entry) else None
 
-    def publish(self, key: str, files: Sequence[Path]) -> Path:
-        """Copies the files in. Where another build was first, its entry stays."""
+    def publish(self, key: str, files: Sequence[Path], *, replace: bool = False) -> Path:
+        """Copies the files in. Unless told to replace it, an entry that came first stays."""
         self.prepare()
         entry = self._entries / key
         with self._faults():
@@ -94,7 +94,7 @@ class Cache:
                     copy_out(file, Path(draft, file.name))
                 entries.seal(Path(draft))
                 with self.lock(make_key("publish"), _PUBLISH_S):
-                    if self.find(key) is None:
+                    if replace or self.find(key) is None:
                         entries.remove(entry)
                         Path(draft).rename(entry)
             stamp = self._trimmed

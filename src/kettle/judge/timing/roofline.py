@@ -1,12 +1,16 @@
 """The device's measured ceilings, and the least time that they leave for a problem."""
 
 import contextlib
+import tempfile
+import time
+from pathlib import Path
 
 from pydantic import ValidationError
 
 from kettle.common.cache import Cache, make_key
 from kettle.common.errors import MachineError
 from kettle.judge.context import Host, Notes
+from kettle.judge.device_lock import without_builds
 from kettle.judge.draws import Draw
 from kettle.judge.workers.blame import what_happened
 from kettle.judge.workers.handle import Fault, Setup
@@ -18,41 +22,57 @@ from kettle.wire import protocol
 
 _FILE = "ceilings.json"
 _HALF_TYPES = {"float16", "bfloat16"}
+# Not all load can be seen, such as a neighbour's on the memory bus, so even quiet ones are retried.
+_QUIET_FOR_S, _DISTURBED_FOR_S = 86_400, 60
 
 
 def known_ceilings(cache: Cache, machine: Machine) -> Ceilings | None:
-    if entry := cache.find(_key(machine)):
-        with contextlib.suppress(OSError, ValidationError):  # cleared meanwhile
-            return Ceilings.model_validate_json((entry / _FILE).read_bytes())
-    return None
+    """Only undisturbed ones."""
+    stored, _ = _stored(cache, machine)
+    return None if stored is None or stored.disturbed else stored
+
+
+def keep_ceilings(cache: Cache, machine: Machine, measured: Ceilings) -> Ceilings:
+    """Adds a run of the ceilings' own benchmark to those before it. A solution's time never is."""
+    stored, _ = _stored(cache, machine)
+    best = stored.raised_by(measured) if stored else measured
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, _FILE)).write_text(best.model_dump_json())
+        cache.publish(_key(machine), [file], replace=True)
+    return best
 
 
 def measure_ceilings(host: Host, workers: WorkerPool, notes: Notes) -> Ceilings:
-    """Once for each kind of device. Call it before a user's code runs, which could spoil it."""
-    if known := known_ceilings(host.cache, host.machine):
-        return known
-    notes.progress("Measuring the device's ceilings, once")
+    """If they are due. Call it before a user's code runs, which could spoil it."""
+    stored, is_due = _stored(host.cache, host.machine)
+    if stored and not is_due:
+        return stored
+    notes.progress("Measuring the device's ceilings")
     worker = workers.take(Setup())
     try:
         worker.ready()
         with workers.lock.held():
-            ceilings = worker.ask(protocol.MeasureCeilings(), protocol.Measured).ceilings
-        (worker.scratch / _FILE).write_text(ceilings.model_dump_json())
-        host.cache.publish(_key(host.machine), [worker.scratch / _FILE])
+            stored, is_due = _stored(host.cache, host.machine)
+            if stored and not is_due:  # another judge was first
+                return stored
+            with contextlib.nullcontext() if workers.on_gpu else without_builds():
+                measured = worker.ask(protocol.MeasureCeilings(), protocol.Measured).ceilings
+            return keep_ceilings(host.cache, host.machine, measured)
     except (Fault, OSError) as error:
         cause = what_happened(error, Limits()) if isinstance(error, Fault) else error
         raise MachineError(f"The device's ceilings could not be measured: {cause}") from error
     finally:
         worker.close()
-    return ceilings
 
 
 def try_measuring_ceilings(host: Host, workers: WorkerPool, notes: Notes) -> None:
     """For a job that can do without a floor."""
     try:
-        measure_ceilings(host, workers, notes)
+        if measure_ceilings(host, workers, notes).disturbed:
+            notes.progress("The machine was too busy to measure its ceilings")
     except MachineError as error:
         notes.progress(str(error))
+    if known_ceilings(host.cache, host.machine) is None:
         notes.flags.add("no_ceilings")
 
 
@@ -85,5 +105,15 @@ def floor_of(host: Host, settings: Settings, draw: Draw, survey: protocol.Survey
     )
 
 
+def _stored(cache: Cache, machine: Machine) -> tuple[Ceilings | None, bool]:
+    """The best so far, and whether it is time to measure again."""
+    if entry := cache.find(_key(machine)):
+        with contextlib.suppress(OSError, ValidationError):  # cleared meanwhile
+            stored = Ceilings.model_validate_json((entry / _FILE).read_bytes())
+            age_s = time.time() - (entry / _FILE).stat().st_mtime
+            return stored, age_s > (_DISTURBED_FOR_S if stored.disturbed else _QUIET_FOR_S)
+    return None, True
+
+
 def _key(machine: Machine) -> str:
-    return make_key("ceilings", machine.device, machine.versions)
+    return make_key("best ceilings", machine.device, machine.versions)
