@@ -13,6 +13,7 @@ from kettle.agent.providers.table import open_model
 from kettle.common.errors import UsageError
 from kettle.common.files import safe_names
 from kettle.executor.base import Executor, Progress
+from kettle.records.baselines import with_the_strongest
 from kettle.records.device import Machine
 from kettle.records.events import EpisodeEnded, Event, StartingPoint
 from kettle.records.job import Problem
@@ -50,6 +51,7 @@ async def run_problems(
     check_site(folder.report)
     async with aclosing(open_model(plan.model)) as model:
         machine = await executor.machine()
+        plan = _with_default_baselines(plan, machine.device.kind)
         plan = resolve(plan, machine, problems, caps_cost=bool(search.max_total_cost_usd))
         queue = ModelQueue(
             concurrency=search.concurrency or max(USUAL_CONCURRENCY, search.samples),
@@ -204,6 +206,13 @@ class _Run(RunWatcher):
     def _write_plan(self) -> None:
         self._tally.planned = len(self._rows)
         self._folder.write(self._record.model_copy(update=plan_fields(self._rows, ())))
+
+
+def _with_default_baselines(plan: Plan, device_kind: str) -> Plan:
+    if "baselines" in plan.settings.model_fields_set:
+        return plan
+    baselines = with_the_strongest(plan.settings.baselines, device_kind)
+    return replace(plan, settings=plan.settings.model_copy(update={"baselines": baselines}))
 
 
 def _stored_run(folder: RunFolder) -> Run | None:
