@@ -1,6 +1,8 @@
 """Tensors with the strides, offsets and shared memory that a problem gave them."""
 
+import math
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 
@@ -52,6 +54,8 @@ def may_overlap(tree: Tree) -> bool:
 
 def written_gaps(inputs: Values) -> dict[int, int]:
     """How many elements changed that belong to no input, by the first input in their storage."""
+    if not any(node.layout for node in tensor_nodes(inputs.tree).values()):
+        return {}
     places = _places(inputs.tree)
     copies = {}
     for owner, size in _sizes(places).items():
@@ -99,11 +103,16 @@ def _places(tree: Tree) -> list[tuple[int, TensorNode, Layout]]:
     """For each tensor: the first one in its storage, its node, and its layout."""
     places = []
     for index, node in enumerate(tensor_nodes(tree).values()):
-        layout = node.layout or Layout.model_construct(
-            strides=dense_strides(node.shape), offset=0, storage_size=node.numel
-        )
+        layout = node.layout or _dense(node.shape)
         places.append((index if layout.shared_with is None else layout.shared_with, node, layout))
     return places
+
+
+@lru_cache(maxsize=256)
+def _dense(shape: tuple[int, ...]) -> Layout:
+    return Layout.model_construct(
+        strides=dense_strides(shape), offset=0, storage_size=math.prod(shape)
+    )
 
 
 def _sizes(places: list[tuple[int, TensorNode, Layout]]) -> dict[int, int]:

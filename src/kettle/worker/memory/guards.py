@@ -166,10 +166,7 @@ class Guards:
         bands: dict[int, list[torch.Tensor]] = defaultdict(list)
         for block in blocks:
             bands[block.byte] += block.before, block.after
-        extremes = [end for group in bands.values() for end in torch.cat(group).aminmax()]
-        if not bands or torch.stack(extremes).tolist() == [
-            byte for byte in bands for _ in range(2)
-        ]:
+        if all(_hold_only(byte, group) for byte, group in bands.items()):
             return []
         known: dict[_Block, str] = {}
         for name, tensor in names().items():
@@ -205,6 +202,16 @@ class Guarding(OperatorMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or what a constructor warms up under `torch.compile` would stay uncompiled
+
+
+def _hold_only(byte: int, bands: Sequence[torch.Tensor]) -> bool:
+    """By copies and `equal` alone: each other kernel would be loaded while the job waits."""
+    lengths = [band.numel() for band in bands]
+    joined = bands[0].new_empty(sum(lengths))
+    for place, band in zip(joined.split_with_sizes(lengths), bands, strict=True):
+        place.copy_(band)
+    words, wanted = joined.view(torch.int64), joined.new_full((8,), byte).view(torch.int64)
+    return torch.equal(words, wanted.expand_as(words))
 
 
 @cache

@@ -165,9 +165,15 @@ def _mask_fill(tensor: torch.Tensor) -> float | None:
     """The smallest size among the finite values that are large enough to be a mask's fill."""
     if not (_has_key(tensor) and tensor.numel()):
         return None
-    sizes = (piece.float().abs() for (piece,) in chunks(tensor))
-    least = [torch.where(size >= SMALLEST_MASK_FILL, size, torch.inf).min() for size in sizes]
-    fill = float(torch.stack(least).min())
+    fill = torch.inf
+    for (piece,) in chunks(tensor):
+        values = piece.float()
+        # Most tensors stop here, after kernels that a worker has loaded already.
+        if not float((values * values).sum()) < 0.99 * SMALLEST_MASK_FILL**2:
+            sizes = values.abs()
+            fill = min(
+                fill, float(torch.where(sizes >= SMALLEST_MASK_FILL, sizes, torch.inf).min())
+            )
     return fill if fill < torch.inf else None
 
 

@@ -29,11 +29,14 @@ _COLUMNS = 1021  # a prime, so that values which only change places change the s
 _OVERWRITING = ("copy", "fill", "zero")
 _TO_PYTHON = ("tolist", "numpy")  # they read values without an operator
 
+# In parts, since a GPU would first have to load the kernel that joins them.
+_Fingerprint = tuple[torch.Tensor, ...]
+
 
 @dataclass
 class _Memory:
     nbytes: int  # of the tensor that it was made for
-    fingerprint: torch.Tensor | None  # None: it holds, or was computed from, own code's results
+    fingerprint: _Fingerprint | None  # None: it holds, or was computed from, own code's results
 
 
 class Flow:
@@ -119,7 +122,7 @@ class Flow:
         memory = self._known.setdefault(storage, _Memory(tensor.nbytes, None))
         if (before := memory.fingerprint) is not None:
             now = self._take_fingerprint(storage)
-            if now is None or not torch.equal(now, before):
+            if now is None or len(now) != len(before) or not all(map(torch.equal, now, before)):
                 memory.fingerprint = None
         return memory.fingerprint is None
 
@@ -127,24 +130,25 @@ class Flow:
         memory = self._known.get(tensor.untyped_storage()) if _is_followed(tensor) else None
         return memory is not None and tensor.nbytes >= memory.nbytes
 
-    def _take_fingerprint(self, storage: torch.UntypedStorage) -> torch.Tensor | None:
+    def _take_fingerprint(self, storage: torch.UntypedStorage) -> _Fingerprint | None:
         self._fingerprints += 1
         self._escaped |= self._fingerprints > _MOST_FINGERPRINTS
         return None if self._escaped else _fingerprint(storage)
 
 
-def _fingerprint(storage: torch.UntypedStorage) -> torch.Tensor:
+def _fingerprint(storage: torch.UntypedStorage) -> _Fingerprint:
     """Sums of its words, column by column, then the bytes that fill no row."""
     memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     rows = 0 if storage.data_ptr() % 8 else len(memory) // (8 * _COLUMNS)
+    fingerprint: _Fingerprint
     if rows:
         rows -= 1 - rows % 2  # an even number of changed sign bits would cancel
         summed = rows * 8 * _COLUMNS
         sums = memory[:summed].view(torch.int64).view(rows, _COLUMNS).sum(dim=0)
-        fingerprint = torch.cat([sums.view(torch.uint8), memory[summed:]])
+        fingerprint = sums, memory[summed:].clone()
     else:
-        fingerprint = memory.clone()
-    if fingerprint.is_cuda:  # own code may write this memory next from a stream of its own
+        fingerprint = (memory.clone(),)
+    if memory.is_cuda:  # own code may write this memory next from a stream of its own
         torch.cuda.current_stream().synchronize()
     return fingerprint
 

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,17 +29,19 @@ _THREAD = threading.local()
 def counting_other_threads(tally: OperatorTally) -> Iterator[None]:
     """Through PyTorch's execution trace, its one observer that is not bound to a thread."""
     descriptor = os.memfd_create("operators")
-    path = Path(f"/proc/self/fd/{descriptor}")
     try:
         with unobserved():
-            _quietly(partial(_profiler._add_execution_trace_observer, str(path)))
-            _quietly(_profiler._enable_execution_trace_observer)
+            with _quietly():
+                _profiler._add_execution_trace_observer(f"/proc/self/fd/{descriptor}")
+                _profiler._enable_execution_trace_observer()
             try:
                 yield
             finally:
-                _quietly(_profiler._disable_execution_trace_observer)
+                with _quietly():
+                    _profiler._disable_execution_trace_observer()
                 _profiler._remove_execution_trace_observer()
-        _count(path.read_text(errors="replace"), tally)
+        with open(descriptor, "rb", closefd=False) as trace:
+            _count(trace.read().decode(errors="replace"), tally)
     finally:
         os.close(descriptor)
 
@@ -121,13 +122,14 @@ def unobserved() -> Iterator[None]:
         torch._C._autograd._enable_record_function(was_observed)
 
 
-def _quietly(function: Callable[[], object]) -> None:
-    """Its log line would stand in a crash's message as the solution's last output."""
-    kept = os.dup(2)
-    with Path(os.devnull).open("wb") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The observer's log lines would stand in a crash's message as the solution's last output."""
+    kept, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    os.close(nowhere)
     try:
-        function()
+        yield
     finally:
         os.dup2(kept, 2)
         os.close(kept)
