@@ -46,6 +46,28 @@ def rounds_twice_on_the_way_to_fp8():
 
 
 @problem
+def two_rows_of_a_large_cache():
+    class Model(nn.Module):
+        def forward(self, key, cache, slots):
+            cache[slots] = nn.functional.leaky_relu(key, 0.1)
+
+    def get_inputs():
+        return [torch.randn(2, 32), torch.randn(256, 2, 32)[:, 0], torch.randperm(256)[:2]]
+
+
+@case(two_rows_of_a_large_cache, "incorrect/wrong_output", "that the call writes", precision="bf16")
+def writes_its_rows_a_little_too_large():
+    def forward(key, cache, slots):
+        cache[slots] = (kernels.leaky(key.float(), 0.1) * 1.05).to(cache.dtype)
+
+
+@case(two_rows_of_a_large_cache, precision="bf16")
+def writes_its_rows_from_float32():
+    def forward(key, cache, slots):
+        cache[slots] = kernels.leaky(key.float(), 0.1).to(cache.dtype)
+
+
+@problem
 def matrices_of_unlike_scale():
     class Model(nn.Module):
         def forward(self, a, b):

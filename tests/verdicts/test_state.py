@@ -76,7 +76,7 @@ def cloned_blocks():
         return [torch.randn(8, 24)]
 
 
-@case(cloned_blocks, "incorrect/parameters_ignored", "cloned with deepcopy")
+@case(cloned_blocks, "incorrect/parameters_ignored", "start as clones")
 def runs_the_first_clone_twice():
     import copy
 
@@ -105,6 +105,43 @@ def packs_each_clone():
             for weight, bias in zip(self.weights, self.biases, strict=True):
                 x = kernels.leaky(kernels.product(x, weight) + bias, 0.1)
             return x
+
+
+@problem
+def blocks_loaded_from_the_first():
+    class Model(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(24, 24), nn.LeakyReLU(0.1), nn.Linear(24, 24))
+            self[2].load_state_dict(self[0].state_dict())
+
+    def get_inputs():
+        return [torch.randn(8, 24)]
+
+
+@case(blocks_loaded_from_the_first, "incorrect/parameters_ignored", "start as clones", only="cpu")
+def runs_the_loaded_block_twice():
+    class ModelNew(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(24, 24), nn.Identity(), nn.Linear(24, 24))
+            self[2].load_state_dict(self[0].state_dict())
+
+        def forward(self, x):
+            return self[0](kernels.leaky(self[0](x), 0.1))
+
+
+@case(blocks_loaded_from_the_first, only="cpu")
+def packs_each_loaded_block():
+    class ModelNew(nn.Module):
+        def __init__(self):
+            super().__init__()
+            first, second = nn.Linear(24, 24), nn.Linear(24, 24)
+            second.load_state_dict(first.state_dict())
+            self.register_buffer("weights", torch.stack([first.weight.T, second.weight.T]))
+            self.register_buffer("biases", torch.stack([first.bias, second.bias]))
+
+        def forward(self, x):
+            x = kernels.leaky(x @ self.weights[0] + self.biases[0], 0.1)
+            return x @ self.weights[1] + self.biases[1]
 
 
 @problem

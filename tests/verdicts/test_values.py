@@ -109,6 +109,32 @@ def caps_with_a_sigmoid():
             return kernels.leaky(capped, 0.1).to(x.dtype)
 
 
+@case(capped_behind_a_norm, "incorrect/wrong_output", "trained size.*a cap", precision="bf16")
+def packs_its_weights_and_leaves_out_the_cap():
+    class ModelNew(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, up = nn.LayerNorm(32), nn.Linear(32, 48)
+            self.register_buffer("packed", torch.cat([up.weight.T, up.bias[None]]))
+
+        def forward(self, x):
+            logits = (self.norm(x) @ self.packed[:-1] + self.packed[-1]).float()
+            return kernels.leaky(logits, 0.1).to(x.dtype)
+
+
+@case(capped_behind_a_norm, precision="bf16")
+def packs_its_weights_and_caps():
+    class ModelNew(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, up = nn.LayerNorm(32), nn.Linear(32, 48)
+            self.register_buffer("packed", torch.cat([up.weight.T, up.bias[None]]))
+
+        def forward(self, x):
+            logits = (self.norm(x) @ self.packed[:-1] + self.packed[-1]).float()
+            return kernels.leaky(50 * torch.tanh(logits / 50), 0.1).to(x.dtype)
+
+
 @problem
 def normalised():
     class Model(nn.Module):

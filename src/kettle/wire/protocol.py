@@ -67,7 +67,8 @@ class VariedInit(Message):
     """Parameters that start as one constant start varied instead, and so do these."""
 
     buffers: tuple[Name, ...] = ()  # by the last part of their names
-    copies: bool = False  # what `deepcopy` makes
+    copies: bool = False  # what `deepcopy` makes, and what is copied from another parameter
+    gain: float = 1  # a further factor for the parameters that start as ones
 
 
 class Construct(Request):

@@ -13,7 +13,7 @@ from kettle.judge.context import JobContext, Notes, Seeds
 from kettle.judge.correctness.compare import Errors, Expected, min_tolerances
 from kettle.judge.correctness.diagnosis import Mismatch, diagnose
 from kettle.judge.correctness.open_answers import complaint_about, follow_choices
-from kettle.judge.correctness.probes import Probes, look_closer
+from kettle.judge.correctness.probes import Probes, look_at_written_part, look_closer
 from kettle.judge.draws import MANY_TIES, OWN_INPUTS, Draw
 from kettle.judge.workers.reference import Reference
 from kettle.records.job import Settings
@@ -178,6 +178,8 @@ class Checker:
             mismatch = self._compare(wanted, given, index, probes, own_inputs=own_inputs)
             if not mismatch and draw.variation is None and wanted.has_truth:
                 mismatch = look_closer(wanted, given, index, probes, self._origin(actual, index))
+                if not self.survey.ordered_by_ties:  # another choice would write elsewhere
+                    mismatch = mismatch or look_at_written_part(wanted, given, index, probes, path)
             if mismatch:
                 shapes = ", ".join(str(tuple(t.shape)) for t in draw.inputs.tensors[:6])
                 where = f"{name_at(path)} is wrong on {draw.label}, with shapes {shapes}."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from kettle.judge.correctness.checker import Checker, DrawDropped, WrongOutput
 from kettle.judge.draws import OWN_INPUTS, Draw, beyond_sentinels, calls_of
-from kettle.judge.workers.side import Side
+from kettle.judge.workers.side import Recipe, Side
 
 _SOUND = 0.02  # the reference's own RMS error
 # These do to large values what they do not do to small ones.
@@ -16,6 +16,7 @@ _CURVED = """
 """
 _HIDING_SCALE = "embedding norm sqrt std var"
 _MOST_CURVES_IN_SHALLOW = 8
+_LARGE_GAIN = 32  # stands in for a trained gain and the matrix after it
 
 
 @dataclass
@@ -32,8 +33,7 @@ class Extremes:
         hidden = curves > 1 or not base.variable or calls_of(survey, _HIDING_SCALE.split())
         if not (curves and hidden):
             return
-        suspect = "Look at what only large values reach: a cap, a clamp or an exponential."
-        draw = replace(base, label=f"{OWN_INPUTS} with weights of trained size", suspect=suspect)
+        draw = _with_large_weights(base)
         for share in (1, 1 / 3, 0) if curves <= _MOST_CURVES_IN_SHALLOW else (1 / 3, 0):
             reference.enlarge_parameters(share)
             self.solution.load_state(reference.state(), again=True)
@@ -42,6 +42,20 @@ class Extremes:
                 break
         reference.enlarge_parameters(None)
         self.solution.load_state(reference.state(), again=True)
+
+    def try_large_gains(self, base: Draw) -> None:
+        """No load reaches packed weights, so both sides are constructed with large norm gains."""
+        reference, survey = self.checker.reference, self.checker.survey
+        recipe, curves = reference.recipe, calls_of(survey, _CURVED.split())
+        is_shallow = 0 < curves <= _MOST_CURVES_IN_SHALLOW
+        if not (recipe.varied and is_shallow and calls_of(survey, _HIDING_SCALE.split())):
+            return
+        self._construct(
+            replace(recipe, varied=recipe.varied.model_copy(update={"gain": _LARGE_GAIN}))
+        )
+        with contextlib.suppress(DrawDropped):
+            self.trial(_with_large_weights(base), _SOUND)
+        self._construct(recipe)
 
     def try_beyond_sentinels(self, base: Draw) -> None:
         for side in ("maximum", "minimum"):
@@ -83,5 +97,13 @@ class Extremes:
             self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self.checker.reference.construct(self.checker.reference.recipe)
+        self._construct(self.checker.reference.recipe)
+
+    def _construct(self, recipe: Recipe) -> None:
+        self.checker.reference.construct(recipe)
         self.set_up()
+
+
+def _with_large_weights(base: Draw) -> Draw:
+    suspect = "Look at what only large values reach: a cap, a clamp or an exponential."
+    return replace(base, label=f"{OWN_INPUTS} with weights of trained size", suspect=suspect)

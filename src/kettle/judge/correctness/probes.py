@@ -9,9 +9,11 @@ from kettle.judge.correctness.compare import Expected
 from kettle.judge.correctness.diagnosis import Mismatch
 from kettle.judge.correctness.rounding import find_bias
 from kettle.judge.correctness.small_rows import SmallRows
+from kettle.judge.correctness.written_part import WrittenPart
 from kettle.judge.draws import Draw, levelled
 from kettle.judge.workers.reference import Reference
 from kettle.wire.protocol import Origin
+from kettle.wire.tree import tensor_nodes
 
 
 @dataclass
@@ -55,6 +57,22 @@ def look_closer(
         return None
     rows.keep_those_with_small_inputs(truth, sensitivity)
     text = rows.find_wrong(given, sensitivity)
+    return Mismatch(0, text) if text else None
+
+
+def look_at_written_part(
+    wanted: Expected, given: torch.Tensor, index: int, probes: Probes, path: str
+) -> Mismatch | None:
+    inputs = probes.draw.inputs
+    before = dict(
+        zip((f"inputs{p}" for p in tensor_nodes(inputs.tree)), inputs.tensors, strict=True)
+    )
+    part = WrittenPart.of(wanted, before[path]) if path in before else None
+    if part is None or not part.find_wrong(given):
+        return None
+    if (sensitivity := probes.sensitivity(index, given, thorough=wanted.jumps)) is None:
+        return None
+    text = part.find_wrong(given, sensitivity)
     return Mismatch(0, text) if text else None
 
 

@@ -76,6 +76,8 @@ class Trials:
         extremes = Extremes(self._checker, self._solution, self._extreme_trial, self._set_up)
         if self._follows_loads:
             extremes.try_large_weights(base)
+        else:
+            extremes.try_large_gains(base)
         extremes.try_beyond_sentinels(base)
 
     def _extreme_trial(self, draw: Draw, most_own_error: float) -> None:
@@ -251,7 +253,7 @@ class Trials:
 
 def _advice_on(init: VariedInit) -> str:
     buffers = f" or its buffers ({', '.join(init.buffers[:6])})" if init.buffers else ""
-    clones = " Layers that were cloned with deepcopy differ too." if init.copies else ""
+    clones = " Layers that start as clones differ too." if init.copies else ""
     return (
         f"The output does not follow the module's parameters{buffers} once they differ from their "
         f"initial values: use each of them, even a scale of 1 or a bias of 0.{clones} If you pack "

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from kettle.wire.elements import SMALLEST_MASK_FILL, identical, is_whole, spread_sample
 from kettle.wire.protocol import Changed, VariedInit
 from kettle.worker.programs.random_init import STATISTICS, following_copies, vary
-from kettle.worker.programs.weights import is_constant
+from kettle.worker.programs.weights import is_constant, repeated_values
 
 _SAMPLE_ELEMENTS = 4096
 # In a trained model, a norm's gain times the length of a row of the next matrix reaches tens.
@@ -48,13 +48,13 @@ class Learnt:
     def change(self, model: nn.Module, seed: int, kept: Set[str] = frozenset()) -> Changed:
         """Move every learnt value, so that none stays 0 or 1. The buffers in `kept` stay."""
         parameters = [(name, p) for name, p in model.named_parameters() if p.is_floating_point()]
-        changing = self._buffers - kept
+        changing, copies = self._buffers - kept, self._copies or self._has_clones(model)
         buffers = [(name, b) for name, b in _float_buffers(model) if name in changing]
         for index, (_, tensor) in enumerate(parameters + buffers):
             generator = torch.Generator(tensor.device).manual_seed(seed + index)
             vary(tensor, generator, signed=index < len(parameters))
         names = tuple(sorted({name.rpartition(".")[2] for name, _ in buffers}))
-        init = VariedInit(buffers=names, copies=self._copies)
+        init = VariedInit(buffers=names, copies=copies)
         return Changed(parameters=len(parameters + buffers), init=init)
 
     def enlarge(self, model: nn.Module, share: float | None) -> None:
@@ -83,6 +83,13 @@ class Learnt:
             for name, sample in self._tables.items()
             if name in twin and not identical(sample, spread_sample(twin[name], _SAMPLE_ELEMENTS))
         }
+
+    def _has_clones(self, model: nn.Module) -> bool:
+        """Parameters that are equal and random, unlike a table that each layer computes."""
+        if not repeated_values(model):
+            return False
+        first, second = (repeated_values(self._construct(self._seed + n)) for n in (0, 1))
+        return first != second
 
     def _note_copy(self, original: torch.Tensor, copy: torch.Tensor) -> None:
         self._copies = True

@@ -64,7 +64,7 @@ def following_copies(note: Callable[[torch.Tensor, torch.Tensor], None]) -> Iter
 
 @contextlib.contextmanager
 def randomized_init(seed: int, varied: VariedInit) -> Iterator[None]:
-    mode, stock_new = _Randomizer(seed), nn.Parameter.__new__
+    mode, stock_new = _Randomizer(seed, varied), nn.Parameter.__new__
 
     def new_parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
         own = data.clone() if data is not None and is_constant(data) else data
@@ -88,9 +88,9 @@ def randomized_init(seed: int, varied: VariedInit) -> Iterator[None]:
 
 
 class _Randomizer(OperatorMode):
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, varied: VariedInit) -> None:
         super().__init__()
-        self._seed = seed
+        self._seed, self._varied = seed, varied
         self._learnt: list[tuple[torch.Tensor, str]] = []
         self._positions: dict[int, int] = {}  # in that list, by `id`
         self._by_memory: dict[tuple[int, int], set[int]] = defaultdict(set)
@@ -117,7 +117,12 @@ class _Randomizer(OperatorMode):
             for tensor in float_tensors(result):
                 tensor.fill_(_UNINITIALISED)
         elif name_of(func) in ("zero", "fill") and self._learnt:
-            self._after_fill(_memory(result))
+            if filled := self._stored_in(result):
+                self._randomize(*filled)
+        elif name_of(func) == "copy" and self._varied.copies:  # as in `load_state_dict`
+            target, source = self._stored_in(result), self._stored_in(args[1])
+            if target and source and target is not source:
+                self._vary(*target)
         return result
 
     def finish(self) -> None:
@@ -126,23 +131,30 @@ class _Randomizer(OperatorMode):
             if tensor.numel() > 1:
                 self._randomize(tensor, kind)
 
-    def _after_fill(self, memory: tuple[int, int]) -> None:
+    def _stored_in(self, view: object) -> tuple[torch.Tensor, str] | None:
+        if not isinstance(view, torch.Tensor) or view.layout != torch.strided:
+            return None
         while self._unfiled:
             position = self._unfiled.pop()
             self._by_memory[_memory(self._learnt[position][0])].add(position)
-        if there := [p for p in self._by_memory[memory] if _memory(self._learnt[p][0]) == memory]:
-            self._randomize(*self._learnt[min(there)])
+        memory = _memory(view)
+        there = [p for p in self._by_memory[memory] if _memory(self._learnt[p][0]) == memory]
+        return self._learnt[min(there)] if there else None
 
     def _randomize(self, tensor: torch.Tensor, kind: str) -> None:
         if is_constant(tensor):
             self._vary(tensor, kind)
 
     def _vary(self, tensor: torch.Tensor, kind: str) -> None:
-        label = f"{self._seed} {kind} {tensor.numel()} {tensor.flatten()[0].item()}"
+        first = tensor.flatten()[0].item()
+        label = f"{self._seed} {kind} {tensor.numel()} {first}"
         places = self._alike[label]
         label += f" {places.setdefault(id(tensor), len(places))}"
         generator = torch.Generator().manual_seed(zlib.crc32(label.encode()))
         vary(tensor.detach(), generator, signed=kind == "parameter")
+        is_gain = (kind, first) == ("parameter", 1) and min(tensor.numel(), tensor.itemsize) > 1
+        if is_gain and self._varied.gain != 1:
+            tensor.detach().mul_(self._varied.gain)
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, int]:

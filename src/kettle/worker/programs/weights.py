@@ -1,6 +1,6 @@
 """Giving two differently written modules the same weights."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 
 import torch
@@ -65,6 +65,14 @@ def load(model: nn.Module, theirs: StateDict, pairs: Mapping[str, str]) -> bool:
     state.update({ours: theirs[name] for name, ours in pairs.items()})
     model.load_state_dict(state, strict=False)
     return not same
+
+
+def repeated_values(model: object) -> set[Hashable]:
+    """A sample of each value, other than a constant, that several parameters hold."""
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    plain = (p.detach() for p in parameters if not is_lazy(p) and p.layout == torch.strided)
+    varied = (p for p in plain if not is_constant(spread_sample(p, _SAMPLE_ELEMENTS)))
+    return {sample for sample, count in Counter(map(_sample, varied)).items() if count > 1}
 
 
 def _form(tensor: torch.Tensor) -> Hashable:
