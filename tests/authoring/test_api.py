@@ -108,7 +108,12 @@ def test_evaluate_takes_paths_or_text_and_works_in_an_event_loop(tmp_path):
     [
         ({"precision": "int4"}, "'int4' for precision"),
         ({"sizes": "large"}, "Unknown setting 'sizes'.* size,"),
-        ({"timeout": 0}, "run_s"),
+        ({"timeout": 0}, "0 for timeout"),
+        ({"limits": {"run_s": 0}}, "0 for run_s"),
+        ({"limits": [1]}, "NAME=VALUE"),
+        ({"limits": 1}, "takes a dict"),
+        ({"size": 1}, "size: it takes a name"),
+        ({"device": 0}, "cuda:N"),
         ({"device": "tpu"}, "cuda:N"),
         ({"readable": "no/such/folder"}, "does not exist"),
         ({"problem": object()}, "kettle.new makes"),

@@ -74,7 +74,7 @@ def test_a_missing_gpu_is_status_3(files):
     ("options", "says"),
     [
         (["--precision", "fp8"], "'fp8' for precision"),
-        (["--timeout", "0"], "run_s"),
+        (["--timeout", "0"], "for timeout"),
         (["--limit", "ram=1"], "memory_bytes"),
         (["--limit", "source_bytes=10"], "solution.txt"),
         (["--device", "tpu"], "cuda:N"),

@@ -1,6 +1,7 @@
 """Each setting is declared once. These fail when a view lacks one, or has one out of its scope."""
 
 import inspect
+import re
 import subprocess
 import sys
 
@@ -127,3 +128,14 @@ def test_the_list_of_commands_loads_no_record():
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
     assert "Grade one solution file" in done.stdout
     assert "typer" in done.stderr and "pydantic" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["RewardFunction", "KernelEnv"])
+def test_help_lists_the_keywords_that_are_taken(name):
+    function = getattr(kettle, name)
+    arguments = {"evaluate": ("", ""), "RewardFunction": ()}.get(name, ("collectives/mean",))
+    with pytest.raises(UsageError, match="Unknown setting") as refusal:
+        function(*arguments, **{"model": "shipped"} if name == "optimize" else {}, zzz=1)
+
+    taken = str(refusal.value).partition("Choose from: ")[2].rstrip(".").split(", ")
+    assert re.findall(r"(?m)^ +(\w+): ", function.__doc__) == taken

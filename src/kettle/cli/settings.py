@@ -51,12 +51,11 @@ def _flag(keyword: str, setting: Setting, hidden: bool) -> inspect.Parameter:
     """Values stay text, which the record checks as it does for every other view."""
     option, field = setting.option, setting.field
     is_switch = field.annotation is bool
-    shown = field.default if type(field.default) in (str, int, float) else None
     flag = typer.Option(
         as_flag(("no_" if field.default is True else "") + (option.flag or keyword)),
         help=option.help,
         metavar=None if is_switch else option.metavar,
-        show_default=option.default or (shown is not None and str(shown)),
+        show_default=setting.shown_default or False,
         hidden=hidden,
     )
     kind = bool if is_switch else list[str] | None if option.repeats else str | None

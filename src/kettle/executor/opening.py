@@ -64,6 +64,7 @@ def shared_executor(device: str, readable: Paths = (), scheduler: str | None = N
     """Its judges stay warm for the next call, until Python exits."""
     if lent := _lent.get():
         return lent
+    device = str(device)  # it may be a torch.device
     key = (device, folders := paths_from(readable), scheduler)
     shared = _shared[os.getpid()]
     with shared.lock:

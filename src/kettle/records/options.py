@@ -1,7 +1,8 @@
 """A setting is declared once, as a field with an `Option`. Each view is derived from that."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -40,6 +41,16 @@ class Setting:
     def annotation(self) -> Any:
         return Annotated[self.field.annotation, *self.field.metadata]
 
+    @property
+    def meaning(self) -> str:
+        """The help of a switch that is on is that of its --no- flag."""
+        return "If false: " * (self.field.default is True) + self.option.help
+
+    @property
+    def shown_default(self) -> str | None:
+        default = self.field.default
+        return self.option.default or (str(default) if type(default) in (str, int, float) else None)
+
 
 def declared(owner: type) -> dict[str, Setting]:
     """The settings of a record or dataclass and of the records in it, by their keywords."""
@@ -51,6 +62,23 @@ def declared(owner: type) -> dict[str, Setting]:
         for keyword, inner in declared(part).items() if (part := _record_in(field)) else ():
             settings[keyword] = dataclasses.replace(inner, path=(name, *inner.path))
     return settings
+
+
+def documents(*owners: type, fixed: Collection[str] = ()) -> Callable[[T], T]:
+    """Lists the keywords that `**settings` stands for, at the end of a docstring."""
+
+    def decorate(target: T) -> T:
+        lines = [
+            f"{keyword}: {each.meaning}"
+            + (f" Default: {each.shown_default}." if each.shown_default else "")
+            for owner in owners
+            for keyword, each in declared(owner).items()
+            if each.path[0] not in fixed
+        ]
+        target.__doc__ = "\n    ".join([inspect.getdoc(target) or "", *lines])
+        return target
+
+    return decorate
 
 
 def build(owner: type[T], given: Mapping[str, Any], **fixed: object) -> T:
@@ -72,7 +100,9 @@ def build(owner: type[T], given: Mapping[str, Any], **fixed: object) -> T:
         return TypeAdapter(owner).validate_python(values)
     except ValidationError as error:
         fault = error.errors()[0]
-    name = next(part for part in reversed(fault["loc"]) if isinstance(part, str))
+    path = tuple(part for part in fault["loc"] if isinstance(part, str))
+    typed = {each.path: key for key, each in offered.items() if given.get(key) is not None}
+    name = typed.get(path, path[-1])
     if fault["type"] == "missing":
         raise UsageError(f"{'.'.join(map(str, fault['loc']))} is missing.")
     if fault["type"] == "extra_forbidden":
@@ -83,7 +113,7 @@ def build(owner: type[T], given: Mapping[str, Any], **fixed: object) -> T:
 
 
 def refuse_unknown(given: Mapping[str, object], offered: Mapping[str, Setting]) -> None:
-    if unknown := sorted(given.keys() - offered.keys()):
+    if unknown := sorted(given.keys() - offered.keys(), key=str):
         raise UsageError(f"Unknown setting {unknown[0]!r}. Choose from: {', '.join(offered)}.")
 
 
@@ -92,15 +122,19 @@ def choices(literal: Any, separator: str = "|") -> str:
 
 
 def read_names(names: str | Iterable[str]) -> tuple[str, ...]:
-    if not isinstance(names, str):
-        return tuple(names)
-    return tuple(name.strip() for name in names.split(",") if name.strip())
+    if isinstance(names, str):
+        return tuple(name.strip() for name in names.split(",") if name.strip())
+    if not isinstance(names, Iterable):
+        raise TypeError(f"it takes a name or a list of names, not {names!r}")
+    return tuple(names)
 
 
 def read_pairs(pairs: str | list[str] | Mapping[str, object] | Record) -> dict[str, object]:
-    if not isinstance(pairs, str | list):
+    if isinstance(pairs, Mapping | Record):
         return dict(pairs)
-    entries = [entry.partition("=") for entry in read_names(pairs)]
+    if not isinstance(pairs, str | list):
+        raise TypeError(f"it takes a dict, not {pairs!r}")
+    entries = [str(entry).partition("=") for entry in read_names(pairs)]
     if bad := [name for name, equals, _ in entries if not equals]:
         raise ValueError(f"it takes NAME=VALUE, not {bad[0]!r}")
     return {name.strip(): value.strip() for name, _, value in entries}

@@ -7,7 +7,7 @@ from typing import Any
 
 from kettle.agent.episode import Episode
 from kettle.agent.model import ModelConfig
-from kettle.agent.plan import make_plan, resolve
+from kettle.agent.plan import Plan, make_plan, resolve
 from kettle.agent.prompts import Prompts
 from kettle.agent.providers.api import Json
 from kettle.common.errors import UsageError
@@ -24,6 +24,7 @@ from kettle.problems.arguments import (
 from kettle.problems.catalog import find_problems
 from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Problem
+from kettle.records.options import documents
 from kettle.rl.actions import Action, read_action
 from kettle.rl.trajectories.chat import chat_message, chat_messages, chat_tools
 from kettle.rl.trajectories.export import episode_reward
@@ -55,11 +56,12 @@ class _Chat(gymnasium.Space[Any]):
         return isinstance(other, _Chat) and other.kinds == self.kinds
 
 
+@documents(Plan, fixed=("model", "fallback"))
 class KernelEnv(gymnasium.Env[list[Json], Action]):
     """An observation is the chat messages that are new, and an action is the policy's reply.
 
     The reward is 0 until the last step, whose `info["reward"]` has its parts. After a fault of the
-    machine or the problem it is None. `settings` are `kettle.optimize`'s, without the model's.
+    machine or the problem it is None. `settings` are `kettle.optimize`'s, without the model's:
     """
 
     def __init__(

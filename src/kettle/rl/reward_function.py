@@ -17,7 +17,7 @@ from kettle.executor.pool import Pool
 from kettle.problems.arguments import Paths, Source, paths_from, problem_from
 from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Job, Problem, Settings
-from kettle.records.options import build
+from kettle.records.options import build, documents
 from kettle.records.reasons import party_of
 from kettle.records.result import Result
 from kettle.rl.reward import Reward, reward_of
@@ -29,8 +29,12 @@ MOST_UNGRADED = 100
 _RECENT_SCORES = 32
 
 
+@documents(Settings)
 class RewardFunction:
-    """Grades a batch side by side, on one kind of device. Judges start at the first call."""
+    """Grades a batch side by side, on one kind of device. Judges start at the first call.
+
+    `settings` are the options of `kettle eval`:
+    """
 
     def __init__(
         self,
