@@ -39,6 +39,13 @@ def test_values_change_and_structure_stays(draw):
     assert all(map(torch.equal, others, BASE.inputs.tensors[1:]))
 
 
+@pytest.mark.parametrize("draw", VARIED, ids=lambda draw: draw.label)
+def test_a_draw_kept_for_reuse_has_the_same_values_until_it_is_varied_again(draw):
+    kept = draw.for_reuse()
+    assert all(map(torch.equal, written(kept), written(draw)))
+    assert torch.equal(written(kept.varied("negated", torch.neg))[0], -INPUTS[0])
+
+
 def test_derived_values_keep_infinities_and_change_their_order():
     values = torch.randn(100, 1000, generator=torch.Generator().manual_seed(0)).sigmoid()
     values[:, 0] = -torch.inf

@@ -20,6 +20,7 @@ MANY_TIES = "inputs with many equal values"
 
 _VARIED_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _MOST_DESCRIBED = 64
+_MOST_KEPT_BYTES = 2**27
 _LARGEST_OUTLIER = 1000
 _OVERFLOW_PRONE = ("softmax", "logsumexp", "logcumsumexp", "attention")
 _SEEKING_LARGEST = ("max", "topk", *_OVERFLOW_PRONE)
@@ -50,6 +51,7 @@ class Draw:
     variation: Variation | None = None
     exceptions: Mapping[int, Variation] = field(default_factory=dict)  # for single tensors
     suspect: str = ""  # the likely cause, if a kernel fails on this draw and none before it
+    _written: list[torch.Tensor] = field(default_factory=list, init=False)  # `replace` drops it
 
     @cached_property
     def variable(self) -> frozenset[int]:
@@ -74,7 +76,20 @@ class Draw:
     def varied(self, label: str, variation: Variation, suspect: str = "") -> "Draw":
         return replace(self, label=label, variation=variation, suspect=suspect)
 
+    def for_reuse(self) -> "Draw":
+        """The same draw, with its variation applied once and kept, unless it is large."""
+        if not (self.variation or self.exceptions) or self.inputs.nbytes > _MOST_KEPT_BYTES:
+            return self
+        kept = replace(self)
+        kept._written.extend(tensor.new_empty(tensor.shape) for tensor in self.inputs.tensors)
+        self.write_to(kept._written)
+        return kept
+
     def write_to(self, slots: Sequence[torch.Tensor]) -> None:
+        if self._written:
+            for slot, tensor in zip(slots, self._written, strict=True):
+                slot.copy_(tensor)
+            return
         for index, (slot, tensor) in enumerate(zip(slots, self.inputs.tensors, strict=True)):
             usual = self.variation if self.variation and index in self.variable else None
             if (variation := self.exceptions.get(index, usual)) is None:

@@ -67,13 +67,13 @@ class Arena:
         return packed_bytes(tree) <= self.nbytes
 
     def view(self, tree: Tree) -> Values:
-        if not self.fits(tree):
-            raise ValueError("the tensors do not fit the shared memory")
-        tensors, offset = [], 0
+        tensors, end = [], 0
         for node in tensor_nodes(tree).values():
-            memory = self._memory[offset : offset + node.nbytes]
+            start, nbytes = end, node.nbytes
+            if (end := start + padded(nbytes)) > self.nbytes:
+                raise ValueError("the tensors do not fit the shared memory")
+            memory = self._memory[start : start + nbytes]
             tensors.append(memory.view(node.torch_dtype).view(node.shape))
-            offset += padded(node.nbytes)
         return Values(tree, tensors)
 
     def write(self, values: Values) -> None:

@@ -78,6 +78,7 @@ class Link:
         """Hand tensors to the judge, which makes room only for what it expects."""
         if not self.arena.fits(values.tree):
             self.ask(protocol.RoomWanted(nbytes=packed_bytes(values.tree)))
-        if self.arena.fits(values.tree):
-            self.arena.write(values)
+            if not self.arena.fits(values.tree):
+                return values.tree
+        self.arena.write(values)
         return values.tree

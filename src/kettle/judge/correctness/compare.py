@@ -96,7 +96,8 @@ class Expected:
             # Where either is not finite, the reference has the last word.
             for target, given in chunks(self.target, self.reference):
                 given = given.to(target.dtype)
-                target.copy_(torch.where(given.isfinite() & target.isfinite(), target, given))
+                finite = torch.maximum(given.abs(), target.abs()) < math.inf
+                target.copy_(torch.where(finite, target, given))
         self.scale = self._scale_of(self.target)
         if self.scale == 0 and truth is not None:  # the reference may hold rounding noise
             self.scale = self._scale_of(self.reference)
@@ -127,7 +128,7 @@ class Expected:
     def measure(self, actual: torch.Tensor, sensitivity: torch.Tensor | None = None) -> Errors:
         rows = []
         for piece in self.pieces(actual, sensitivity):
-            finite = piece.distance.isfinite()
+            finite = piece.distance < math.inf  # one pass, where `isfinite` takes four
             distance = piece.distance.nan_to_num(0, 0)
             # A zero size means that the target is all zeros, and only zeros will do.
             worst = (distance / piece.size).nan_to_num_(0, math.inf).max()

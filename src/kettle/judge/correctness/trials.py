@@ -183,7 +183,7 @@ class Trials:
         most_own_error: float = math.inf,
     ) -> Trace:
         self._checker.notes.progress(f"Checking {draw.label}")
-        seed = self._checker.next_random_seed()
+        draw, seed = draw.for_reuse(), self._checker.next_random_seed()
         effects.align_state(self._reference, self._solution)
         truth = self._reference.truth(draw, seed)
         try:
