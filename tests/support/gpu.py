@@ -31,11 +31,11 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(session, config, items):
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
     is_whole_suite = config.args_source == pytest.Config.ArgsSource.TESTPATHS
     stale = [words for words in _CHOSEN if not any(words in item.nodeid for item in on_gpu)]
-    if is_whole_suite and stale:
+    if is_whole_suite and stale and not session.testsfailed:
         raise pytest.UsageError(f"gpu_check.txt names no GPU test with: {', '.join(stale)}")
     if config.option.gpu_check:
         items[:] = [item for item in on_gpu if any(words in item.nodeid for words in _CHOSEN)]
