@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from kettle.records.job import Precision
 from kettle.wire.elements import bits, chunks, noise_by_value
 from kettle.wire.tree import Values
-from kettle.worker.tracing.operators import OperatorMode, float_tensors, kind_of
+from kettle.worker.tracing.operators import OperatorMode, float_tensors, kind_of, name_of
 
 Tensors = Sequence[torch.Tensor]
 
@@ -22,6 +22,10 @@ _ULPS = {torch.float64: 8, torch.float32: 8, torch.float16: 1, torch.bfloat16: 1
 _THOROUGH_RERUNS = 32
 _SERIAL_SUM_ULPS = 64
 _TF32_ULPS = 2**13
+# The GPU's own tanh, which `--use_fast_math` selects, is off by about 1e-5. The tolerances cover
+# that, except where the reference multiplies it, as a norm does to a channel that barely varies.
+_FAST_TANH_ULPS = 128
+_AMPLIFIED = 1e-4  # of the element's value
 
 
 def widen(value: Any) -> Any:
@@ -93,27 +97,36 @@ def limits_of(working_type: torch.dtype) -> Iterator[None]:
 class PerturbMode(OperatorMode):
     """Moves each arithmetic result by a few units in the last place, equal values alike."""
 
-    def __init__(self, seed: int, ulps: Mapping[torch.dtype, int]) -> None:
+    def __init__(
+        self, seed: int, ulps: Mapping[torch.dtype, int], *, fast_tanh: bool = False
+    ) -> None:
         super().__init__()
-        self._seed, self._ulps = seed, ulps
+        self._seed, self._ulps, self._fast_tanh = seed, ulps, fast_tanh
+        self.saw_tanh = False
 
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = func(*args, **kwargs)
         if kind_of(func) == "arithmetic":
+            has_tanh = name_of(func) in ("tanh", "mish") or kwargs.get("approximate") == "tanh"
             for tensor in float_tensors(result):
-                self.perturb(tensor)
+                is_tanh = has_tanh and tensor.dtype == torch.float32
+                self.saw_tanh |= is_tanh
+                self.perturb(tensor, _FAST_TANH_ULPS if is_tanh and self._fast_tanh else None)
         return result
 
-    def perturb(self, tensor: torch.Tensor) -> None:
+    def perturb(self, tensor: torch.Tensor, ulps: int | None = None) -> None:
         if tensor.dtype not in _ULPS or tensor.layout != torch.strided:
             return
-        ulps = self._ulps[tensor.dtype]
-        smallest = torch.finfo(tensor.dtype).tiny
+        ulps = ulps or self._ulps[tensor.dtype]
+        limits = torch.finfo(tensor.dtype)
         dense = tensor.contiguous()
         for (values,) in chunks(dense):
             steps = (noise_by_value(values, self._seed) * (2 * ulps + 1)).floor_() - ulps
             # Zeros, counts, quarters and infinities are exact, whatever the order.
-            movable = (values.abs() > smallest) & (values * 4 != (values * 4).round())
+            sizes = values.abs()
+            movable = (sizes > limits.tiny) & (values * 4 != (values * 4).round())
+            if limits.bits == 16:  # large values are whole only for lack of digits
+                movable |= (sizes > 2 / limits.eps) & (sizes < limits.max / 2)
             pattern = bits(values)
             pattern += torch.where(movable, steps, 0).to(pattern.dtype)
         if dense is not tensor:
@@ -128,15 +141,24 @@ def sensitivities_of(
     sensitivities = [torch.zeros(t.shape, dtype=torch.float32, device=t.device) for t in steady]
     rough = _ULPS | {torch.float32: _TF32_ULPS if precision == "tf32" else _SERIAL_SUM_ULPS}
     for rerun, ulps in enumerate([_ULPS] * _RERUNS + [rough] * _THOROUGH_RERUNS * thorough):
-        _widen(sensitivities, steady, run(PerturbMode(seed + rerun * 0x9E3779B1, ulps)).tensors)
+        mode = PerturbMode(seed + rerun * 0x9E3779B1, ulps)
+        _widen(sensitivities, steady, run(mode).tensors)
+    for rerun in range(_RERUNS if mode.saw_tanh else 0):
+        mode = PerturbMode(seed + rerun * 0x9E3779B1, _ULPS, fast_tanh=True)
+        _widen(sensitivities, steady, run(mode).tensors, only_amplified=True)
     return sensitivities
 
 
-def _widen(sensitivities: Tensors, steady: Tensors, perturbed: Tensors) -> None:
+def _widen(
+    sensitivities: Tensors, steady: Tensors, perturbed: Tensors, *, only_amplified: bool = False
+) -> None:
     if [t.shape for t in perturbed] == [t.shape for t in steady]:
         for outputs in zip(sensitivities, steady, perturbed, strict=True):
             for sensitivity, before, after in chunks(*outputs):
-                torch.maximum(sensitivity, _distance(before, after), out=sensitivity)
+                distance = _distance(before, after)
+                if only_amplified and before.is_floating_point():
+                    distance.masked_fill_(distance <= _AMPLIFIED * before.float().abs(), 0)
+                torch.maximum(sensitivity, distance, out=sensitivity)
 
 
 def _distance(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
