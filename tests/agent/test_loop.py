@@ -156,7 +156,7 @@ def test_cuda_code_in_a_task_for_the_cpu_is_the_models_fault(executor, tmp_path)
 
     told = played.server.told()[-1]
     assert "NVIDIA GPU" in told and "not the solution's fault" not in told
-    assert (played.ended.ending, played.ended.result.verdict) == ("submitted", "compile_error")
+    assert (played.ended.ending, played.ended.result.reason) == ("submitted", "wrong_backend")
 
 
 def test_a_bug_in_a_tool_ends_only_its_episode(executor, tmp_path, monkeypatch):

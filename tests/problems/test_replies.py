@@ -92,7 +92,7 @@ def test_a_draft_is_never_the_solution(reasoning, unfinished):
 @given(reasonings(), codes(TAGGED + FENCED))
 def test_a_tool_call_keeps_the_tags_in_its_code(reasoning, code):
     call = json.dumps({"name": "submit_kernel", "arguments": {"kernel_code": code}})
-    (read,) = read_action(f"{reasoning}<tool_call>\n{call}\n</tool_call>", 1).calls
+    (read,) = read_action(f"{reasoning}<tool_call>\n{call}\n</tool_call>", 1, ()).calls
     assert json.loads(read.arguments) == {"kernel_code": code}
 
 
