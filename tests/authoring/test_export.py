@@ -18,6 +18,7 @@ from support.model_wire import Chat, call
 
 import kettle
 from kettle.authoring.export.folder import Verified, warnings_for
+from kettle.backends.table import BACKENDS
 from kettle.records.events import EpisodeEnded
 from kettle.records.job import Problem, Settings
 from kettle.runs.events_file import append_event, read_events
@@ -307,3 +308,27 @@ def test_the_example_goes_from_a_module_to_a_faster_one(tmp_path, device):
     assert done.stdout.endswith("fast_gated_scale.py agrees with the original.\n")
     assert "gain: float32[512]" in server.told(0)[0]
     assert len(list(tmp_path.glob("own_module/gated_scale/gated_scale-*.pt"))) == 1
+
+
+@needs_triton
+def test_a_function_is_exported(run_with, tmp_path):
+    source = (
+        "import dataclasses, torch\n@dataclasses.dataclass\nclass Both:\n    b: torch.Tensor\n"
+        "def run(a, both):\n    return (a - both.b) ** 2\n"
+        "def get_inputs():\n    return [torch.randn(16), Both(torch.randn(16))]\n"
+    )
+    kernel = BACKENDS["triton"].function_example.replace("(a, b):", "(a, both):\n    b = both.b")
+    run = run_with(Problem(name="gap", source=source, format="function"), kernel)
+
+    (module,) = kettle.export(run, out=tmp_path / "out", device="cpu")
+
+    code = (
+        "import sys, unittest, warnings, torch\nsys.modules['kettle'] = None\n"
+        "from test_fast_gap import TestKernel as T\n"
+        "outcome = unittest.main(exit=False).result\n"
+        "assert outcome.wasSuccessful() and outcome.testsRun == 2 and not outcome.skipped\n"
+        "T.exported.run(torch.ones(16), both=T.problem.Both(torch.ones(16)))\n"
+        "assert not T.exported._Verified.has_warned\n"
+    )
+    done = python("-c", code, cwd=module.parent)
+    assert done.returncode == 0, done.stderr

@@ -18,6 +18,7 @@ from support.cases import kernels, solution
 from torch import nn
 
 import kettle
+from kettle.authoring.capture.code import Code
 from kettle.authoring.capture.inputs import Inputs
 from kettle.authoring.new import write_captured
 
@@ -76,7 +77,7 @@ def imported(path):
 
 
 def captured(folder, module, *args, **kwargs):
-    write_captured(folder / "problem.py", module, args, kwargs, (), ())
+    write_captured(folder / "problem.py", module, [(args, kwargs)], (), ())
     return imported(folder / "problem.py")
 
 
@@ -159,7 +160,7 @@ def test_layers_of_pytorch_and_local_classes(tmp_path):
 
 
 def drawn_like(example, fixed=False):
-    inputs = Inputs()
+    inputs = Inputs(Code(()))
     inputs.add("x", example, fixed=fixed)
     names = {"torch": torch, "EXAMPLES": inputs.examples, "shuffle_mask_rows": torch.clone}
     exec(inputs.lines[0], names)
@@ -243,7 +244,7 @@ def defined_without_source():
         (nn.ReLU, (1,), "not the class ReLU"),
         (nn.ReLU(), (1, 2), "do not fit forward"),
         (nn.ReLU(), {"x": 1}, "must be a tuple"),
-        (nn.ReLU(), (Config(),), "input is a Config"),
+        (nn.ReLU(), (range(2),), "input is a range"),
         (nn.ReLU(), (torch.eye(2).to_sparse(),), "sparse"),
         (nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), (1,), "remove_parametrizations"),
         (nn.LazyLinear(2), (1,), "no values yet"),
@@ -253,7 +254,7 @@ def defined_without_source():
 )
 def test_what_cannot_be_captured_is_named_and_leaves_nothing(tmp_path, module, args, says):
     with pytest.raises(kettle.KettleError, match=says):
-        write_captured(tmp_path / "p.py", module, args, {}, (), ())
+        write_captured(tmp_path / "p.py", module, [(args, {})], (), ())
     assert not list(tmp_path.iterdir())
 
 

@@ -88,7 +88,7 @@ def test_a_link_to_nowhere_is_not_a_free_name(tmp_path):
 
 
 def test_capturing_keeps_another_file_that_has_the_name_of_the_weights(tmp_path):
-    arguments = (tmp_path / "block.py", torch.nn.Linear(2, 2), (torch.randn(2, 2),), {}, (), ())
+    arguments = (tmp_path / "block.py", torch.nn.Linear(2, 2), [((torch.randn(2, 2),), {})], (), ())
     write_captured(*arguments)
     write_captured(*arguments)
     (weights,) = tmp_path.glob("*.pt")

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import warnings
-from collections.abc import Callable, Collection, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -141,6 +141,7 @@ def new(
     args: object = (),
     kwargs: Mapping[str, object] | None = None,
     *,
+    examples: Sequence[object] | None = None,
     fixed: str | Collection[str] = (),
     overwrite: bool = False,
     device: str = "auto",
@@ -148,13 +149,16 @@ def new(
 ) -> Path:
     """Write and check a problem for `module(*args, **kwargs)`. Its weights go beside it.
 
+    `module` may be a function. `examples` gives several calls, each a tuple or a dict of arguments,
+    which become the problem's sizes.
     Inputs are drawn like the examples, but those named in `fixed` keep the examples' values.
     """
     (file,) = paths_from(path)
     new_problem.check_free(file, overwrite=overwrite)
     executor = shared_executor(device, readable)
     names = [fixed] if isinstance(fixed, str) else fixed
-    new_problem.write_captured(file, module, args, kwargs or {}, names, paths_from(readable))
+    calls = new_problem.calls_from(args, kwargs, examples)
+    new_problem.write_captured(file, module, calls, names, paths_from(readable))
     for warning in wait_for(new_problem.check(file, executor)):
         warnings.warn(warning, stacklevel=2)
     return file

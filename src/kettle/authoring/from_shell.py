@@ -1,41 +1,47 @@
-"""A module and its example inputs, from Python expressions on the command line."""
+"""A module or a function and its example inputs, from Python expressions on the command line."""
 
 import importlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kettle.common.errors import UsageError
 
 
-def split_module_option(option: str) -> tuple[str, str]:
+def split_module_option(option: str, *, is_function: bool = False) -> tuple[str, str]:
     source, _, expression = option.partition(":")
     if not source or not expression.strip():
-        raise UsageError("--module takes FILE.py:EXPRESSION, such as 'model.py:Block(64).eval()'.")
+        flag, example = ("function", "swiglu") if is_function else ("module", "Block(64).eval()")
+        raise UsageError(f"--{flag} takes FILE.py:EXPRESSION, such as 'model.py:{example}'.")
     return source, expression
 
 
 def load_module_and_inputs(
-    source: str, expression: str, inputs: str
-) -> tuple[object, tuple[object, ...], dict[str, object]]:
+    source: str, expression: str, inputs: Sequence[str], *, is_function: bool = False
+) -> tuple[object, list[tuple[object, Mapping[str, object]]]]:
     """This runs the user's own code, with the user's own rights."""
     doing = f"Importing {source}"
     try:
         names = {"torch": importlib.import_module("torch"), **vars(_import(source))}
-        doing = "--module"
+        doing = "--function" if is_function else "--module"
         module = eval(expression.strip(), names)
-        if callable(module) and not isinstance(module, names["torch"].nn.Module):
+        if (
+            not is_function
+            and callable(module)
+            and not isinstance(module, names["torch"].nn.Module)
+        ):
             module = module()
         doing = "--inputs"
-        args, kwargs = eval(f"(lambda *args, **kwargs: (args, kwargs))({inputs}\n)", names)
+        calls = [eval(f"(lambda *args, **kwargs: (args, kwargs))({i}\n)", names) for i in inputs]
     except (Exception, SystemExit) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         in_a_file = frame.filename != __file__ and not frame.filename.startswith("<")
         place = f", at {frame.filename}, line {frame.lineno}" if in_a_file else ""
         raise UsageError(f"{doing} failed{place}: {type(error).__name__}: {error}") from error
-    return module, args, kwargs
+    return module, calls
 
 
 def _import(source: str) -> Any:

@@ -10,8 +10,9 @@ from kettle.common.files import writing
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
 from kettle.problems.catalog import find_problem
+from kettle.problems.workloads import named_workloads
 from kettle.records.flags import warnings_for
-from kettle.records.job import Job
+from kettle.records.job import Job, Settings
 from kettle.records.result import ProblemCheck
 
 
@@ -28,11 +29,23 @@ def write_blank(path: Path) -> None:
         path.write_text(render("blank.py.jinja"), encoding="utf-8")
 
 
+def calls_from(
+    args: object, kwargs: Mapping[str, object] | None, examples: Sequence[object] | None
+) -> list[tuple[object, Mapping[str, object]]]:
+    """Each of `examples` is a tuple of arguments, or a dict of them by name."""
+    if examples is None:
+        return [(args, kwargs or {})]
+    if kwargs or not (isinstance(args, tuple) and not args):
+        raise UsageError("Give either args and kwargs, or examples.")
+    if not isinstance(examples, list | tuple) or not examples:
+        raise UsageError("examples must be a list of calls, each a tuple or a dict of arguments.")
+    return [((), each) if isinstance(each, Mapping) else (each, {}) for each in examples]
+
+
 def write_captured(
     path: Path,
-    module: object,
-    args: object,
-    kwargs: Mapping[str, object],
+    subject: object,
+    calls: Sequence[tuple[object, Mapping[str, object]]],
     fixed: Collection[str],
     readable: Sequence[Path],
 ) -> None:
@@ -40,12 +53,14 @@ def write_captured(
 
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(capture(path, module, args, kwargs, fixed, readable), encoding="utf-8")
+        path.write_text(capture(path, subject, calls, fixed, readable), encoding="utf-8")
 
 
 async def check(path: Path, executor: Executor, progress: Progress | None = None) -> list[str]:
     """Put the new problem through the judge's trials, and return what to warn of."""
-    job = Job(task="check_problem", problem=find_problem(str(path)))
+    problem = find_problem(str(path))
+    settings = Settings(sizes=tuple(named_workloads(problem)))
+    job = Job(task="check_problem", problem=problem, settings=settings)
     checked = await Grader(executor).run(job, ProblemCheck, progress)
     if failure := checked.failure:
         if failure.verdict != "problem_error":

@@ -1,6 +1,7 @@
 """What the rest of kettle needs to know about a kernel language."""
 
 import ast
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,12 @@ class Backend:
     instruction: str  # for the prompt, as is the example
     example: str  # a solution for `(a - b) ** 2`, with `gap` in its kernel's name
     jit: Jit | None = None  # None: the judge builds it, through load_inline
+
+    @property
+    def function_example(self) -> str:
+        """The example, for a problem that is a function."""
+        kernel, _, method = self.example.partition("class ModelNew(torch.nn.Module):\n")
+        return kernel + textwrap.dedent(method).replace("forward(self, ", "run(")
 
     def is_interpreted(self, device: str) -> bool:
         return device != self.device and bool(self.jit and self.jit.interpreter)

@@ -28,11 +28,16 @@ def new_command(
             "names: 'model.py:Block(64).eval()'.",
         ),
     ] = None,
-    inputs: Annotated[
+    function: Annotated[
         str | None,
+        typer.Option(metavar="SOURCE:NAME", help="A function instead: 'model.py:swiglu'."),
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
         typer.Option(
             metavar="ARGUMENTS",
-            help="Example arguments, as in a call: 'torch.randn(8, 64), mask=make_mask()'.",
+            help="Example arguments, as in a call: 'torch.randn(8, 64), mask=make_mask()'. "
+            "Give it again for each further call.",
         ),
     ] = None,
     fixed: Annotated[
@@ -40,7 +45,7 @@ def new_command(
     ] = "",
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a problem file to fill in, or make one from your own module."""
+    """Write a problem file to fill in, or make one from your own module or function."""
     import shlex
 
     from kettle.authoring.new import check_free, write_blank
@@ -49,18 +54,32 @@ def new_command(
     check_free(file, overwrite=overwrite)
     options = [word for folder in placement.readable for word in ("--readable", str(folder))]
     arguments = shlex.join([str(file), *options])
-    if module is None and inputs is None and not fixed:
+    if module is not None and function is not None:
+        raise UsageError("Give --module or --function, not both.")
+    subject = module if function is None else function
+    if subject is None and not inputs and not fixed:
         write_blank(file)
         advice = f"Put your module in it, and check it with: kettle problems {arguments} --check"
-    elif module is None or inputs is None:
-        raise UsageError("To make a problem from a module, give both --module and --inputs.")
+    elif subject is None or not inputs:
+        flag = "module" if function is None else "function"
+        raise UsageError(f"To make a problem from a {flag}, give both --{flag} and --inputs.")
     else:
-        _from_module(file, module, inputs, fixed, placement)
+        _capture(file, subject, inputs, fixed, placement, is_function=function is not None)
+        if len(inputs) > 1:
+            arguments += " --size " + ",".join(f"example{n + 1}" for n in range(len(inputs)))
         advice = f"It passes against itself. Next: kettle run {arguments} --model SPEC"
     typer.echo(visible(f"Wrote {file}. {advice}"))
 
 
-def _from_module(file: Path, module: str, inputs: str, fixed: str, placement: "Placement") -> None:
+def _capture(
+    file: Path,
+    module: str,
+    inputs: list[str],
+    fixed: str,
+    placement: "Placement",
+    *,
+    is_function: bool,
+) -> None:
     import asyncio
     import warnings
 
@@ -70,12 +89,13 @@ def _from_module(file: Path, module: str, inputs: str, fixed: str, placement: "P
     from kettle.executor.local import LocalExecutor
     from kettle.records.options import read_names
 
-    source, expression = split_module_option(module)
+    source, expression = split_module_option(module, is_function=is_function)
     if Path(source).resolve() == file.resolve():
         raise UsageError(f"{file} is the module's own file. Choose another name for the problem.")
     names, readable = read_names(fixed), placement.readable
     with LocalExecutor(placement.device, readable=readable) as executor:
-        write_captured(file, *load_module_and_inputs(source, expression, inputs), names, readable)
+        loaded = load_module_and_inputs(source, expression, inputs, is_function=is_function)
+        write_captured(file, *loaded, names, readable)
         with status_line() as status:
             status("Checking the problem")
             notes = asyncio.run(check(file, executor))

@@ -22,7 +22,7 @@ ProblemArgument = Annotated[
     str, typer.Argument(metavar="PROBLEM", help="A problem file, or a built-in name.")
 ]
 SolutionArgument = Annotated[
-    Path, typer.Argument(metavar="SOLUTION", help="A file that defines ModelNew.")
+    Path, typer.Argument(metavar="SOLUTION", help="A file that defines ModelNew or run.")
 ]
 
 

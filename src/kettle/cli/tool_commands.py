@@ -55,7 +55,7 @@ def compile_command(solution: SolutionArgument) -> dict[str, Any]:
 @_runs("profile_kernel")
 def profile_command(
     solution: Annotated[
-        Path | None, typer.Argument(metavar="SOLUTION", help="A file that defines ModelNew.")
+        Path | None, typer.Argument(metavar="SOLUTION", help="A file that defines ModelNew or run.")
     ] = None,
     reference: Annotated[
         bool, typer.Option("--reference", help="Profile the problem's own module.")
@@ -115,11 +115,13 @@ def lint_command(
 
     from kettle.common.text import visible
     from kettle.problems.catalog import find_problem
+    from kettle.problems.formats.table import FORMATS
     from kettle.problems.source import read_source
     from kettle.tools.static_check import check, describe_findings
 
     source = read_source(solution, settings.limits.source_bytes)
-    findings = check(source, find_problem(problem).source, settings.precision)
+    found = find_problem(problem)
+    findings = check(source, found.source, settings.precision, FORMATS[found.format].entry_name)
     if as_json:
         typer.echo(json.dumps({"findings": list(map(dataclasses.asdict, findings))}, indent=2))
     else:

@@ -7,6 +7,7 @@ from pathlib import Path
 from kettle.common.errors import UsageError
 from kettle.common.text import plain_lines
 from kettle.problems.catalog import find_problem
+from kettle.problems.formats.kernelbench import format_of
 from kettle.problems.source import read_source
 from kettle.records.job import Limits, Problem
 
@@ -17,7 +18,8 @@ Source = PathLike  # text if it has a line break, else a path or a built-in name
 
 def problem_from(problem: Source) -> Problem:
     if isinstance(problem, str) and "\n" in problem:
-        return Problem(name="problem", source=plain_lines(problem))
+        source = plain_lines(problem)
+        return Problem(name="problem", source=source, format=format_of(source))
     if not isinstance(problem, str | os.PathLike):
         raise UsageError(
             f"A problem is a path, a built-in name or source text, not a {type(problem).__name__}. "

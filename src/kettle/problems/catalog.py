@@ -80,7 +80,10 @@ def _entries(spec: str) -> list[ProblemFile]:
     if os.path.isdir(location):  # noqa: PTH112
         if entries := _found_in(Path(location).resolve()) or builtin:
             return entries
-        raise UsageError(f"{spec} holds no problem: no Python file defines Model and get_inputs.")
+        raise UsageError(
+            f"{spec} holds no problem: no Python file defines Model and get_inputs, "
+            "or run and get_inputs."
+        )
     if os.path.exists(location):  # noqa: PTH110
         return _found_in(Path(os.path.abspath(location)))  # noqa: PTH100
     if builtin:

@@ -9,7 +9,7 @@ from pathlib import Path
 from kettle.common.errors import UsageError
 from kettle.common.syntax import try_parse
 from kettle.common.text import plain_lines
-from kettle.problems.formats.format import MODEL_NEW
+from kettle.problems.formats.format import MODEL_NEW, RUN
 from kettle.problems.replies import defines, find_answer
 from kettle.records.job import Problem
 
@@ -52,9 +52,13 @@ def read_text(
     return text
 
 
-def clean_solution(text: str, entry_name: str = MODEL_NEW) -> str:
-    """The code in `text`. Reasoning, a Markdown fence and the prose around it become blank."""
+def clean_solution(text: str, entry_name: str | None = None) -> str:
+    """The code in `text`. Reasoning, a Markdown fence and the prose around it become blank.
+
+    Where the problem is not known yet, the text itself says which name to look for.
+    """
     text = _normalise(text)
+    entry_name = entry_name or (MODEL_NEW if defines(text, MODEL_NEW) else RUN)
     if not re.search("```|~~~|think>", text) or try_parse(text):
         return text
     start, end, passages = find_answer(text, entry_name)

@@ -15,6 +15,7 @@ from kettle.agent.providers.table import find_provider, spec_forms
 from kettle.common.errors import UsageError
 from kettle.common.text import slug
 from kettle.executor.host import select_device
+from kettle.problems.formats.table import FORMATS
 from kettle.problems.source import clean_solution, read_source
 from kettle.problems.workloads import select_workloads
 from kettle.records.events import StartingPoint
@@ -191,7 +192,8 @@ class Sweep:
             files = [file for file, matched in matches.items() if matched is problem]
             if len(files) != 1:
                 raise UsageError(f"{path} needs one kernel for {problem.name}, not {len(files)}.")
-            source = clean_solution(read_source(files[0], settings.limits.source_bytes))
+            text = read_source(files[0], settings.limits.source_bytes)
+            source = clean_solution(text, FORMATS[problem.format].entry_name)
             if not source.strip():
                 raise UsageError(f"{files[0]} is empty.")
             starts[problem.name] = StartingPoint(source=source, gpu=entry.source_gpu)

@@ -29,7 +29,7 @@ class Edit(Record):
 class KernelArguments(Record):
     """A tool's function finds the whole source in `kernel_code`, however the call named it."""
 
-    kernel_code: str = Field("", description="The whole Python file, which defines ModelNew.")
+    kernel_code: str = Field("", description="The whole Python file of the solution.")
     kernel_id: str = Field("", description="Instead of kernel_code: an earlier kernel, such as k1.")
     edits: tuple[Edit, ...] = Field(
         (), max_length=MAX_EDITS, description="Changes to that kernel, made in order."

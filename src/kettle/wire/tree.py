@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Annotated, Any, Literal
 
 import numpy
@@ -10,6 +10,7 @@ import torch
 from pydantic import ConfigDict, Field, StrictBool, StrictFloat, StrictInt, StrictStr
 
 from kettle.records.base import Record
+from kettle.wire.structs import Struct, as_dataclass, as_named_tuple, attributes_of, struct_of
 
 _ALIGNMENT = 512
 _MAX_DEPTH = 32
@@ -61,12 +62,14 @@ class DtypeNode(Record):
 class SequenceNode(Record):
     node: Literal["list", "tuple"]
     items: tuple["Tree", ...]
+    struct: Struct | None = None  # of a named tuple
 
 
 class MappingNode(Record):
     node: Literal["mapping"] = "mapping"
     items: dict[str, "Tree"]
     integer_keys: tuple[int, ...] = ()  # JSON has made strings of them
+    struct: Struct | None = None  # of a dataclass
 
 
 class CallNode(Record):
@@ -154,11 +157,18 @@ def _describe(item: object, tensors: list[torch.Tensor], outputs: bool, depth: i
         return DtypeNode(name=dtype_name(item))
     if isinstance(item, list | tuple) and depth < _MAX_DEPTH:
         items = tuple(_describe(part, tensors, outputs, depth + 1) for part in item)
-        return SequenceNode(node="list" if isinstance(item, list) else "tuple", items=items)
+        if isinstance(item, list):
+            return SequenceNode(node="list", items=items)
+        fields = getattr(item, "_fields", None) or None
+        return SequenceNode(node="tuple", items=items, struct=fields and struct_of(item, fields))
     if isinstance(item, Mapping) and depth < _MAX_DEPTH:
         keys = sorted(item, key=str) if outputs else item
         entries = {str(key): _describe(item[key], tensors, outputs, depth + 1) for key in keys}
         return MappingNode(items=entries, integer_keys=tuple(k for k in keys if type(k) is int))
+    if is_dataclass(item) and not isinstance(item, type) and depth < _MAX_DEPTH:
+        attributes = attributes_of(item, declared_only=outputs)
+        mapping = _describe(attributes, tensors, outputs, depth)
+        return mapping.model_copy(update={"struct": struct_of(item, list(attributes))})
     return OpaqueNode(node="opaque", type_name=type(item).__name__[:100])
 
 
@@ -207,10 +217,13 @@ def _rebuild(tree: Tree, tensors: Iterator[torch.Tensor]) -> Any:
             return dtype_named(tree.name)
         case SequenceNode():
             items = [_rebuild(item, tensors) for item in tree.items]
+            if tree.struct:
+                return as_named_tuple(tree.struct, items)
             return items if tree.node == "list" else tuple(items)
         case MappingNode():
             keys = {str(key): key for key in tree.integer_keys}
-            return {keys.get(k, k): _rebuild(item, tensors) for k, item in tree.items.items()}
+            entries = {keys.get(k, k): _rebuild(item, tensors) for k, item in tree.items.items()}
+            return as_dataclass(tree.struct, entries) if tree.struct else entries
         case CallNode():
             returned, *_effects = (_rebuild(part, tensors) for _, part in _parts(tree, ""))
             return returned

@@ -27,7 +27,7 @@ from kettle.worker.programs.inductor import DeviceTurns
 from kettle.worker.programs.learnt import Learnt
 from kettle.worker.programs.loading import import_source, set_tf32
 from kettle.worker.programs.popcorn import Popcorn
-from kettle.worker.programs.program import Program, program_of, seed_everything
+from kettle.worker.programs.program import Program, constructor_of, program_of, seed_everything
 from kettle.worker.programs.random_init import randomized_init
 from kettle.worker.ranks import join_group
 from kettle.worker.reference.problem import LoadedProblem
@@ -211,10 +211,10 @@ class WorkerSession:
         self._extensions.install(self._device)
         self._watcher.follow_solution()
         seed_everything(0, self._device)
-        name = FORMATS[request.format].entry_name
+        form = FORMATS[request.format]
         with self._guarding():
-            module = import_source("solution", request.source, Popcorn(), (name,))
-        entry = vars(module)[name]
+            module = import_source("solution", request.source, Popcorn(), (form.entry_name,))
+        entry = constructor_of(form, vars(module)[form.entry_name])
 
         def construct(*arguments: object) -> object:
             with self._guarding():

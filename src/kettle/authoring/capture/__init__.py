@@ -1,20 +1,21 @@
-"""From a live module and example inputs to a problem. Only this part of the client needs torch."""
+"""From a live module or function and example calls to a problem. This part needs torch."""
 
 import filecmp
 import hashlib
-import inspect
-import keyword
 import os
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from kettle.authoring.capture import summary
+from kettle.authoring.capture.calls import Call, name_examples
 from kettle.authoring.capture.code import Code
+from kettle.authoring.capture.function import add_function, is_function
 from kettle.authoring.capture.inputs import Inputs
 from kettle.authoring.capture.saving import save
 from kettle.authoring.rendering import render
@@ -23,27 +24,61 @@ from kettle.common.errors import UsageError
 
 def capture(
     path: Path,
-    module: object,
-    args: object,
-    kwargs: Mapping[str, object],
+    subject: object,
+    calls: Sequence[Call],
     fixed: Collection[str],
     readable: Sequence[Path],
 ) -> str:
-    """Save the module beside `path`, and return the problem's source. The module is not called."""
-    module = _usable(module)
-    positional = _name_arguments(module, args, kwargs)
-    examples = positional | dict(kwargs)
-    if unknown := sorted(set(fixed) - set(examples)):
-        raise UsageError(f"There is no input {unknown[0]!r} to fix, only {', '.join(examples)}.")
-    inputs = Inputs()
-    for name, example in examples.items():
-        inputs.add(name, example, fixed=name in fixed)
-
+    """Save what is no code beside `path`, and return the problem's source. Nothing is called."""
     code = Code(readable)
-    base = code.name_of(type(module))
+    module = None if is_function(subject) else _usable(subject)
+    target: Any = subject if module is None else module.forward
+    positional, examples = name_examples(target, calls)
+    names = list(examples[0])
+    if unknown := sorted(set(fixed) - set(names)):
+        raise UsageError(f"There is no input {unknown[0]!r} to fix, only {', '.join(names)}.")
+    drawn: list[Inputs] = []
+    for number, example in enumerate(examples, start=1):
+        drawn.append(Inputs(code, f"example{number}: " if len(examples) > 1 else ""))
+        for name in names:
+            drawn[-1].add(name, example[name], fixed=name in fixed)
+    kept = {name: values for each in drawn for name, values in each.examples.items()}
+
+    if module is None:
+        about = {"is_function": True, "imported_source": add_function(code, target)}
+    else:
+        about = {"is_function": False, "base": code.name_of(type(module))}
+    saved = digest = None
+    if module is not None or kept or code.values:
+        saved, digest = _save(path, {"module": module, "examples": kept}, code)
+    return render(
+        "captured.py.jinja",
+        code=code,
+        drawn=drawn,
+        has_examples=bool(kept),
+        names=names,
+        call=[name if name in positional else f"{name}={name}" for name in names],
+        saved=saved,
+        digest=digest,
+        **about,
+        **({} if module is None else _described(module, code)),
+    )
+
+
+def _described(module: nn.Module, code: Code) -> dict[str, object]:
+    return {
+        "summary": summary.describe(module),
+        "imported_source": summary.imported_source(module, code),
+        "has_constants": bool(summary.constants(module)),
+        "has_plain_tensors": bool(summary.plain_tensors(module)),
+    }
+
+
+def _save(path: Path, contents: dict[str, object], code: Code) -> tuple[str, str]:
+    """Returns the file's name and its hash."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kettle-") as folder:
         draft = Path(folder, "saved.pt")
-        save({"module": module, "examples": inputs.examples}, code, draft)
+        save(contents, code, draft)
         with draft.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         # Earlier runs refer to earlier weights, so each version has a name of its own.
@@ -52,27 +87,14 @@ def capture(
             draft.rename(saved)
         elif not (saved.is_file() and filecmp.cmp(draft, saved, shallow=False)):
             raise UsageError(f"{saved} exists, and does not hold these weights. Move it away.")
-    return render(
-        "captured.py.jinja",
-        code=code,
-        base=base,
-        inputs=inputs,
-        names=list(examples),
-        call=[*positional, *(f"{name}={name}" for name in kwargs)],
-        saved=saved.name,
-        digest=digest,
-        summary=summary.describe(module),
-        imported_source=summary.imported_source(module, code),
-        has_constants=bool(summary.constants(module)),
-        has_plain_tensors=bool(summary.plain_tensors(module)),
-    )
+    return saved.name, digest
 
 
 def _usable(module: object) -> nn.Module:
     module = getattr(module, "_orig_mod", module)  # under torch.compile
     if not isinstance(module, nn.Module):
         what = f"the class {module.__name__}" if isinstance(module, type) else type(module).__name__
-        raise UsageError(f"The module must be an instance of torch.nn.Module, not {what}.")
+        raise UsageError(f"Give a Python function or an instance of torch.nn.Module, not {what}.")
     if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
         raise UsageError("A scripted or traced module has no source. Give the original module.")
     for name, layer in module.named_modules():
@@ -85,23 +107,3 @@ def _usable(module: object) -> nn.Module:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise UsageError(f"The module's {name} has no values yet. Load them, or call it once.")
     return module
-
-
-def _name_arguments(
-    module: nn.Module, args: object, kwargs: Mapping[str, object]
-) -> dict[str, object]:
-    """The positional examples, by the names that `forward` has for them."""
-    if isinstance(args, torch.Tensor):
-        args = (args,)
-    if not isinstance(args, tuple | list):
-        raise UsageError(f"The example inputs must be a tuple, not a {type(args).__name__}.")
-    signature = inspect.signature(module.forward)
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise UsageError(f"The example inputs do not fit forward{signature}: {error}.") from None
-    if odd := [name for name in kwargs if not name.isidentifier() or keyword.iskeyword(name)]:
-        raise UsageError(f"{odd[0]!r} cannot be the name of an argument.")
-    names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    names += [f"input_{index}" for index in range(len(names), len(args))]
-    return dict(zip(names, args, strict=False))

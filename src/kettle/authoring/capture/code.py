@@ -24,6 +24,7 @@ from kettle.sandbox.system_paths import system_paths
 _RESERVED = (
     *("Model", "get_inputs", "get_init_inputs", "least_bytes"),
     *("SIZES", "FILES", "FIXED_INPUTS", "EXAMPLES", "load_saved", "shuffle_mask_rows"),
+    "EXAMPLE_CALL",
 )
 _SHORT_HOMES = ("torch.nn", "torch", "torch.nn.functional")
 _LONGEST_LITERAL = 2000
@@ -69,9 +70,16 @@ class Code:
             )
             parameters = ", ".join(closure_of(function))
             source = f"def {name}({parameters}):\n{textwrap.indent(body, '    ')}"
-            self._copy(Definition(name, source, inner.namespace, inner.lazy_annotations))
-            self._finish()
+            self.add(Definition(name, source, inner.namespace, inner.lazy_annotations))
         return self._makers[function.__code__]
+
+    def add(self, definition: Definition) -> None:
+        """Copy it, with all that it needs."""
+        self._copy(definition)
+        self._finish()
+
+    def bound(self, name: str) -> object:
+        return self._bound.get(name)
 
     def _finish(self) -> None:
         while self._waiting:

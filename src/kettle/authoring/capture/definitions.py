@@ -8,6 +8,7 @@ import linecache
 import symtable
 import sys
 import textwrap
+from collections import namedtuple
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -44,6 +45,11 @@ class Definition:
 def find_definition(thing: type | FunctionType) -> Definition:
     functions = list(_methods(thing)) if isinstance(thing, type) else [thing]
     found = _find_class(thing, functions) if isinstance(thing, type) else _find_function(thing)
+    if found is None and getattr(thing, "__bases__", ()) == (tuple,) and hasattr(thing, "_fields"):
+        defaults = tuple(vars(thing)["_field_defaults"].values())
+        arguments = f"{thing.__name__!r}, {thing._fields!r}, defaults={defaults!r}"
+        source = f"{thing.__name__} = namedtuple({arguments})"
+        return Definition(thing.__name__, source, {"namedtuple": namedtuple}, False)
     if found is None:
         raise UsageError(
             f"The source of {thing.__qualname__} cannot be found. "

@@ -1,10 +1,11 @@
 """Code that draws new inputs like the examples, so that no kernel can pass by knowing them."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 
 import torch
 
+from kettle.authoring.capture.code import Code
 from kettle.common.errors import UsageError
 
 _WIDEST_PERMUTATION = 2**24
@@ -13,6 +14,10 @@ _DRAWABLE_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 @dataclass
 class Inputs:
+    """Of one example call."""
+
+    code: Code  # gets the classes of dataclasses and named tuples
+    prefix: str = ""  # tells its kept values from those of other calls
     lines: list[str] = field(default_factory=list)  # the body of get_inputs()
     examples: dict[str, torch.Tensor] = field(default_factory=dict)  # those that it needs
     fixed: list[int] = field(default_factory=list)
@@ -49,9 +54,12 @@ class Inputs:
             return (
                 f"{{{', '.join(f'{key!r}: {part(key, item)}' for key, item in example.items())}}}"
             )
+        if (keys := _constructor_fields(example)) is not None:
+            given = ", ".join(f"{key}={part(key, getattr(example, key))}" for key in keys)
+            return f"{self.code.name_of(type(example))}({given})"
         raise UsageError(
             f"The input {name} is a {type(example).__name__}. Inputs can be tensors, numbers, "
-            "strings and None, or lists, tuples and dicts of those."
+            "strings and None, or lists, tuples, dicts, dataclasses and named tuples of those."
         )
 
     def _tensor(self, name: str, example: torch.Tensor, fixed: bool, notes: list[str]) -> str:
@@ -61,11 +69,12 @@ class Inputs:
         kind = "fixed" if fixed else _kind_of(values)
         if kind == "drawn":
             return _draw(values)
-        self.examples[name] = values.clone()  # a view would be saved with all of its base
+        key = self.prefix + name
+        self.examples[key] = values.clone()  # a view would be saved with all of its base
         described = f"{str(values.dtype).removeprefix('torch.')}{list(values.shape)}"
         if kind == "mask":
             notes.append(f"{described}, a mask")
-            return f"shuffle_mask_rows(EXAMPLES[{name!r}])"
+            return f"shuffle_mask_rows(EXAMPLES[{key!r}])"
         notes.append(f"{described}, {kind}: always the example's values")
         if kind == "constant" and values.numel() > 1:
             message = (
@@ -73,7 +82,15 @@ class Inputs:
                 "would pass. Give a less special example, or name it as fixed."
             )
             warnings.warn(message, stacklevel=2)
-        return f"EXAMPLES[{name!r}].clone()"
+        return f"EXAMPLES[{key!r}].clone()"
+
+
+def _constructor_fields(example: object) -> list[str] | None:
+    if is_dataclass(example) and not isinstance(example, type):
+        return [each.name for each in fields(example) if each.init]
+    if isinstance(example, tuple) and hasattr(example, "_fields"):
+        return list(example._fields)
+    return None
 
 
 def _kind_of(values: torch.Tensor) -> str:

@@ -3,6 +3,7 @@
 import ast
 import re
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kettle.authoring.rendering import render
@@ -10,6 +11,8 @@ from kettle.common.errors import MachineError, UsageError
 from kettle.common.syntax import try_parse
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
+from kettle.problems.formats.format import RUN
+from kettle.problems.formats.table import FORMATS
 from kettle.records.baselines import with_the_strongest
 from kettle.records.job import Job, Problem, Settings
 from kettle.records.result import Result
@@ -64,7 +67,20 @@ async def verify(
             loads_once=loads_once,
         )
 
+    async def finish(text: str, loads_once: bool) -> Checked:
+        # The judge loads weights after the first call, and copes with those that are not taken.
+        lenient = "\nModelNew.refuses_late_loads = False\n" * loads_once
+        result = await grade(problem, text + lenient, timing=True)
+        if result.verdict != "correct":
+            raise Unfit(f"Under the stock build it is {result.verdict}. {result.message}")
+        return Checked(text, result, loads_once)
+
     progress(f"Building {problem.name} as PyTorch alone would")
+    if FORMATS[problem.format].is_function:
+        plain = await grade(problem, candidate.solution, timing=False)  # gives this seed's shapes
+        if plain.verdict != "correct":
+            raise Unfit(f"Under the stock build it is {plain.verdict}. {plain.message}")
+        return await finish(_function(candidate, plain, on_gpu=kind == "cuda"), loads_once=False)
     for loads_once in (False, True):
         exported = module("ExportedModule", candidate.result, loads_once)
         solution = render("loading_solution.py.jinja", module=exported, loads_once=loads_once)
@@ -80,13 +96,22 @@ async def verify(
             f"{loaded.message}"
         )
 
-    text = module("ModelNew", loaded, loads_once)
-    # The judge itself loads weights after the first call, and copes with those that are not taken.
-    lenient = "\nModelNew.refuses_late_loads = False\n" * loads_once
-    result = await grade(problem, text + lenient, timing=True)
-    if result.verdict != "correct":
-        raise Unfit(f"Under the stock build it is {result.verdict}. {result.message}")
-    return Checked(text, result, loads_once)
+    return await finish(module("ModelNew", loaded, loads_once), loads_once)
+
+
+def _function(candidate: Candidate, known: Result, *, on_gpu: bool) -> str:
+    problem = candidate.started.problem
+    tree = try_parse(problem.source)
+    return render(
+        "function.py.jinja",
+        header=f"A faster {problem.name}, with no backward pass. verified.json says what was "
+        "checked.\nCall `run` as you would that of problem.py.",
+        kernel=_with_its_import(candidate.solution),
+        arguments=_parameters(tree.body if tree else (), RUN),
+        on_gpu=on_gpu,
+        inputs=known.inputs,
+        eval_mode=False,
+    )
 
 
 def _with_its_import(kernel: str) -> str:
@@ -117,9 +142,13 @@ def _renamed(source: str, old: str, new: str) -> str:
 def _argument_names(problem: str) -> tuple[str, ...]:
     tree = try_parse(problem)
     models = [n for n in (tree.body if tree else ()) if getattr(n, "name", "") == "Model"]
-    for node in getattr(models[-1], "body", ()) if models else ():
-        if isinstance(node, ast.FunctionDef) and node.name == "forward":
-            return tuple(each.arg for each in (*node.args.posonlyargs, *node.args.args))[1:]
+    return _parameters(getattr(models[-1], "body", ()) if models else (), "forward")[1:]
+
+
+def _parameters(body: Sequence[ast.stmt], function: str) -> tuple[str, ...]:
+    for node in reversed(body):
+        if isinstance(node, ast.FunctionDef) and node.name == function:
+            return tuple(each.arg for each in (*node.args.posonlyargs, *node.args.args))
     return ()
 
 

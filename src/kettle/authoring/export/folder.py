@@ -14,6 +14,7 @@ from kettle.common.cache import default_cache_dir
 from kettle.common.files import writing
 from kettle.common.units import microseconds
 from kettle.problems.files import copy_file, declared_files
+from kettle.problems.formats.table import FORMATS
 from kettle.problems.workloads import select_workloads
 from kettle.records import flags
 from kettle.records.base import Record
@@ -79,11 +80,11 @@ def write_folder(folder: Path, candidate: Candidate, checked: Checked) -> Verifi
     name, settings = module_name(folder), candidate.started.settings
     record = _record(f"{name}.py", candidate, checked)
     workload = select_workloads(candidate.started.problem, settings.sizes)[-1]
-    source = workload.source
+    source, is_function = workload.source, FORMATS[candidate.started.problem.format].is_function
     helpers = [helper for word, helper in _HELPERS.items() if word in source]
     texts = {
         record.module: checked.module,
-        f"test_{name}.py": _test(name, record, helpers, workload.sizes_key),
+        f"test_{name}.py": _test(name, record, helpers, workload.sizes_key, is_function),
         "problem.py": source,
         **{f"{each}.py": (_WORKER / f"{each}.py").read_text(encoding="utf-8") for each in helpers},
         RECORD_FILE: record.model_dump_json(indent=2) + "\n",
@@ -149,7 +150,9 @@ def warnings_for(result: Result) -> tuple[str, ...]:
     return tuple(warnings)
 
 
-def _test(module: str, record: Verified, helpers: list[str], size: str | None) -> str:
+def _test(
+    module: str, record: Verified, helpers: list[str], size: str | None, is_function: bool
+) -> str:
     jit = BACKENDS[record.backend].jit if record.backend else None
     accuracy = record.accuracy
     assert accuracy is not None
@@ -159,6 +162,7 @@ def _test(module: str, record: Verified, helpers: list[str], size: str | None) -
         module=module,
         helpers=helpers,
         size=size,
+        is_function=is_function,
         device=record.device.kind,
         dtype=_DTYPES.get(record.precision, "float32"),
         tf32=record.precision == "tf32",

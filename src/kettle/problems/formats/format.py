@@ -10,6 +10,7 @@ from typing import Any
 from kettle.records.job import MIB, Problem, Workload
 
 MODEL_NEW = "ModelNew"  # what a solution defines, unless its problem's format says otherwise
+RUN = "run"  # what both sides define, where the problem is a function
 LIMIT_BYTES = 4 * MIB  # of each of a problem's text files
 
 
@@ -47,6 +48,7 @@ class Format:
     definitions: tuple[str, ...]  # what a workload's source must define
     parts: Callable[[ModuleType, str | None], Parts]  # given the workload's `sizes_key`
     entry_name: str = MODEL_NEW
+    is_function: bool = False  # either side's entry is called on the inputs, and not constructed
 
 
 def files_in(folder: Path, suffix: str, skipped: Collection[str] = ()) -> Iterator[Path]:

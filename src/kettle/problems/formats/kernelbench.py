@@ -1,5 +1,9 @@
-"""KernelBench's format, with PopcornBench's variants and sizes: one Python file with `Model`."""
+"""KernelBench's format, with PopcornBench's variants and sizes: one Python file with `Model`.
 
+The format `function` is the same file with `run` in its place.
+"""
+
+import ast
 import inspect
 import re
 from collections import Counter
@@ -9,9 +13,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from kettle.common.syntax import try_parse
 from kettle.problems.files import link_files
 from kettle.problems.formats.format import (
     LIMIT_BYTES,
+    RUN,
     Format,
     Parts,
     ProblemFile,
@@ -44,7 +50,22 @@ def _is_problem(path: Path) -> bool:
     # Leniently, so that a problem in another encoding is found, and refused by name when read.
     with path.open(encoding="ascii", errors="ignore") as file:
         source = file.read(LIMIT_BYTES).replace("\0", "")
-    return defines(source, "Model") and defines(source, "get_inputs")
+    return defines(source, "get_inputs") and (defines(source, "Model") or _is_function(source))
+
+
+def format_of(source: str) -> str:
+    return FUNCTION.name if _is_function(source) else KERNELBENCH.name
+
+
+def _is_function(source: str) -> bool:
+    """Beside a `Model`, even an imported one, `run` is only a helper."""
+    if defines(source, "Model") or not re.search(
+        rf"(?m)^(?:def[ \t]+{RUN}\b|{RUN}[ \t]*=)", source
+    ):
+        return False
+    nodes = ast.walk(tree) if (tree := try_parse(source)) else ()
+    imported = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    return "Model" not in imported and not ("*" in imported and defines(source, "get_init_inputs"))
 
 
 def _level_folder(path: Path) -> Path | None:
@@ -71,6 +92,7 @@ def _read(file: ProblemFile) -> Problem:
         number=file.number,
         variant=file.variant,
         sized_sources=_sized_sources(file.path, level_folder.parent) if level_folder else {},
+        format=format_of(source),
     )
 
 
@@ -90,14 +112,27 @@ def _workloads(problem: Problem) -> dict[str, Workload]:
     return entries | {name: Workload(name=name, source=files[name]) for name in files}
 
 
-def _parts(module: ModuleType, sizes_key: str | None) -> Parts:
+def _module_parts(module: ModuleType, sizes_key: str | None) -> Parts:
+    _resize(module, sizes_key)
+    return _parts(module, module.Model, module.get_init_inputs)
+
+
+def _function_parts(module: ModuleType, sizes_key: str | None) -> Parts:
+    _resize(module, sizes_key)
+    return _parts(module, module.run, list)
+
+
+def _resize(module: ModuleType, sizes_key: str | None) -> None:
     if sizes_key is not None:
         vars(module).update(module.SIZES[sizes_key])
+
+
+def _parts(
+    module: ModuleType, reference: Callable[..., Any], draw_arguments: Callable[[], object]
+) -> Parts:
     fixed, least_bytes = getattr(module, "FIXED_INPUTS", ()), getattr(module, "least_bytes", None)
     scratch = getattr(module, "SCRATCH_INPUTS", ())
-    parts = Parts(
-        module.Model, module.get_init_inputs, module.get_inputs, fixed, least_bytes, scratch
-    )
+    parts = Parts(reference, draw_arguments, module.get_inputs, fixed, least_bytes, scratch)
     return replace(parts, check=_check_of(module))
 
 
@@ -115,5 +150,14 @@ KERNELBENCH = Format(
     read=_read,
     workloads=_workloads,
     definitions=("Model", "get_inputs", "get_init_inputs"),
-    parts=_parts,
+    parts=_module_parts,
+)
+FUNCTION = replace(
+    KERNELBENCH,
+    name="function",
+    find=lambda _: (),  # these files are found with the others, and told apart when they are read
+    definitions=(RUN, "get_inputs"),
+    parts=_function_parts,
+    entry_name=RUN,
+    is_function=True,
 )

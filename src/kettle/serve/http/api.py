@@ -37,7 +37,7 @@ class EvaluationRequest(_Choices):
     """A setting that is left out is the server's."""
 
     problem: str = Field(description="A problem file's text, or a built-in name.")
-    solution: str = Field(description="Text that defines ModelNew. A Markdown fence is dropped.")
+    solution: str = Field(description="Text that defines ModelNew or run. A fence is dropped.")
     timeout_s: PositiveFloat | None = Field(None, description="At most the server's --timeout.")
 
 

@@ -77,9 +77,8 @@ def check(
     except SyntaxError as error:
         message = f"This is not valid Python: {error.msg}."
         return [Finding(error.lineno or None, "error", "syntax_error", message)]
-    problem = ParsedProgram(
-        problem_source, try_parse(problem_source) or ast.Module([], []), "Model"
-    )
+    tree = try_parse(problem_source) or ast.Module([], [])
+    problem = ParsedProgram(problem_source, tree, entry_name if solution.is_function else "Model")
 
     rules = _RULES + _PRECISION_RULES.get(precision, ())
     found = [f for rule in rules for f in islice(rule(solution, problem), _MOST_PER_RULE)]

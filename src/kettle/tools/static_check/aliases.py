@@ -23,9 +23,9 @@ class Aliases:
 
     def __init__(self, method: ast.FunctionDef | None) -> None:
         self._method = method
-        parameters = [*method.args.posonlyargs, *method.args.args][1:] if method else []
         self._variables: dict[str, Origin | None] = {
-            p.arg: None if _is_number(p) else Origin(p.arg, is_input=True) for p in parameters
+            p.arg: None if _is_number(p) else Origin(p.arg, is_input=True)
+            for p in inputs_of(method)
         }
 
     def walk(self) -> Iterator[ast.AST]:
@@ -70,6 +70,13 @@ class Aliases:
     def input_name(self, node: ast.AST) -> str | None:
         origin = self.origin(node)
         return origin.name if origin and origin.is_input else None
+
+
+def inputs_of(method: ast.FunctionDef | None) -> list[ast.arg]:
+    """A function at the top level has no `self`."""
+    if method is None:
+        return []
+    return [*method.args.posonlyargs, *method.args.args][bool(method.col_offset) :]
 
 
 def _is_number(parameter: ast.arg) -> bool:

@@ -17,7 +17,8 @@ def missing_model(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[
     if solution.is_dynamic:
         return
     if entry not in solution.bindings:
-        message = f"The file defines no {entry}. Give the solution's nn.Module that name."
+        kind = "function" if solution.is_function else "nn.Module"
+        message = f"The file defines no {entry}. Give the solution's {kind} that name."
         yield Finding(None, "error", "no_model", message)
     elif model and "Model" not in solution.bindings and _derives_from(model, "Model"):
         message = "The problem's Model is not visible in a solution. Derive from nn.Module."
@@ -27,19 +28,20 @@ def missing_model(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[
 
 
 def wrong_signature(solution: ParsedProgram, problem: ParsedProgram) -> Iterator[Finding]:
-    if not solution.model or solution.is_dynamic:
+    entry = solution.function or solution.model
+    if not entry or solution.is_dynamic:
         return
     for name, supplier in (("__init__", "get_init_inputs"), ("forward", "get_inputs")):
-        method = solution.method(name)
+        method, part = solution.method(name), "" if solution.is_function else f".{name}"
         takes = _takes(solution, name)
         given = _returned_count(problem, supplier) or _takes(problem, name)
         if takes and given and (takes[0] > given[1] or takes[1] < given[0]):
             yield Finding(
-                (method or solution.model).lineno,
+                (method or entry).lineno,
                 "error",
                 "wrong_signature",
-                f"{solution.model_name}.{name} takes {_spelled(takes)}, but {supplier}() gives "
-                f"{_spelled(given)}. Give it the parameters of Model.{name}.",
+                f"{solution.model_name}{part} takes {_spelled(takes)}, but {supplier}() gives "
+                f"{_spelled(given)}. Give it the parameters of {problem.model_name}{part}.",
             )
 
 
@@ -58,6 +60,8 @@ def _is_plain(program: ParsedProgram) -> bool:
 def _takes(program: ParsedProgram, name: str) -> Range | None:
     """None where the text does not settle it."""
     method = program.method(name)
+    if program.is_function:
+        return _range_of(method, skipped=0) if method else None
     bindings = program.bindings.get(name, [])
     if not _is_plain(program) or not all(isinstance(b, ast.FunctionDef) for b in bindings):
         return None
@@ -66,10 +70,14 @@ def _takes(program: ParsedProgram, name: str) -> Range | None:
         return (0, 0) if name == "__init__" and nowhere else None
     if name == "forward" and "__call__" in program.bindings:
         return None
+    return _range_of(method, skipped=1)  # self
+
+
+def _range_of(method: ast.FunctionDef, skipped: int) -> Range | None:
     if any(last_name(decorator) not in _KEEPS_SIGNATURE for decorator in method.decorator_list):
         return None
     arguments = method.args
-    named = len(arguments.posonlyargs) + len(arguments.args) - 1  # all but self
+    named = len(arguments.posonlyargs) + len(arguments.args) - skipped
     return max(0, named - len(arguments.defaults)), math.inf if arguments.vararg else max(0, named)
 
 

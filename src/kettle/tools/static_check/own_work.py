@@ -48,7 +48,7 @@ def unused_kernel(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[
             forward.lineno,
             "warning",
             "unused_kernel",
-            f"forward never uses the kernel of line {kernels[0].lineno}. "
+            f"{forward.name} never uses the kernel of line {kernels[0].lineno}. "
             "A solution that runs none of its own code is rejected.",
         )
         return

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Literal, TypeVar
 
 from kettle.common.syntax import last_name
+from kettle.problems.formats.format import RUN
 from kettle.tools.static_check.native import NativeSource, native_source
 
 NodeT = TypeVar("NodeT", bound=ast.AST)
@@ -86,7 +87,23 @@ class ParsedProgram:
                 return model
         return None
 
+    @cached_property
+    def function(self) -> ast.FunctionDef | None:
+        """Where the entry is a function: that, if exactly one top-level statement defines it."""
+        bindings = self.bindings.get(self.model_name, []) if self.is_function else []
+        match [node for node in bindings if not isinstance(self.parent(node), ast.ClassDef)]:
+            case [ast.FunctionDef() as function] if isinstance(self.parent(function), ast.Module):
+                return function
+        return None
+
+    @property
+    def is_function(self) -> bool:
+        return self.model_name == RUN
+
     def method(self, name: str) -> ast.FunctionDef | None:
+        """A function stands for `forward`."""
+        if self.is_function:
+            return self.function if name == "forward" else None
         body = self.model.body if self.model else []
         found = [node for node in body if isinstance(node, ast.FunctionDef) and node.name == name]
         return found[-1] if found else None

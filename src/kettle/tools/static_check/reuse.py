@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from kettle.common.syntax import last_name
 from kettle.compiler.cxx.lexer import Token
-from kettle.tools.static_check.aliases import Aliases
+from kettle.tools.static_check.aliases import Aliases, inputs_of
 from kettle.tools.static_check.native import NativeSource
 from kettle.tools.static_check.program import Finding, ParsedProgram, names_given_by
 
@@ -89,8 +89,7 @@ def tensor_subclass(solution: ParsedProgram, _problem: ParsedProgram) -> Iterato
 
 
 def input_names(program: ParsedProgram) -> list[str]:
-    forward = program.method("forward")
-    return [p.arg for p in (*forward.args.posonlyargs, *forward.args.args)][1:] if forward else []
+    return [parameter.arg for parameter in inputs_of(program.method("forward"))]
 
 
 def scratch_positions(problem: ParsedProgram) -> set[object]:

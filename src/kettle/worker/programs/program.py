@@ -11,6 +11,7 @@ import numpy
 import torch
 from torch import nn
 
+from kettle.problems.formats.format import Format
 from kettle.records.job import Precision
 from kettle.wire.tree import Values, unflatten
 from kettle.worker.programs.effects import Effects
@@ -54,9 +55,31 @@ class ModuleForward:
         return ModuleForward(self.state, torch.compile(self.state, mode=mode), self.effects)
 
 
+class NoState(nn.Module):
+    """What constructing a function gives, so that all which handles weights finds none."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        super().__init__()
+        self.held = (function,)  # or a function that is a module would become a layer
+
+
+class FunctionCall(ModuleForward):
+    def copied(self) -> Program:
+        return self
+
+    def compiled(self, mode: str) -> Program:
+        return FunctionCall(self.state, torch.compile(self.forward, mode=mode), self.effects)
+
+
+def constructor_of(form: Format, entry: Callable[..., object]) -> Callable[..., object]:
+    return partial(NoState, entry) if form.is_function else entry
+
+
 def program_of(
     constructed: object, device: torch.device, precision: Precision, effects: Effects
 ) -> Program:
+    if isinstance(constructed, NoState):
+        return FunctionCall(constructed, constructed.held[0], effects)
     if not isinstance(constructed, nn.Module):
         raise TypeError(f"{type(constructed).__name__} must be a subclass of torch.nn.Module")
     model = constructed.to(device)._apply(lambda tensor: place(tensor, device, precision))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
@@ -33,7 +34,7 @@ from kettle.worker.layouts import overlapping, without_repeats
 from kettle.worker.link import Link
 from kettle.worker.programs.loading import import_source, place, working_type
 from kettle.worker.programs.popcorn import Popcorn
-from kettle.worker.programs.program import Program, seed_everything, seed_generators
+from kettle.worker.programs.program import Program, constructor_of, seed_everything, seed_generators
 from kettle.worker.reference.choices import ChoosingMode, Policy, leaves_a_choice
 from kettle.worker.reference.flops import count_operations
 from kettle.worker.reference.following import find_choices
@@ -70,7 +71,8 @@ class LoadedProblem:
         seed_everything(0, device)  # tensors that the file draws at import are its constants
         form = FORMATS[request.format]
         module = import_source("problem", request.source, self._popcorn, form.definitions)
-        self.parts = form.parts(module, request.size)
+        parts = form.parts(module, request.size)
+        self.parts = replace(parts, reference=constructor_of(form, parts.reference))
 
     def draw_arguments(self, seed: int) -> protocol.InArena:
         seed_everything(seed, self._device)
