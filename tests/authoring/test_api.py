@@ -114,6 +114,7 @@ def test_evaluate_takes_paths_or_text_and_works_in_an_event_loop(tmp_path):
         ({"limits": 1}, "takes a dict"),
         ({"size": 1}, "size: it takes a name"),
         ({"device": 0}, "cuda:N"),
+        ({"readable": 1}, "A path is"),
         ({"device": "tpu"}, "cuda:N"),
         ({"readable": "no/such/folder"}, "does not exist"),
         ({"problem": object()}, "kettle.new makes"),
@@ -123,6 +124,11 @@ def test_evaluate_takes_paths_or_text_and_works_in_an_event_loop(tmp_path):
 def test_bad_arguments_are_named(arguments, says):
     with pytest.raises(kettle.KettleError, match=says):
         kettle.evaluate(**{"problem": problems.leaky.source, "solution": "pass\n"} | arguments)
+
+
+def test_an_unknown_keyword_is_refused_whatever_its_value():
+    with pytest.raises(kettle.KettleError, match="Unknown setting 'max_turn'"):
+        kettle.optimize("collectives/mean", model="shipped", max_turn=None)
 
 
 def test_optimize_returns_the_kernel_and_writes_a_report(tmp_path):

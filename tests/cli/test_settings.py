@@ -130,7 +130,7 @@ def test_the_list_of_commands_loads_no_record():
     assert "typer" in done.stderr and "pydantic" not in done.stderr
 
 
-@pytest.mark.parametrize("name", ["RewardFunction", "KernelEnv"])
+@pytest.mark.parametrize("name", ["evaluate", "optimize", "RewardFunction", "KernelEnv"])
 def test_help_lists_the_keywords_that_are_taken(name):
     function = getattr(kettle, name)
     arguments = {"evaluate": ("", ""), "RewardFunction": ()}.get(name, ("collectives/mean",))

@@ -12,6 +12,9 @@ import torch
 from support.event_logs import faster, sample
 
 from kettle.authoring.export import plan_folders
+from kettle.authoring.export.candidates import find_candidates
+from kettle.authoring.export.checks import Checked
+from kettle.authoring.export.folder import write_folder
 from kettle.authoring.new import check_free, write_captured
 from kettle.common.errors import UsageError
 from kettle.records.job import Settings
@@ -90,12 +93,33 @@ def test_a_link_to_nowhere_is_not_a_free_name(tmp_path):
 def test_capturing_keeps_another_file_that_has_the_name_of_the_weights(tmp_path):
     arguments = (tmp_path / "block.py", torch.nn.Linear(2, 2), [((torch.randn(2, 2),), {})], (), ())
     write_captured(*arguments)
-    write_captured(*arguments)
+    write_captured(*arguments, overwrite=True)
     (weights,) = tmp_path.glob("*.pt")
     weights.write_text("mine")
     with pytest.raises(UsageError, match="does not hold these weights"):
-        write_captured(*arguments)
+        write_captured(*arguments, overwrite=True)
     assert weights.read_text() == "mine"
+
+
+def test_capturing_keeps_a_file_that_has_appeared_since_the_first_check(tmp_path):
+    check_free(mine := tmp_path / "block.py", overwrite=False)
+    mine.write_text("mine")
+    with pytest.raises(UsageError, match=r"block\.py exists"):
+        write_captured(mine, torch.nn.Linear(2, 2), [((torch.randn(2, 2),), {})], (), ())
+    assert mine.read_text() == "mine"
+
+
+def test_an_export_keeps_a_folder_that_has_appeared_since_the_first_check(tmp_path):
+    ((kernel, *_),) = find_candidates(FIXTURES / "run_v1", None).values()
+    (folder,) = plan_folders({"block": [kernel]}, tmp_path, overwrite=False)
+    folder.mkdir()
+    (folder / "problem.py").write_text("mine")
+    checked = Checked(module="", result=kernel.result, loads_once=False)
+    with pytest.raises(UsageError, match="block exists"):
+        write_folder(folder, kernel, checked, overwrite=False)
+    assert [file.read_text() for file in tmp_path.rglob("*.*")] == ["mine"]
+    write_folder(folder, kernel, checked, overwrite=True)
+    assert (folder / "problem.py").read_text() == kernel.started.problem.source
 
 
 def test_pages_and_scores_are_utf8_in_an_ascii_locale(tmp_path):

@@ -28,7 +28,7 @@ from kettle.problems.arguments import (
 from kettle.records.events import Best, Ending
 from kettle.records.job import Job, Settings
 from kettle.records.job_record import Verdict
-from kettle.records.options import build, declared, refuse_unknown
+from kettle.records.options import build, declared, documents, refuse_unknown
 from kettle.records.result import Result
 from kettle.report.site import write_report
 from kettle.runs.folder import REPORT_FOLDER, default_run_folder
@@ -72,6 +72,7 @@ def _blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     return blocking
 
 
+@documents(Settings)
 async def evaluate_async(
     problem: Source,
     solution: Source,
@@ -83,7 +84,7 @@ async def evaluate_async(
 ) -> Result:
     """Grade a solution. Each of the two is a path, or source text if it has a line break.
 
-    `settings` are the options of `kettle eval`, such as precision, size, baseline and timeout.
+    `settings` are the options of `kettle eval`:
     """
     grading = build(Settings, settings)
     source = solution_from(solution, grading.limits)
@@ -91,6 +92,7 @@ async def evaluate_async(
     return await Grader(shared_executor(device, readable)).run(job, Result, progress)
 
 
+@documents(Plan, Search)
 async def optimize_async(
     problem: Source,
     *,
@@ -105,13 +107,13 @@ async def optimize_async(
 ) -> Episode:
     """Have a model write a kernel. The kernel, the log and the report go to the run folder `out`.
 
-    `settings` are the options of `kettle run`, such as backend, samples, rounds and max_turns.
-    Those of the model and of the budget may also come in the two dicts. The same `out` resumes.
-    Of several episodes, the one with the best kernel is returned.
+    The same `out` resumes. Of several episodes, the one with the best kernel is returned.
+    `settings` are the options of `kettle run`. The model's and the budget's may also come in the
+    two dicts:
     """
     named = {name: value for name, value in settings.items() if value is not None}
     given = {**(model_options or {}), **(budget or {}), **named, "model": model}
-    refuse_unknown(given, declared(Plan) | declared(Search))
+    refuse_unknown(given | settings, declared(Plan) | declared(Search))
     search = build(Search, {key: given.pop(key, None) for key in declared(Search)})
     plan = make_plan(given)
     problems = [problem_from(problem)]
@@ -158,7 +160,9 @@ def new(
     executor = shared_executor(device, readable)
     names = [fixed] if isinstance(fixed, str) else fixed
     calls = new_problem.calls_from(args, kwargs, examples)
-    new_problem.write_captured(file, module, calls, names, paths_from(readable))
+    new_problem.write_captured(
+        file, module, calls, names, paths_from(readable), overwrite=overwrite
+    )
     for warning in wait_for(new_problem.check(file, executor)):
         warnings.warn(warning, stacklevel=2)
     return file
@@ -184,7 +188,9 @@ def export(
     run_folder, out_folder = paths_from([run, out])
     folders = plan_folders(find_candidates(run_folder, problem), out_folder, overwrite=overwrite)
     exports = [
-        wait_for(export_best(candidates, folder, executor_for, progress, given))
+        wait_for(
+            export_best(candidates, folder, executor_for, progress, given, overwrite=overwrite)
+        )
         for folder, candidates in folders.items()
     ]
     if progress:

@@ -23,10 +23,10 @@ def check_free(path: Path, *, overwrite: bool) -> None:
         raise UsageError(f"{path} exists. Choose another name, or ask to overwrite it.")
 
 
-def write_blank(path: Path) -> None:
+def write_blank(path: Path, *, overwrite: bool = False) -> None:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(render("blank.py.jinja"), encoding="utf-8")
+        _write(path, render("blank.py.jinja"), overwrite)
 
 
 def calls_from(
@@ -48,12 +48,20 @@ def write_captured(
     calls: Sequence[tuple[object, Mapping[str, object]]],
     fixed: Collection[str],
     readable: Sequence[Path],
+    *,
+    overwrite: bool = False,
 ) -> None:
     from kettle.authoring.capture import capture  # whoever has a module has imported torch
 
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(capture(path, subject, calls, fixed, readable), encoding="utf-8")
+        _write(path, capture(path, subject, calls, fixed, readable), overwrite)
+
+
+def _write(path: Path, text: str, overwrite: bool) -> None:
+    check_free(path, overwrite=overwrite)  # again: loading and saving a module takes a while
+    with path.open("w" if overwrite else "x", encoding="utf-8") as file:
+        file.write(text)
 
 
 async def check(path: Path, executor: Executor, progress: Progress | None = None) -> list[str]:

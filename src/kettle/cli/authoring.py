@@ -58,13 +58,21 @@ def new_command(
         raise UsageError("Give --module or --function, not both.")
     subject = module if function is None else function
     if subject is None and not inputs and not fixed:
-        write_blank(file)
+        write_blank(file, overwrite=overwrite)
         advice = f"Put your module in it, and check it with: kettle problems {arguments} --check"
     elif subject is None or not inputs:
         flag = "module" if function is None else "function"
         raise UsageError(f"To make a problem from a {flag}, give both --{flag} and --inputs.")
     else:
-        _capture(file, subject, inputs, fixed, placement, is_function=function is not None)
+        _capture(
+            file,
+            subject,
+            inputs,
+            fixed,
+            placement,
+            is_function=function is not None,
+            overwrite=overwrite,
+        )
         if len(inputs) > 1:
             arguments += " --size " + ",".join(f"example{n + 1}" for n in range(len(inputs)))
         advice = f"It passes against itself. Next: kettle run {arguments} --model SPEC"
@@ -79,6 +87,7 @@ def _capture(
     placement: "Placement",
     *,
     is_function: bool,
+    overwrite: bool,
 ) -> None:
     import asyncio
     import warnings
@@ -95,7 +104,7 @@ def _capture(
     names, readable = read_names(fixed), placement.readable
     with LocalExecutor(placement.device, readable=readable) as executor:
         loaded = load_module_and_inputs(source, expression, inputs, is_function=is_function)
-        write_captured(file, *loaded, names, readable)
+        write_captured(file, *loaded, names, readable, overwrite=overwrite)
         with status_line() as status:
             status("Checking the problem")
             notes = asyncio.run(check(file, executor))
@@ -135,7 +144,9 @@ def export_command(
     folders = plan_folders(find_candidates(run, problem), out, overwrite=overwrite)
     for folder, candidates in folders.items():
         with status_line() as status:
-            export = export_best(candidates, folder, executor_for, status, settings)
+            export = export_best(
+                candidates, folder, executor_for, status, settings, overwrite=overwrite
+            )
             exports.append(asyncio.run(export))
         for warning in exports[-1].warnings:
             typer.echo(visible(f"warning: {warning}"), err=True)

@@ -37,5 +37,8 @@ def solution_from(solution: Source, limits: Limits) -> str:
 
 
 def paths_from(paths: Paths) -> tuple[Path, ...]:
-    several = [paths] if isinstance(paths, str | os.PathLike) else paths
-    return tuple(Path(path).expanduser().absolute() for path in several)
+    try:
+        several = [paths] if isinstance(paths, str | os.PathLike) else paths
+        return tuple(Path(path).expanduser().absolute() for path in several)
+    except TypeError:
+        raise UsageError(f"A path is a string or a Path, not {paths!r}.") from None

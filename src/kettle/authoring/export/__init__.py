@@ -1,12 +1,11 @@
 """The best kernels of a run, as modules that need no kettle."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from kettle.authoring.export.checks import Unfit, verify
-from kettle.authoring.export.folder import Verified, module_name, write_folder
+from kettle.authoring.export.folder import Verified, check_free, module_name, write_folder
 from kettle.common.errors import UsageError
 from kettle.common.text import slug
 from kettle.executor.base import Executor, Progress
@@ -40,8 +39,7 @@ def plan_folders(
         folder = out / (stem if short.count(stem) == 1 else word(name))
         if folder in folders:
             folder = out / f"{folder.name}_{len(folders)}"
-        if os.path.lexists(folder) and not (overwrite and folder.is_dir()):
-            raise UsageError(f"{folder} exists. Choose another folder, or ask to overwrite it.")
+        check_free(folder, overwrite=overwrite)
         folders[folder] = kernels
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -56,6 +54,8 @@ async def export_best(
     executor_for: Callable[[str], Executor],
     progress: Progress | None,
     given: Settings,
+    *,
+    overwrite: bool,
 ) -> Export:
     """Write the fastest that passes the checks. `executor_for` takes the run's kind of device."""
     name, notes = candidates[0].started.problem.name, []
@@ -66,7 +66,7 @@ async def export_best(
         except Unfit as unfit:
             notes.append(f"{name}: a kernel of {candidate.started.episode_id} is left out. {unfit}")
             continue
-        record = write_folder(folder, candidate, checked)
+        record = write_folder(folder, candidate, checked, overwrite=overwrite)
         notes += [f"{name}: {warning}" for warning in record.warnings]
         return Export(
             name, folder / f"{module_name(folder)}.py", record, tuple(notes), checked.result

@@ -1,6 +1,7 @@
 """What is written for one kernel: the module, its test, the original, and the record."""
 
 import hashlib
+import os
 import tempfile
 from pathlib import Path
 from typing import Literal
@@ -11,6 +12,7 @@ from kettle.authoring.export.checks import Checked
 from kettle.authoring.rendering import render
 from kettle.backends.table import BACKENDS
 from kettle.common.cache import default_cache_dir
+from kettle.common.errors import UsageError
 from kettle.common.files import writing
 from kettle.common.units import microseconds
 from kettle.problems.files import copy_file, declared_files
@@ -76,7 +78,14 @@ def module_name(folder: Path) -> str:
     return f"fast_{folder.name}"
 
 
-def write_folder(folder: Path, candidate: Candidate, checked: Checked) -> Verified:
+def check_free(folder: Path, *, overwrite: bool) -> None:
+    if os.path.lexists(folder) and not (overwrite and folder.is_dir()):
+        raise UsageError(f"{folder} exists. Choose another folder, or ask to overwrite it.")
+
+
+def write_folder(
+    folder: Path, candidate: Candidate, checked: Checked, *, overwrite: bool
+) -> Verified:
     name, settings = module_name(folder), candidate.started.settings
     record = _record(f"{name}.py", candidate, checked)
     workload = select_workloads(candidate.started.problem, settings.sizes)[-1]
@@ -97,7 +106,8 @@ def write_folder(folder: Path, candidate: Candidate, checked: Checked) -> Verifi
             copy_file(file, digest, default_cache_dir(), Path(draft), settings.limits.scratch_bytes)
         for file, text in texts.items():
             Path(draft, file).write_bytes(text.encode())
-        folder.mkdir(exist_ok=True)
+        check_free(folder, overwrite=overwrite)  # again: the checks take minutes
+        folder.mkdir(exist_ok=overwrite)
         for path in Path(draft).iterdir():
             path.replace(folder / path.name)
     return record

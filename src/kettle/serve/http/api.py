@@ -22,9 +22,7 @@ def _field(setting: Setting) -> tuple[Any, Any]:
     kind = setting.field.annotation
     bound: dict[str, Any] = {"max_length": 16} if get_origin(kind) is tuple else {}
     kind = _Names if kind == tuple[str, ...] else setting.annotation
-    # The help of a switch that is on is that of its --no- flag.
-    description = "If false: " * (setting.field.default is True) + setting.option.help
-    return kind | None, Field(None, description=description, **bound)
+    return kind | None, Field(None, description=setting.meaning, **bound)
 
 
 CHOICES: dict[str, Any] = {
