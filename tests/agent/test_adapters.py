@@ -195,6 +195,6 @@ def test_azures_dated_apis_get_their_path_version_and_header(executor, tmp_path,
         url = server.url.removesuffix("/v1") + base
         azure = {"deployment": "prod-1", "api_version": "2025-04-01-preview"}
         model = server.config(base_url=url, key_variable="OPENAI_API_KEY", **azure)
-        asyncio.run(run_problems(executor, [PROBLEM], Plan(model), tmp_path))
+        asyncio.run(run_problems(executor, [PROBLEM], Plan(model, tools="popcorn"), tmp_path))
 
     assert only_log(tmp_path)[-1].ending == "submitted" and server.headers["api-key"] == KEY

@@ -13,7 +13,15 @@ from kettle.tools.table import select_tools
 
 def told(folder, *times_us, **plan):
     script = [call("benchmark_kernel", kernel(each)) for each in times_us]
-    played = play(PaperJudge(), folder, Chat, script, budget={"max_turns": len(script)}, **plan)
+    played = play(
+        PaperJudge(),
+        folder,
+        Chat,
+        script,
+        budget={"max_turns": len(script)},
+        tools="default",
+        **plan,
+    )
     return [each.text for each in played.of(ToolFinished)], played.ended
 
 

@@ -14,7 +14,7 @@ LUCKY, FLAKY, FAST, PLAIN = kernel(10, 90), kernel(5, 0), kernel(40, 41), kernel
 
 def episode(folder, benchmarked, submitted, judge=None, **plan):
     script = [*(call("benchmark_kernel", s) for s in benchmarked), call("submit_kernel", submitted)]
-    return play(judge or PaperJudge(), folder, Chat, script, **plan).ended
+    return play(judge or PaperJudge(), folder, Chat, script, tools="default", **plan).ended
 
 
 def test_luck_does_not_pick_the_best_and_the_submission_stays_the_result(tmp_path):

@@ -101,6 +101,8 @@ def test_from_python_a_refusal_says_how_to_give_a_key(executor, tmp_path):
         ModelServer(Chat, [Status(401)]) as server,
         pytest.raises(UsageError, match="key_variable"),
     ):
-        kettle.optimize(PROBLEM.source, model=server.spec, base_url=server.url, out=tmp_path)
+        kettle.optimize(
+            PROBLEM.source, model=server.spec, base_url=server.url, out=tmp_path, tools="single"
+        )
 
     assert server.keys == {"none"}

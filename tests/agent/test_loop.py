@@ -175,7 +175,7 @@ def test_a_machines_fault_is_tried_once_more(executor, tmp_path, failures, endin
 
 def test_events_are_on_disk_at_once_and_cancelling_is_logged(executor, tmp_path):
     async def cancel_in_turn_two(server):
-        plan = Plan(server.config())
+        plan = Plan(server.config(), tools="popcorn")
         task = asyncio.create_task(run_problems(executor, [PROBLEM], plan, tmp_path))
         async with asyncio.timeout(120):
             while len(server.requests) < 2:

@@ -1,11 +1,12 @@
 import asyncio
 import itertools
 import re
+from pathlib import Path
 from typing import get_args
 
 import pytest
 from support.episodes import PROBLEM, UNFINISHED, play
-from support.model_wire import Chat, call
+from support.model_wire import Chat, Say, call
 
 from kettle.agent.prompts import Prompts
 from kettle.backends.table import BACKENDS
@@ -13,6 +14,7 @@ from kettle.common.errors import UsageError
 from kettle.records.device import Device, Machine
 from kettle.records.events import Budget, StartingPoint
 from kettle.records.job import Job, Precision, Problem, Settings
+from kettle.runs.folder import RunFolder
 from kettle.tools.table import TOOL_SETS, TOOLS, select_tools
 
 GAP = Problem(
@@ -130,3 +132,38 @@ def test_a_bad_template_is_refused_before_any_work(executor, tmp_path, name, tex
     with pytest.raises(UsageError, match=words):
         play(executor, tmp_path / "run", Chat, [], prompts=tmp_path)
     assert not (tmp_path / "run").exists()
+
+
+def test_advice_fits_the_backend_and_the_card_and_comes_only_with_the_benchmark():
+    ((_, log),) = RunFolder(Path(__file__).parents[1] / "fixtures" / "run_v1_gpu").episodes()
+
+    def on_hopper(backend, tools):
+        machine, names = log.started.machine, select_tools(tools)
+        return Prompts().opening(GAP, backend, machine, Settings(), names, Budget())[0]
+
+    assert "sm_90a" in on_hopper("cuda", "default") and "Per SM" in on_hopper("cuda", "default")
+    assert "sm_90a" not in on_hopper("triton", "default") + prompt("cuda", "cuda")
+    assert "tl.dot" in on_hopper("triton", "default") and "omp simd" in prompt("cpp", "cpu")
+    assert "Per SM" not in on_hopper("cuda", "popcorn")
+    for tools in ("popcorn", "popcorn_all", "single", "one_shot"):
+        assert "Advice" not in on_hopper("cuda", tools)
+
+
+@pytest.mark.parametrize("hide_speedup", [False, True])
+def test_the_task_has_what_was_measured(executor, tmp_path, hide_speedup):
+    source = GAP.source.replace("torch.randn(7, 300)]", "torch.randn(N, 7).T]").replace("300", "N")
+    sizes = "N = 3\nSIZES = {'small': {'N': 5}, 'large': {'N': 300}}\n"
+    settings = Settings(sizes=("large",) if hide_speedup else ("small", "large"))
+    plan = {"tools": "default", "settings": settings, "hide_speedup": hide_speedup}
+    problem = GAP.model_copy(update={"source": sizes + source})
+    played = play(
+        executor, tmp_path, Chat, [Say(stop="refused", text="No.")], problem=problem, **plan
+    )
+
+    measured = played.server.told(0)[0].partition("## Measured")[2]
+    assert "inputs[0]: float32[7, 300], contiguous" in measured
+    assert "inputs[1]: float32[7, 300], strides [1, 7], offset 0" in measured
+    assert measured.count("The floor for") == len(settings.sizes) and "aten::sub" in measured
+    assert (
+        ("float32[7, 5]" in measured) == ("Eager PyTorch takes" in measured) == (not hide_speedup)
+    )

@@ -138,7 +138,7 @@ class HurriedLoop(asyncio.SelectorEventLoop, RunWatcher):
 def test_the_retries_outlast_a_rate_limits_minute(executor, tmp_path):
     script = [*[Status(429)] * Budget().max_retries, SUBMIT]
     with ModelServer(Chat, script) as server, asyncio.Runner(loop_factory=HurriedLoop) as runner:
-        loop, plan = runner.get_loop(), Plan(server.config())
+        loop, plan = runner.get_loop(), Plan(server.config(), tools="popcorn")
         runner.run(run_problems(executor, [PROBLEM], plan, tmp_path, watcher=loop))
 
     assert loop.skipped_s > 75 and only_log(tmp_path)[-1].ending == "submitted"
@@ -161,7 +161,7 @@ def test_a_wait_past_the_deadline_is_not_begun(executor, tmp_path, wire, wait):
 
 def test_a_server_that_has_gone_is_named(executor, tmp_path, wire):
     with ModelServer(wire, []) as server:
-        plan = Plan(server.config(), budget=Budget(max_retries=0))
+        plan = Plan(server.config(), tools="popcorn", budget=Budget(max_retries=0))
     (ended,) = asyncio.run(run_problems(executor, [PROBLEM], plan, tmp_path)).values()
 
     assert ended.ending == "provider_error"
@@ -183,7 +183,11 @@ def test_a_server_that_has_gone_is_named(executor, tmp_path, wire):
 def test_a_wrong_setting_stops_the_run_at_once(executor, tmp_path, wire, status, message, advice):
     refusal = Status(status, json.dumps({"error": {"message": message}}))
     with ModelServer(wire, [refusal]) as server, pytest.raises(UsageError, match=advice) as raised:
-        asyncio.run(run_problems(executor, [PROBLEM] * 3, Plan(server.config()), tmp_path, IN_TURN))
+        asyncio.run(
+            run_problems(
+                executor, [PROBLEM] * 3, Plan(server.config(), tools="popcorn"), tmp_path, IN_TURN
+            )
+        )
 
     assert len(server.requests) == 1 and only_log(tmp_path)[-1].ending == "provider_error"
     assert KEY not in str(raised.value) + all_text(tmp_path)
@@ -219,7 +223,7 @@ def test_a_key_that_the_provider_repeats_is_in_no_log_or_page(executor, tmp_path
 
 def test_another_refusal_ends_only_its_episode(executor, tmp_path):
     with ModelServer(Chat, [Status(400), SUBMIT]) as server:
-        plan = Plan(server.config())
+        plan = Plan(server.config(), tools="popcorn")
         endings = asyncio.run(run_problems(executor, [PROBLEM] * 2, plan, tmp_path, IN_TURN))
 
     assert [ended.ending for ended in endings.values()] == ["provider_error", "submitted"]

@@ -27,7 +27,17 @@ def workplace(tmp_path, monkeypatch):
 
 
 def against(server, *options):
-    return [*COMMAND, "sum.py", "--model", server.spec, "--base-url", server.url, *options]
+    return [
+        *COMMAND,
+        "sum.py",
+        "--model",
+        server.spec,
+        "--base-url",
+        server.url,
+        "--tools",
+        "popcorn",
+        *options,
+    ]
 
 
 def finish(command):

@@ -100,6 +100,7 @@ class Played:
 
 def play(executor, folder, wire, script, *, problem=PROBLEM, budget=None, model=None, **plan):
     with ModelServer(wire, script) as server:
+        plan = {"tools": "popcorn"} | plan  # with these, nothing is measured for the prompt
         plan = Plan(server.config(**model or {}), budget=Budget(**budget or {}), **plan)
         asyncio.run(run_problems(executor, [problem], plan, folder))
     return Played(server, folder, only_log(folder))

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from kettle.records.result import Result
+from kettle.records.job_record import Failure
+from kettle.records.result import Result, failed_outcome
 from kettle.runs.folder import RunFolder
 
 ((_, STORED),) = RunFolder(Path(__file__).parents[1] / "fixtures" / "run_v1").episodes()
@@ -17,12 +18,16 @@ def kernel(*times_us):
 
 class PaperJudge:
     def __init__(self, floor_us=1):
-        self.jobs, self._floor_us = [], floor_us
+        self.jobs, self.others, self._floor_us = [], [], floor_us
 
     async def machine(self):
         return STORED.started.machine
 
     async def submit(self, job, progress=None):
+        if job.task != "evaluate":
+            self.others.append(job.task)
+            failure = Failure(verdict="harness_error", reason="no_gpu", message="It only grades.")
+            return failed_outcome(job.task, failure)
         times_us = job.solution.partition("\n")[0].split()[2:]
         earlier = sum(each.solution == job.solution for each in self.jobs)
         self.jobs.append(job)

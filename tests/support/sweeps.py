@@ -76,6 +76,7 @@ def write_sweep(folder, models, count=1, source=PROBLEM.source, **keys):
     """Its run folder is `folder`/run."""
     write_problems(folder / "problems", count, source)
     config = {"out": "run", "device": "cpu", "problems": [{"path": "problems"}], "models": models}
+    config["tools"] = ["popcorn"]  # with these, nothing is measured for the prompt
     (folder / "sweep.toml").write_text(tomli_w.dumps(config | keys))
     return folder / "sweep.toml"
 

@@ -11,8 +11,8 @@ def test_a_sweep_of_the_first_release_keeps_its_tools_under_either_name(kettle, 
     run = tmp_path / "run"
     with SweepServer(in_turn(REFUSE)) as server:
 
-        def sweep(**keys):
-            return kettle("sweep", write_sweep(tmp_path, [server.entry("a")], **keys))
+        def sweep(tools=("default",), **keys):
+            return kettle("sweep", write_sweep(tmp_path, [server.entry("a")], tools=tools, **keys))
 
         sweep()
         (log,) = RunFolder(run).logs()

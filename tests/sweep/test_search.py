@@ -5,8 +5,10 @@ import multiprocessing
 import os
 import random
 import re
+import shutil
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 from support.episodes import PROBLEM
@@ -109,10 +111,12 @@ def test_a_later_round_improves_on_an_earlier_one(server, command, tmp_path):
     assert "not whole" not in (tmp_path / "run" / "report" / "index.html").read_text()
 
 
-def test_notes_keep_a_hidden_speedup_hidden(server, tmp_path):
-    search(server, tmp_path, plan={"hide_speedup": True}, rounds=2)
+def test_notes_keep_a_speedup_hidden_and_a_failed_briefing_is_tried_once(server, tmp_path):
+    judge = PaperJudge()
+    search(server, tmp_path, judge=judge, plan={"hide_speedup": True}, samples=2, rounds=2)
 
     assert "- 400 " in server.tasks[-1] and "1.94" not in server.tasks[-1]
+    assert judge.others == ["describe"] and "Measured" not in server.tasks[-1]
 
 
 @pytest.mark.parametrize(
@@ -234,3 +238,10 @@ def test_a_search_killed_at_random_moments_asks_for_no_logged_reply_twice(server
     assert sorted(reply[:2] for reply in replies()) == [
         (id_, n) for id_ in sorted(endings) for n in (1, 2, 3)
     ]
+
+
+def test_a_stored_search_goes_on_where_its_cap_stopped_it(server, tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "search_v1", tmp_path / "run")
+
+    assert times_us(search(server, stored, rounds=3)) == [400, 200, 100]
+    assert len(server.tasks) == 1 + 3

@@ -56,8 +56,8 @@ def test_a_sweep_plays_each_cell_once_with_its_models_own_settings(kettle, tmp_p
     assert sent == {("east", 0.5), ("b", None)}
     starts = [read_events(log)[0] for log in RunFolder(tmp_path / "run").logs()]
     assert {(s.label, s.model, s.tool_set, s.budget.request_timeout_s) for s in starts} == {
-        ("good", "chat/a", "default", 600),
-        ("chat/b", "chat/b", "default", 777),
+        ("good", "chat/a", "popcorn", 600),
+        ("chat/b", "chat/b", "popcorn", 777),
     }
     assert server.keys == {KEY} and KEY not in all_text(tmp_path / "run")
 
@@ -227,7 +227,7 @@ class TestAChangedConfig:
 
     def test_may_grow_and_shrink(self, again, tmp_path):
         free = {"concurrency": 2, "prices": PRICES, "request_timeout_s": 50}
-        keys = {"samples": 2, "tools": ["default", "single"], "budget": {"max_retries": 1}}
+        keys = {"samples": 2, "tools": ["popcorn", "single"], "budget": {"max_retries": 1}}
         grown = again(model=free, more=["b"], count=2, backends=["cpp"], **keys)
         assert "16 of 16 finished" in grown.out and "changed from 1 episodes" in grown.err
         assert len(again.server.asked) == 16

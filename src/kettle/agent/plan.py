@@ -52,7 +52,8 @@ class Plan:
     # An episode's place in a search.
     round: int = 1
     parent: str | None = None
-    notes: str = ""  # they follow the task
+    notes: str = ""
+    briefing: str = ""  # what was measured of the problem
 
     @property
     def tool_set(self) -> str:
@@ -88,7 +89,7 @@ class Plan:
             machine=machine,
             tools=tuple(TOOLS[name].spec() for name in tools),
             system_prompt=system_prompt,
-            user_prompt=f"{user_prompt}\n\n{self.notes}".rstrip(),
+            user_prompt="\n\n".join(filter(None, (user_prompt, self.briefing, self.notes))),
             label=self.label,
             tool_set=self.tool_set,
             sample=sample,

@@ -57,9 +57,9 @@ class Prompts:
             "interpreted": BACKENDS[backend].is_interpreted(machine.device.kind),
             "machine": machine,
             "on_gpu": machine.device.kind == "cuda",
-            # The rest is for get_gpu_specs to tell, where that tool is offered.
+            # With the popcorn tools, the rest is for get_gpu_specs to tell.
             "device": machine.device.name
-            if "get_gpu_specs" in tools
+            if "get_gpu_specs" in tools and "benchmark_kernel" not in tools
             else describe_machine(machine),
             "settings": settings,
             "sizes": settings.sizes,

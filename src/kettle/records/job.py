@@ -12,7 +12,14 @@ from kettle.records.options import Option, choices, read_names, read_pairs
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 SanitizerCheck = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
 Task = Literal[
-    "compile", "evaluate", "profile", "disassemble", "sanitize", "roofline", "check_problem"
+    "compile",
+    "evaluate",
+    "profile",
+    "disassemble",
+    "sanitize",
+    "roofline",
+    "check_problem",
+    "describe",
 ]
 
 MIB = 2**20
@@ -127,6 +134,7 @@ class Inspection(Record):
     """What the profiler, the disassembler or the sanitizer is to look at."""
 
     of_reference: bool = False
+    counters: bool = True  # reading them takes most of a profile's time
     kernel: str = ""  # part of a kernel's name
     listing: Literal["sass", "ptx"] = "sass"
     checks: tuple[SanitizerCheck, ...] = get_args(SanitizerCheck)

@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter, model_validator
 from kettle.records.analysis import Disassembly, Profile, Sanitization
 from kettle.records.base import Record
 from kettle.records.baselines import OTHER_BASELINES, OtherBaseline
+from kettle.records.description import Description
 from kettle.records.device import Environment, Machine
 from kettle.records.job import Task
 from kettle.records.job_record import Failure, JobRecord, TimingMethod, Verdict
@@ -151,7 +152,14 @@ class ProblemCheck(JobRecord):
 
 
 Outcome = Annotated[
-    Result | Compilation | Profile | Disassembly | Sanitization | Roofline | ProblemCheck,
+    Result
+    | Compilation
+    | Profile
+    | Disassembly
+    | Sanitization
+    | Roofline
+    | ProblemCheck
+    | Description,
     Field(discriminator="kind"),
 ]
 _RECORD_OF_TASK: dict[Task, Callable[..., Outcome]] = {
@@ -161,6 +169,7 @@ _RECORD_OF_TASK: dict[Task, Callable[..., Outcome]] = {
     "sanitize": Sanitization,
     "roofline": Roofline,
     "check_problem": ProblemCheck,
+    "describe": Description,
 }
 
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from kettle.agent.briefing import Briefings
 from kettle.agent.context import CHARS_PER_TOKEN
 from kettle.agent.episode import Episode
 from kettle.agent.model import Gate, Halted, ModelClient
@@ -112,6 +113,7 @@ class ModelEpisode:
                     self.problem,
                     scheduler.folder.log_path(id_),
                     sample=self.sample,
+                    briefings=scheduler.briefings,
                     gate=lambda: queue.limiter.admit(estimate, check),
                     observer=observe,
                     progress=queue.progress,
@@ -128,6 +130,7 @@ async def play_episode(
     path: Path,
     *,
     sample: int = 1,
+    briefings: Briefings | None = None,
     gate: Gate | None = None,
     observer: Observer | None = None,
     progress: Progress | None = None,
@@ -149,6 +152,8 @@ async def play_episode(
             )
         log.record(EpisodeResumed())
     else:
+        if briefings:
+            plan = replace(plan, briefing=await briefings.of(problem, plan, executor, progress))
         started = plan.first_event(problem, machine, path.parent.name, sample)
         log = EpisodeLog.begin(path, started, observer)
     episode = Episode(log, Grader(executor), Prompts(plan.prompts), progress)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from kettle.agent.briefing import Briefings
 from kettle.common.errors import MachineError, UsageError
 from kettle.executor.base import Executor
 from kettle.executor.pool import Pool, PoolLost
@@ -61,6 +62,7 @@ class Scheduler:
     concurrency: int
     cap: Callable[[], str | None] = lambda: None  # why no more may be spent, if that is so
     pool: Pool | None = None  # to spread episodes over its kinds of device, in place of `executor`
+    briefings: Briefings = field(default_factory=Briefings)
 
     async def run(self, planned: Mapping[str, PlannedEpisode]) -> None:
         """For episodes of which none builds on another."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kettle.judge.context import JobContext
 from kettle.judge.tasks.binaries.disassembly import disassemble
+from kettle.judge.tasks.description import describe
 from kettle.judge.tasks.evaluation import check_problem, evaluate, find_roofline
 from kettle.judge.tasks.profile.profiler import profile
 from kettle.judge.tasks.sanitize.sanitizer import sanitize
@@ -14,6 +15,7 @@ from kettle.records.result import Outcome
 TASKS: dict[Task, Callable[[JobContext], Outcome]] = {
     "evaluate": evaluate,
     "check_problem": check_problem,
+    "describe": describe,
     "roofline": find_roofline,
     "compile": on_specimen(compile_solution),
     "profile": on_specimen(profile),

@@ -59,7 +59,9 @@ def _profile(context: JobContext, specimen: Specimen) -> Profile:
     works = _typical_work(watched, timed)
 
     gpu = context.host.machine.device.gpu
-    details = _collect(context, specimen, gpu, works) if gpu else _Details()
+    details = _Details()
+    if gpu and context.job.inspection.counters:
+        details = _collect(context, specimen, gpu, works)
     kernels = [_kernel(work, gpu, details, specimen.source) for work in works]
     launch_floor_us = floor.ceilings.launch_floor_us if gpu and floor else None
     times_us = [measurement.time_us for measurement in timed]

@@ -1,0 +1,42 @@
+"""The describe job: each workload's inputs and floor."""
+
+from collections.abc import Iterator
+
+from kettle.judge.context import JobContext
+from kettle.judge.draws import OWN_INPUTS, Draw
+from kettle.judge.timing.roofline import floor_of, try_measuring_ceilings
+from kettle.judge.workers.reference import Reference
+from kettle.records.description import DescribedWorkload, Description
+from kettle.wire.tree import ConstantNode, TensorNode, leaves
+
+_MOST_INPUTS = 24
+_MAX_CHARS = 200
+
+
+def describe(context: JobContext) -> Description:
+    try_measuring_ceilings(context.host, context.workers, context.notes)
+    described = []
+    for workload in context.workloads:
+        reference = Reference(context, workload)
+        with context.workers.finishing_on_device():
+            reference.construct_first()
+            draw = reference.draw(OWN_INPUTS, "first")
+            floor = floor_of(context.host, context.settings, draw, reference.survey(draw))
+            inputs = [line[:_MAX_CHARS] for line in _inputs(draw)]
+        context.workers.close_all()
+        if (more := len(inputs) - _MOST_INPUTS) > 0:
+            inputs[_MOST_INPUTS:] = [f"and {more} more"]
+        described.append(DescribedWorkload(name=workload.name, inputs=tuple(inputs), floor=floor))
+    return Description(workloads=tuple(described))
+
+
+def _inputs(draw: Draw) -> Iterator[str]:
+    for path, leaf in leaves(draw.inputs.tree):
+        if isinstance(leaf, TensorNode):
+            layout = "contiguous"
+            if placed := leaf.layout:
+                layout = f"strides {list(placed.strides)}, offset {placed.offset}"
+                layout += "" if placed.shared_with is None else ", in an earlier input's storage"
+            yield f"inputs{path}: {leaf.dtype}{list(leaf.shape)}, {layout}"
+        elif isinstance(leaf, ConstantNode):
+            yield f"inputs{path}: {leaf.value!r}"
