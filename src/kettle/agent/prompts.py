@@ -17,6 +17,8 @@ from jinja2 import (
 from kettle.agent.code_block import fenced
 from kettle.backends.table import BACKENDS
 from kettle.common.errors import UsageError
+from kettle.problems.formats.table import FORMATS
+from kettle.problems.workloads import size_names, times_all
 from kettle.records.device import Machine
 from kettle.records.events import Budget, StartingPoint, ToolFinished
 from kettle.records.job import Problem, Settings
@@ -51,6 +53,7 @@ class Prompts:
         """The system prompt and the task."""
         values: dict[str, object] = {
             "problem": problem,
+            "is_function": FORMATS[problem.format].is_function,
             "backend": backend,
             "language": BACKENDS[backend].language,
             "instruction": BACKENDS[backend].instruction,
@@ -62,7 +65,8 @@ class Prompts:
             if "get_gpu_specs" in tools and "benchmark_kernel" not in tools
             else describe_machine(machine),
             "settings": settings,
-            "sizes": settings.sizes,
+            "sizes": size_names(problem, settings.sizes),
+            "times_all": times_all(problem, settings),
             "tools": tools,
             "budget": budget,
             "start": start,
@@ -116,6 +120,7 @@ def check_templates(folder: Path) -> None:
 def _environment(folder: Path | None) -> Environment:
     files = FileSystemLoader([folder, TEMPLATES] if folder else TEMPLATES, "utf-8-sig")
     examples = {f"example_{name}.py.jinja": each.example for name, each in BACKENDS.items()}
+    examples |= {f"function_{n}.py.jinja": each.function_example for n, each in BACKENDS.items()}
     # Prompts are plain text, so nothing is escaped.
     environment = Environment(
         loader=ChoiceLoader([files, DictLoader(examples)]),

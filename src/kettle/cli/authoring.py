@@ -74,7 +74,7 @@ def new_command(
             overwrite=overwrite,
         )
         if len(inputs) > 1:
-            arguments += " --size " + ",".join(f"example{n + 1}" for n in range(len(inputs)))
+            arguments += " --size all --timed all"
         advice = f"It passes against itself. Next: kettle run {arguments} --model SPEC"
     typer.echo(visible(f"Wrote {file}. {advice}"))
 

@@ -81,10 +81,11 @@ class RunView(RunWatcher):
 
     def _note_if_fastest(self, log: EpisodeLog, outcome: Outcome | None) -> None:
         key = problem_key(log.started.episode_id)
-        timing = outcome.timing if isinstance(outcome, Result) else None
-        if timing and timing.speedup > self._fastest.get(key, 0):
-            self._fastest[key] = timing.speedup
-            figures = f"{ratio(timing.speedup)}, {duration(timing.solution.median_us)}"
+        if isinstance(outcome, Result) and (speedup := outcome.speedup or 0) > self._fastest.get(
+            key, 0
+        ):
+            self._fastest[key] = speedup
+            figures = f"{ratio(speedup)}, {duration(outcome.medians_us[0])}"
             self._status.note(f"Best so far: {figures}, in {_title(log.started)}", "bold green")
 
     def _in_order(self) -> list[EpisodeLog]:
@@ -116,9 +117,13 @@ class RunView(RunWatcher):
         console.print(Text(f"\n{_describe_run(logs[0].started)}"), soft_wrap=True)
         console.print(table)
         for log in logs:
-            timing = log.result and log.result.timing
-            if timing and timing.start:
-                gain = f"{ratio(timing.start.speedup)} over the starting kernel"
+            if log.result and len(log.result.timings) > 1:
+                sizes = ", ".join(
+                    f"{w.name} {ratio(w.timing.speedup)}" for w in log.result.workloads if w.timing
+                )
+                console.print(Text(one_line(f"{_title(log.started)}: {sizes}")), soft_wrap=True)
+            if over := log.result and log.result.gain_over_start:
+                gain = f"{ratio(over.speedup)} over the starting kernel"
                 console.print(Text(one_line(f"{_title(log.started)}: {gain}")), soft_wrap=True)
             if log.ended and (log.ended.fallback or log.ended.verdict_or_ending != "correct"):
                 reason = one_line(f"{_title(log.started)}: {log.ended.message}")
@@ -170,7 +175,7 @@ def _describe_run(started: EpisodeStarted) -> str:
 def _describe_best(log: EpisodeLog) -> str | None:
     if not (log.path and log.ended and (best := log.ended.best)):
         return None
-    notes = [ratio(best.result.timing.speedup)] if best.result.timing else []
+    notes = [ratio(best.result.speedup)] if best.result.speedup else []
     notes += [] if best.solution == log.ended.solution else ["not the one submitted"]
     notes += [] if best.confirmed else ["not graded again"]
     said = f" ({', '.join(notes)})" if notes else ""
@@ -194,9 +199,8 @@ def _cells(log: EpisodeLog) -> list[Text | str]:
         return ["unfinished"]
     verdict = log.ended.verdict_or_ending
     timed = ["—"] * 3
-    if timing := log.result and log.result.timing:
-        medians = (timing.solution.median_us, timing.reference.median_us)
-        timed = [ratio(timing.speedup), *map(duration, medians)]
+    if log.result and (gain := log.result.gain):
+        timed = [ratio(gain.speedup), *map(duration, log.result.medians_us)]
     took = f"{(log.ended.at - log.started.at).total_seconds():.0f} s"
     label = f"{verdict} (fallback)" if log.ended.fallback else verdict
     return [Text(label, "green" if verdict == "correct" else "red"), *timed, str(log.turn), took]

@@ -62,13 +62,13 @@ class SweepView(RunWatcher):
             again = f"trying again in {event.retry_in_s:.1f} s"
             self._print(f"{episode_id}: {again}: {event.message}", "yellow")
         elif isinstance(event, EpisodeEnded) and event.ending != "interrupted":
-            outcome, timing = event.verdict_or_ending, event.result and event.result.timing
+            outcome, gain = event.verdict_or_ending, event.result and event.result.gain
             is_correct = outcome == "correct"
             line = f"{episode_id}: {outcome}{' (fallback)' if event.fallback else ''}"
             if not is_correct:
                 line += f": {event.message}"
-            elif timing:
-                line += f", {ratio(timing.speedup)}"
+            elif gain:
+                line += f", {ratio(gain.speedup)}"
             self._print(line, "green" if is_correct else "red")
             if not self._is_live:
                 self._print(f"  {totals}")

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kettle.common.cache import Cache
@@ -67,3 +67,8 @@ class JobContext:
             return select_workloads(self.job.problem, self.settings.sizes)
         except UsageError as error:
             raise JobFailed("problem_error", "unknown_size", str(error)) from error
+
+    def for_only(self, workload: Workload) -> "JobContext":
+        sizes = () if workload.name is None else (workload.name,)
+        settings = self.settings.model_copy(update={"sizes": sizes})
+        return replace(self, job=self.job.model_copy(update={"settings": settings}))

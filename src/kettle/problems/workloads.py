@@ -4,16 +4,30 @@ from collections.abc import Sequence
 
 from kettle.common.errors import UsageError
 from kettle.problems.formats.table import FORMATS
-from kettle.records.job import Problem, Workload
+from kettle.records.job import Problem, Settings, Workload
+
+ALL = "all"
 
 
 def named_workloads(problem: Problem) -> dict[str, Workload]:
     return FORMATS[problem.format].workloads(problem)
 
 
+def size_names(problem: Problem, names: Sequence[str]) -> tuple[str, ...]:
+    """With `all` spelt out, unless the problem has a size of that name."""
+    if ALL not in names or ALL in (known := named_workloads(problem)):
+        return tuple(names)
+    return tuple(each for name in names for each in (known if name == ALL else [name]))
+
+
+def times_all(problem: Problem, settings: Settings) -> bool:
+    """Otherwise only the last workload is timed."""
+    return (settings.timed or FORMATS[problem.format].timed) == ALL
+
+
 def select_workloads(problem: Problem, names: Sequence[str]) -> list[Workload]:
-    """With no names, the problem as it is written. The last is the one that is timed."""
-    if not names:
+    """With no names, the problem as it is written."""
+    if not (names := size_names(problem, names)):
         return [Workload(name=None, source=problem.source)]
     known = named_workloads(problem)
     if unknown := [name for name in names if name not in known]:

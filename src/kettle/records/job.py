@@ -10,6 +10,7 @@ from kettle.records.baselines import Baseline
 from kettle.records.options import Option, choices, read_names, read_pairs
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+Timed = Literal["last", "all"]
 SanitizerCheck = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
 Task = Literal[
     "compile",
@@ -69,10 +70,11 @@ class Settings(Record):
     ] = "fp32"
     sizes: Annotated[
         tuple[str, ...],
-        Option(
-            "Sizes to pass; timed on the last.", "NAME[,NAME]", "size", read=read_names, http=True
-        ),
+        Option("Sizes to pass.", "NAME[,NAME]|all", "size", read=read_names, http=True),
     ] = ()  # none: the problem as written
+    timed: Annotated[
+        Timed | None, Option("Which of them are timed.", choices(Timed), default="last", http=True)
+    ] = None  # None: as the problem's format has it
     seed: Annotated[
         NonNegativeInt | None, Option("Repeat an earlier evaluation's draws.", http=True)
     ] = None  # None: a new secret for each evaluation

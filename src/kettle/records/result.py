@@ -1,8 +1,9 @@
 """What a judge answers. Units are in the names, and what was not measured is None."""
 
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, TypeAdapter, model_validator
 
@@ -64,6 +65,31 @@ class Timing(Record):
         return {row: timed for row in OTHER_BASELINES if (timed := getattr(self, row.field))}
 
 
+class WorkloadResult(Record):
+    name: str | None  # None: the problem as it is written
+    verdict: Verdict | None  # None: grading stopped before it
+    timing: Timing | None = None
+
+
+class Gain(NamedTuple):
+    """A speedup over one baseline, across all the workloads that were timed."""
+
+    speedup: float
+    speedup_ci: tuple[float, float]
+
+
+def geomean(values: Iterable[float]) -> float:
+    """Exact for a single value."""
+    each = list(values)
+    return statistics.geometric_mean(each) if len(each) > 1 and min(each) > 0 else min(each)
+
+
+def _gain_of(parts: Sequence[Timing | BaselineTiming]) -> Gain:
+    """The interval takes all to err the same way, which is on the safe side."""
+    low, high = (geomean(part.speedup_ci[end] for part in parts) for end in (0, 1))
+    return Gain(geomean(part.speedup for part in parts), (low, high))
+
+
 class Memory(Record):
     """Peak device memory above the inputs during one call."""
 
@@ -108,7 +134,9 @@ class Result(JobRecord):
     accuracy: Accuracy | None = None
     inputs: tuple[tuple[str, ...], ...] = ()  # each list of types and shapes that it passed on
     eval_mode: bool = False  # both modules were judged after .eval()
-    timing: Timing | None = None
+    timing: Timing | None = None  # of the last workload, as are memory, energy and launches
+    workloads: tuple[WorkloadResult, ...] = ()
+    speedup_geomean: float | None = None  # over the timed workloads, against eager
     memory: Memory | None = None
     energy: Energy | None = None
     launches: Launches | None = None
@@ -121,6 +149,38 @@ class Result(JobRecord):
         if self.verdict == "correct" or self.reason is None:
             return None
         return Failure(verdict=self.verdict, reason=self.reason, message=self.message)
+
+    @property
+    def timings(self) -> list[Timing]:
+        """Of each workload that was timed. Results of older releases list no workloads."""
+        earlier = [each.timing for each in self.workloads[:-1] if each.timing]
+        return [*earlier, self.timing] if self.timing else []
+
+    @property
+    def gain(self) -> Gain | None:
+        """Over eager PyTorch. Scores, rewards and the choice of the best kernel go by it."""
+        return _gain_of(self.timings) if self.timing else None
+
+    @property
+    def speedup(self) -> float | None:
+        return gain.speedup if (gain := self.gain) else None
+
+    @property
+    def medians_us(self) -> tuple[float, float]:
+        """Of a timed result: the solution's and the reference's, whose ratio is the speedup."""
+        ours = geomean(timing.solution.median_us for timing in self.timings)
+        return ours, geomean(timing.reference.median_us for timing in self.timings)
+
+    @property
+    def other_gains(self) -> dict[OtherBaseline, Gain]:
+        """Over each further baseline that was timed on all of those workloads."""
+        others = [timing.others for timing in self.timings]
+        rows = [row for row in OTHER_BASELINES if others and all(row in each for each in others)]
+        return {row: _gain_of([each[row] for each in others]) for row in rows}
+
+    @property
+    def gain_over_start(self) -> Gain | None:
+        return next((gain for row, gain in self.other_gains.items() if row.field == "start"), None)
 
     @property
     def lacks_quiet_timing(self) -> bool:

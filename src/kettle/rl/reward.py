@@ -32,8 +32,8 @@ def reward_of(result: Result | None) -> Reward:
         return Reward(total=0, correct=0, speed=0, result=result)
     speed = 0.0
     if "degenerate_problem" not in result.flags:
-        if result.timing is not None:
-            speed = math.log2(1 + min(result.timing.speedup, _MOST_SPEEDUP))
+        if (speedup := result.speedup) is not None:
+            speed = math.log2(1 + min(speedup, _MOST_SPEEDUP))
         elif result.lacks_quiet_timing:
             return Reward(total=None, correct=1, speed=None, result=result)
     return Reward(total=1 + speed, correct=1, speed=speed, result=result)

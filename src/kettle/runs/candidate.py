@@ -21,7 +21,7 @@ class Candidate:
 
     @property
     def speedup(self) -> float | None:
-        return self.result.timing.speedup if self.result.timing else None
+        return self.result.speedup
 
 
 def rank(is_correct: bool, speedup: float | None) -> float:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kettle.common import units
 from kettle.records.baselines import OTHER_BASELINES
-from kettle.records.result import BaselineTiming, Result
+from kettle.records.result import Result
 from kettle.scores.headline import comparison
 
 _VERBS = {"faster": "beats", "slower": "does not beat", "cannot tell": "ties with"}
@@ -18,15 +18,12 @@ class Standing(NamedTuple):
 
 def against_best_baseline(result: Result | None) -> Standing | None:
     """None unless torch.compile was tried: beating eager PyTorch alone says too little."""
-    if result is None or (timing := result.timing) is None:
+    if result is None or (eager := result.gain) is None:
         return None
     missing = [row for row in OTHER_BASELINES if row.failed_flag in result.flags]
-    if not any(row.compile_mode for row in (*timing.others, *missing)):
+    if not any(row.compile_mode for row in (*result.other_gains, *missing)):
         return None
-    eager = BaselineTiming(
-        times=timing.reference, speedup=timing.speedup, speedup_ci=timing.speedup_ci
-    )
-    timed = {"eager PyTorch": eager} | {row.title: each for row, each in timing.others.items()}
+    timed = {"eager PyTorch": eager} | {row.title: each for row, each in result.other_gains.items()}
     title, best = min(timed.items(), key=lambda item: item[1].speedup)
     reading = comparison(best.speedup_ci)
     figures = f"{units.ratio(best.speedup)} ({units.interval(best.speedup_ci)})"

@@ -94,14 +94,19 @@ def _of_result(result: Result) -> Headline:
 
 
 def _pass_sentence(result: Result) -> str:
-    timing = result.timing
-    if timing is None:
+    gain = result.gain
+    if gain is None:
         if "untimed_interpreter" in result.flags:
             return "Correct in Triton's interpreter, which cannot be timed."
         return "Correct, and not timed."
-    speedup = units.ratio(timing.speedup)
-    return {
+    speedup = units.ratio(gain.speedup)
+    sentence = {
         "faster": f"Correct, and {speedup} as fast as eager PyTorch.",
         "slower": f"Correct, but slower than eager PyTorch: {speedup} its speed.",
         "cannot tell": "Correct, at a speed that the timing cannot tell from eager PyTorch's.",
-    }[comparison(timing.speedup_ci)]
+    }[comparison(gain.speedup_ci)]
+    if (count := len(result.timings)) == 1:
+        return sentence
+    slower = sum(comparison(timing.speedup_ci) == "slower" for timing in result.timings)
+    losses = f", and it is slower at {slower} of them" if slower else ""
+    return f"{sentence} That is the geometric mean of {count} sizes{losses}."

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, TypeAdapter
 
 from kettle.common.text import file_stem
-from kettle.records.job import Problem
+from kettle.records.job import Problem, Settings
 from kettle.records.job_record import TimingMethod
-from kettle.records.result import Timing
+from kettle.records.result import Result, geomean
 from kettle.runs.episode_log import EpisodeLog
 from kettle.scores.headline import Standing, headline, without_model
 
@@ -117,7 +117,7 @@ def summarise(log: FoundLog, episode: EpisodeLog) -> Summary:
             "conditions": Conditions(
                 episode.machine.device.name,
                 settings.precision,
-                ", ".join(settings.sizes),
+                ", ".join(settings.sizes) + " (each timed)" * _times_several(settings),
                 settings.world_size,
             ),
             "entrant": Entrant(
@@ -136,7 +136,7 @@ def summarise(log: FoundLog, episode: EpisodeLog) -> Summary:
             "apart": apart,
             "fallback": bool(result and episode.ended and episode.ended.fallback),
             "flags": result.flags if result else (),
-            "timed": _timed(result.timing) if result and result.timing else None,
+            "timed": _timed(result) if result and result.timing else None,
             "classic_asked": settings.classic,
             "classic_pass": classic.passed if classic else result.classic_pass if result else None,
             "classic_speedup": classic.speedup if classic and classic.passed else None,
@@ -156,15 +156,23 @@ def subject(problem: Problem) -> Subject:
     return Subject(problem.name, f"problems/{stem}.html", suite, problem.level)
 
 
-def _timed(timing: Timing) -> dict[str, object]:
+def _times_several(settings: Settings) -> bool:
+    return settings.timed == "all" and (len(settings.sizes) > 1 or "all" in settings.sizes)
+
+
+def _timed(result: Result) -> dict[str, object]:
+    """Geometric means, where several workloads were timed."""
+    gain = result.gain
+    assert result.timing and gain
+    sols = [timing.sol for timing in result.timings if timing.sol is not None]
     return {
-        "method": timing.method,
-        "runtime_us": timing.solution.median_us,
-        "reference_us": timing.reference.median_us,
-        "speedup": timing.speedup,
-        "interval": timing.speedup_ci,
-        "over": {row.name: other.speedup for row, other in timing.others.items()},
-        "sol": timing.sol,
+        "method": result.timing.method,
+        "runtime_us": result.medians_us[0],
+        "reference_us": result.medians_us[1],
+        "speedup": gain.speedup,
+        "interval": gain.speedup_ci,
+        "over": {row.name: other.speedup for row, other in result.other_gains.items()},
+        "sol": geomean(sols) if sols else None,
     }
 
 

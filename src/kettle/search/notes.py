@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from kettle.agent.prompts import Note
 from kettle.common.units import duration, ratio
 from kettle.records.job_record import BLAMELESS
-from kettle.records.result import Result
+from kettle.records.result import Result, geomean
 from kettle.runs.candidate import Candidate
 from kettle.runs.episode_log import EpisodeLog
 from kettle.tools.phrases import clip
@@ -29,7 +29,7 @@ def notes_on(logs: Sequence[EpisodeLog], start: Candidate | None) -> list[Note]:
         if result.failure:
             failures.append(note)
         else:
-            passes.append((result.timing.speedup if result.timing else 0, note))
+            passes.append((result.speedup or 0, note))
     passes.sort(key=lambda each: -each[0])
     return [*(note for _, note in passes[:MOST_PASSES]), *failures[-MOST_FAILURES:]]
 
@@ -52,10 +52,10 @@ def _kernels(log: EpisodeLog) -> Iterator[tuple[str, str, Result]]:
 def _outcome(result: Result, hide_speedup: bool) -> str:
     if result.failure:
         return f"{result.verdict}: {_short(result.message)}"
-    if not (timing := result.timing):
+    if (speedup := result.speedup) is None:
         return "correct, not timed"
-    gain = "" if hide_speedup else f", {ratio(timing.speedup)} over eager PyTorch"
-    return f"{duration(timing.solution.median_us)}{gain}"
+    gain = "" if hide_speedup else f", {ratio(speedup)} over eager PyTorch"
+    return f"{duration(geomean(each.solution.median_us for each in result.timings))}{gain}"
 
 
 def _short(text: str) -> str:

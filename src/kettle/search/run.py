@@ -78,8 +78,8 @@ def winners(endings: Mapping[str, EpisodeEnded]) -> dict[str, EpisodeEnded]:
     """By problem, the ending with the best kernel; failing that, one with a verdict."""
 
     def order(ended: EpisodeEnded) -> tuple[float, bool]:
-        timing = ended.best.result.timing if ended.best else None
-        return rank(bool(ended.best), timing.speedup if timing else None), not ended.result
+        speedup = ended.best.result.speedup if ended.best else None
+        return rank(bool(ended.best), speedup), not ended.result
 
     found: dict[str, EpisodeEnded] = {}
     for id_, ended in endings.items():

@@ -51,7 +51,9 @@ def describe_result(
     lines = [describe_failure(failure) if failure else passed]
     if result.accuracy and result.accuracy.trials_run:
         lines.append(_describe_accuracy(result.accuracy))
-    if timing := result.timing:
+    if len(result.timings) > 1:
+        lines += _workload_lines(result, hide_speedup)
+    elif timing := result.timing:
         lines += _own_time_lines(timing) if hide_speedup else _speedup_lines(timing)
         lines += _sol_lines(timing, profile)
     lines += _cost_lines(result, hide_speedup)
@@ -97,6 +99,27 @@ def _describe_accuracy(accuracy: Accuracy) -> str:
     if accuracy.forgiven_elements:
         parts.append(f"{accuracy.forgiven_elements} sensitive elements forgiven")
     return f"Accuracy: {'; '.join(parts)}"
+
+
+def _workload_lines(result: Result, hide_speedup: bool) -> Iterator[str]:
+    timed = [(each.name, each.timing) for each in result.workloads if each.timing]
+    methods = " or ".join(dict.fromkeys(METHODS[timing.method] for _, timing in timed))
+    if hide_speedup or result.gain is None:
+        yield f"Median time at each size, by {methods}:"
+    else:
+        mean = f"as the geometric mean of {len(timed)} sizes"
+        yield f"Speedup over eager PyTorch, {mean}: {_describe_speedup(*result.gain)}, by {methods}"
+    for name, timing in timed:
+        line = duration(timing.solution.median_us)
+        if not hide_speedup:
+            speedup = _describe_speedup(timing.speedup, timing.speedup_ci)
+            line = f"{speedup}, {line} against {duration(timing.reference.median_us)}"
+        sol = "" if timing.sol is None else f", SOL score {timing.sol:.2g}"
+        yield f"  {clip(name or '', 80)}: {line}{sol}"
+    for row, gain in () if hide_speedup else result.other_gains.items():
+        yield f"Speedup over {row.title}, as the geometric mean: {_describe_speedup(*gain)}"
+    if result.memory or result.launches or result.energy:
+        yield f"At the size {clip(timed[-1][0] or '', 80)}:"
 
 
 def _own_time_lines(timing: Timing) -> Iterator[str]:

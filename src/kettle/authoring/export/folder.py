@@ -17,7 +17,7 @@ from kettle.common.files import writing
 from kettle.common.units import microseconds
 from kettle.problems.files import copy_file, declared_files
 from kettle.problems.formats.table import FORMATS
-from kettle.problems.workloads import select_workloads
+from kettle.problems.workloads import select_workloads, size_names
 from kettle.records import flags
 from kettle.records.base import Record
 from kettle.records.device import Device
@@ -39,7 +39,7 @@ _SENSITIVE_SHARE = 0.01
 
 
 class Speed(Record):
-    """Against eager PyTorch, at the last size."""
+    """Against eager PyTorch, over the timed sizes. The call times are those of the last."""
 
     method: TimingMethod
     speedup: float
@@ -116,14 +116,14 @@ def write_folder(
 def _record(module: str, candidate: Candidate, checked: Checked) -> Verified:
     result, started, speed = checked.result, candidate.started, None
     assert result.environment is not None
-    if timing := result.timing:
+    if (timing := result.timing) and (gain := result.gain):
         speed = Speed(
             method=timing.method,
-            speedup=timing.speedup,
-            speedup_ci=timing.speedup_ci,
+            speedup=gain.speedup,
+            speedup_ci=gain.speedup_ci,
             call_us=timing.solution.call_us,
             original_call_us=timing.reference.call_us,
-            speedup_over={row.name: other.speedup for row, other in timing.others.items()},
+            speedup_over={row.name: other.speedup for row, other in result.other_gains.items()},
         )
     return Verified(
         problem=started.problem.name,
@@ -135,7 +135,7 @@ def _record(module: str, candidate: Candidate, checked: Checked) -> Verified:
         mode="eval" if result.eval_mode else "as_constructed",
         loads_weights="before_first_call" if checked.loads_once else "at_any_time",
         inputs=result.inputs,
-        sizes=started.settings.sizes,
+        sizes=size_names(started.problem, started.settings.sizes),
         precision=started.settings.precision,
         world_size=started.settings.world_size,
         device=result.environment.device,
@@ -149,13 +149,16 @@ def _record(module: str, candidate: Candidate, checked: Checked) -> Verified:
 
 def warnings_for(result: Result) -> tuple[str, ...]:
     warnings = flags.warnings_for(set(result.flags) - {"eval_mode"})  # the record gives the mode
-    if timing := result.timing:
+    timings = result.timings
+    names = [f" at size {each.name}" for each in result.workloads if each.timing]
+    for timing, where in zip(timings, names if len(timings) > 1 else [""], strict=False):
         others = [(row.title, other.times) for row, other in timing.others.items()]
         for baseline, times in (("the original", timing.reference), *others):
             if timing.solution.call_us >= times.call_us:
                 warnings.append(
-                    f"Its call time, {microseconds(timing.solution.call_us)}, does not beat that "
-                    f"of {baseline}, {microseconds(times.call_us)}. It may not speed your code up."
+                    f"Its call time{where}, {microseconds(timing.solution.call_us)}, does not "
+                    f"beat that of {baseline}, {microseconds(times.call_us)}. It may not speed "
+                    "your code up."
                 )
     return tuple(warnings)
 

@@ -1,6 +1,8 @@
 """The steps from a solution's source to its verdict, and the jobs on a problem alone."""
 
+import contextlib
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kettle.backends.table import BACKENDS
@@ -15,12 +17,23 @@ from kettle.judge.timing.benchmark import Benchmark
 from kettle.judge.timing.energy import measure_energy
 from kettle.judge.timing.roofline import floor_of, measure_ceilings, try_measuring_ceilings
 from kettle.judge.workers.reference import Reference
+from kettle.judge.workers.side import Side
 from kettle.judge.workers.solution import Admitted, Solution, admit
 from kettle.problems.source import communicates
+from kettle.problems.workloads import size_names, times_all
 from kettle.records.device import Environment
 from kettle.records.job import Workload
 from kettle.records.job_record import BLAMELESS, Build, Failure, JobFailed
-from kettle.records.result import Energy, Launches, Memory, ProblemCheck, Result, Timing
+from kettle.records.result import (
+    Energy,
+    Launches,
+    Memory,
+    ProblemCheck,
+    Result,
+    Timing,
+    WorkloadResult,
+    geomean,
+)
 from kettle.records.roofline import Roofline
 from kettle.wire.protocol import Trace
 
@@ -41,6 +54,8 @@ class _Evaluator:
     backends: set[str] = field(default_factory=set)  # those that ran
     worked: bool = False  # at some size, its own code did
     excused: JobFailed | None = None  # for an empty input, if `worked`
+    passed: list[WorkloadResult] = field(default_factory=list)
+    at_hand: Workload | None = None  # while a failure would be that workload's
     timed: bool = False
     timing: Timing | None = None
     memory: Memory | None = None
@@ -59,6 +74,8 @@ class _Evaluator:
         if context.settings.classic and self.admitted and not blameless:
             context.workers.close_all()
             classic = run_classic(context, self.admitted.source, timed=self.timed)
+        workloads = self._workloads(failure)
+        timings = [each.timing for each in workloads if each.timing]
         return Result(
             verdict=failure.verdict if failure else "correct",
             reason=failure.reason if failure else None,
@@ -70,7 +87,9 @@ class _Evaluator:
             accuracy=self.scorecard.accuracy(),
             inputs=tuple(self.scorecard.inputs),
             eval_mode=self.eval_mode,
-            timing=self.timing,
+            timing=timings[-1] if timings else None,
+            workloads=workloads,
+            speedup_geomean=geomean(each.speedup for each in timings) if timings else None,
             build=self.solution.build if self.solution else Build(),
             memory=self.memory,
             energy=self.energy,
@@ -78,12 +97,22 @@ class _Evaluator:
             environment=Environment(
                 **dict(context.host.machine),
                 precision=context.settings.precision,
-                sizes=context.settings.sizes,
+                sizes=size_names(context.job.problem, context.settings.sizes),
                 seed=context.seeds.secret,
                 world_size=context.settings.world_size,
             ),
             seconds=time.monotonic() - start,
         )
+
+    def _workloads(self, failure: Failure | None) -> tuple[WorkloadResult, ...]:
+        """A part of the timings is no score, so a failure or a spoilt timing leaves none."""
+        rows = list(self.passed)
+        if failure or self.timing is None:
+            rows = [row.model_copy(update={"timing": None}) for row in rows]
+        if failure and self.at_hand:
+            rows.append(WorkloadResult(name=self.at_hand.name, verdict=failure.verdict))
+        names = size_names(self.context.job.problem, self.context.settings.sizes) or (None,)
+        return (*rows, *(WorkloadResult(name=name, verdict=None) for name in names[len(rows) :]))
 
     @property
     def _backend(self) -> str | None:
@@ -105,47 +134,65 @@ class _Evaluator:
         self.timed = context.settings.timing and not self.admitted.interpreter
         if context.settings.timing:
             try_measuring_ceilings(context.host, context.workers, context.notes)
-        first, *others = context.workloads
-        reference = Reference(context, first)
+        workloads = context.workloads
+        with self._on(workloads[0]):
+            reference = Reference(context, workloads[0])
         solution = self.solution = Solution(context, self.admitted.source)
 
         def prepare() -> Checker:
-            checker = survey_reference(context, reference, self.scorecard)
+            with self._on(workloads[0]):
+                checker = survey_reference(context, reference, self.scorecard)
             reference.worker.shed_memory()
             return checker
 
         checker = solution.load_while(prepare)
         self.eval_mode = reference.recipe.eval_mode
         with context.workers.finishing_on_device():
-            self._check(checker, solution, first)
-            for workload in others:
-                checker.reference.worker.close()
-                checker = survey_reference(context, Reference(context, workload), self.scorecard)
-                self._check(checker, solution, workload)
+            for workload in workloads:
+                with self._on(workload):
+                    if self.passed:
+                        reference = reference.moved_to(workload)
+                        checker = survey_reference(context, reference, self.scorecard)
+                    is_last = len(self.passed) == len(workloads) - 1
+                    self.passed.append(self._pass(checker, solution, workload, is_last=is_last))
+
+    @contextlib.contextmanager
+    def _on(self, workload: Workload) -> Iterator[None]:
+        self.at_hand = workload
+        with _naming(self.context, workload):
+            yield
+        self.at_hand = None
+
+    def _pass(
+        self, checker: Checker, solution: Solution, workload: Workload, *, is_last: bool
+    ) -> WorkloadResult:
+        self._check(checker, solution)
+        if is_last:
             if self.excused and not self.worked:
                 raise self.excused
             solution.save_jit_builds()
-            if self.timed:
-                self._time(checker, solution)
+        if times_all(self.context.job.problem, checker.settings):
+            # After one timing that was spoilt, there can be no mean of all.
+            is_timed = all(earlier.timing for earlier in self.passed)
+        else:
+            is_timed = is_last
+        self.timing = None
+        if self.timed and is_timed:
+            self._time(checker, solution, workload)
+        return WorkloadResult(name=workload.name, verdict="correct", timing=self.timing)
 
-    def _check(self, checker: Checker, solution: Solution, workload: Workload) -> None:
-        trials, settings = Trials(checker, solution), checker.settings
-        try:
-            first, steady = trials.run_first()
-            clock = solution.worker.ready().clock
-            if clock == "cuda_events":  # it cannot see into a graph's replay
-                steady = steady.model_copy(update={"work": steady.work or first.work})
-            self._check_call(steady, checker, solution)
-            share = own_work.own_time_share(steady)
-            count = sum(work.launches for work in steady.work) if clock == "cupti" else None
-            self.launches = Launches(solution=count, reference=None, own_time_share=share)
-            trials.run_rest()
-            self._check_all_calls(steady, trials.traces, checker, solution)
-        except JobFailed as failed:
-            if len(settings.sizes) <= 1:
-                raise
-            message = f"At size {workload.name}: {failed}"
-            raise JobFailed(failed.failure.verdict, failed.failure.reason, message) from failed
+    def _check(self, checker: Checker, solution: Solution) -> None:
+        trials = Trials(checker, solution)
+        first, steady = trials.run_first()
+        clock = solution.worker.ready().clock
+        if clock == "cuda_events":  # it cannot see into a graph's replay
+            steady = steady.model_copy(update={"work": steady.work or first.work})
+        self._check_call(steady, checker, solution)
+        share = own_work.own_time_share(steady)
+        count = sum(work.launches for work in steady.work) if clock == "cupti" else None
+        self.launches = Launches(solution=count, reference=None, own_time_share=share)
+        trials.run_rest()
+        self._check_all_calls(steady, trials.traces, checker, solution)
 
     def _check_call(self, trace: Trace, checker: Checker, solution: Solution) -> None:
         self._note_backends(trace)
@@ -182,15 +229,16 @@ class _Evaluator:
             self.context.notes.flags.add("untimed_interpreter")
         own_work.check_backend(trace, self.context.job.backend)
 
-    def _time(self, checker: Checker, solution: Solution) -> None:
+    def _time(self, checker: Checker, solution: Solution, workload: Workload) -> None:
         context, reference, settings = self.context, checker.reference, checker.settings
         gpu = context.host.machine.device.gpu
         share = self.launches.own_time_share if self.launches else None
-        others = load_baselines(context, reference)
-        with context.workers.lock.held():
+        count = len(context.workloads) if times_all(context.job.problem, settings) else 1
+        others = load_baselines(context.for_only(workload), reference)
+        with _closing(others.values()), context.workers.lock.held():
             base = reference.draw("the timed inputs", "timed")
             floor = floor_of(context.host, settings, base, checker.survey)
-            measured = Benchmark(checker, base, solution, others, gpu).run(floor, share)
+            measured = Benchmark(checker, base, solution, others, gpu, count).run(floor, share)
             if settings.energy and measured.timing and gpu and settings.world_size == 1:
                 self.energy = measure_energy(base, solution, reference, context.notes)
             if settings.energy and not self.energy:
@@ -205,7 +253,28 @@ class _Evaluator:
             return f"{passed}. It is not timed: {self.why_untimed}."
         if self.timing is None or "timer_overruled" in self.context.notes.flags:
             return f"{passed}."
-        return f"{passed}, and so did all {self.timing.solution.samples} timed calls."
+        calls = sum(each.timing.solution.samples for each in self.passed if each.timing)
+        return f"{passed}, and so did all {calls} timed calls."
+
+
+@contextlib.contextmanager
+def _naming(context: JobContext, workload: Workload) -> Iterator[None]:
+    """Of several workloads, a failure says on which it happened."""
+    try:
+        yield
+    except JobFailed as failed:
+        if len(context.workloads) == 1:
+            raise
+        message = f"At size {workload.name}: {failed}"
+        raise JobFailed(failed.failure.verdict, failed.failure.reason, message) from failed
+
+
+@contextlib.contextmanager
+def _closing(baselines: Iterable[Side]) -> Iterator[None]:
+    """Each workload has its own, which would otherwise pile up on the device."""
+    yield
+    for baseline in baselines:
+        baseline.worker.close()
 
 
 def find_roofline(context: JobContext) -> Roofline:
@@ -223,7 +292,7 @@ def check_problem(context: JobContext) -> ProblemCheck:
     failure = None
     try:
         for workload in context.workloads:
-            with context.workers.finishing_on_device():
+            with _naming(context, workload), context.workers.finishing_on_device():
                 checker = survey_reference(context, Reference(context, workload), Scorecard())
                 trials = Trials(checker, Reference(context, workload))
                 trials.run_first()

@@ -59,7 +59,9 @@ class Benchmark:
         solution: Side,
         others: Mapping[OtherBaseline, Side],
         gpu: GpuSpecs | None,
+        workloads: int = 1,  # that the job times, this one among them
     ) -> None:
+        self._workloads = workloads
         self._checker, self._base, self._gpu = checker, base, gpu
         self._rounds = Rounds(checker, base, Series(solution))
         self._reference, self._solution = self._rounds.reference, self._rounds.solution
@@ -170,7 +172,9 @@ class Benchmark:
         compiled = [series for row, series in self._others.items() if row.compile_mode]
         watch = LoadWatch([self._reference, *compiled], on_gpu=self._gpu is not None)
         start = time.monotonic()
-        while not statistics.has_enough([s.times_us for s in self._all], time.monotonic() - start):
+        while not statistics.has_enough(
+            [s.times_us for s in self._all], time.monotonic() - start, self._workloads
+        ):
             self._round()
             if len(self._reference.calls) == statistics.LEAST_ROUNDS:
                 watch.look_early(self._all)

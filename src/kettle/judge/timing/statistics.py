@@ -56,9 +56,11 @@ def is_settled(samples: Sequence[float], share: float) -> bool:
     return (high - low) / 2 <= max(share * statistics.median(samples), 1.5 * TICK_US)
 
 
-def has_enough(sides: Sequence[Sequence[float]], elapsed_s: float) -> bool:
+def has_enough(sides: Sequence[Sequence[float]], elapsed_s: float, workloads: int = 1) -> bool:
     """Whether timing may stop, given each side's samples so far."""
     rounds = len(sides[0])
+    if rounds >= _ROUNDS_BEFORE_STOPPING_EARLY:  # the workloads share the time for further ones
+        elapsed_s *= workloads
     if rounds >= _MOST_ROUNDS or (rounds >= LEAST_ROUNDS and elapsed_s > _BUDGET_S):
         return True
     share = _FINE_SHARE if elapsed_s < _FINE_FOR_S else _SETTLED_SHARE

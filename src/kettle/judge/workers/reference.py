@@ -1,5 +1,6 @@
 """The problem's side: its inputs, its outputs and their truth."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -68,6 +69,16 @@ class Reference(Side):
             self.survey(self.draw(OWN_INPUTS, "surveyed"))
         if self._change_seed is not None:
             self.change_parameters(self._change_seed)
+
+    def moved_to(self, workload: Workload) -> "Reference":
+        """In the same worker, which imports the problem anew. This side is of no use afterwards."""
+        if workload.source == self._load.source and not self.worker.holds_much_memory:
+            with contextlib.suppress(JobFailed, OSError):  # some files can be imported only once
+                for name in declared_files(workload.source):
+                    (self.worker.scratch / name).unlink()
+                return Reference(self._context, workload, worker=self.worker)
+        self.worker.close()
+        return Reference(self._context, workload)
 
     def construct_first(self) -> None:
         seed = self._context.seeds.derive("weights")

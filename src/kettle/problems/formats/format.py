@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kettle.records.job import MIB, Problem, Workload
+from kettle.records.job import MIB, Problem, Timed, Workload
 
 MODEL_NEW = "ModelNew"  # what a solution defines, unless its problem's format says otherwise
 RUN = "run"  # what both sides define, where the problem is a function
@@ -48,6 +48,7 @@ class Format:
     definitions: tuple[str, ...]  # what a workload's source must define
     parts: Callable[[ModuleType, str | None], Parts]  # given the workload's `sizes_key`
     entry_name: str = MODEL_NEW
+    timed: Timed = "last"  # which workloads, unless the user says
     is_function: bool = False  # either side's entry is called on the inputs, and not constructed
 
 

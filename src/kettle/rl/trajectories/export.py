@@ -74,6 +74,6 @@ def _facts(name: str, log: EpisodeLog) -> Json:
         "fallback": bool(ended and ended.fallback),
         "verdict": result.verdict if result else None,
         "reason": result.reason if result else None,
-        "speedup": result.timing.speedup if result and result.timing else None,
+        "speedup": result.speedup if result else None,
         "reward": episode_reward(ended).model_dump(exclude={"result"}) if ended else None,
     }

@@ -34,8 +34,8 @@ def rounds(search: Search, logs: Sequence[EpisodeLog]) -> Next:
 
 def _is_worth_a_start(kernel: Candidate) -> bool:
     """Not if it is slower than what it started from, unless it is a port of that."""
-    timing, start = kernel.result.timing, kernel.started.start
-    return not (timing and timing.start and timing.start.speedup < 1 and start and not start.gpu)
+    over, start = kernel.result.gain_over_start, kernel.started.start
+    return not (over and over.speedup < 1 and start and not start.gpu)
 
 
 def _reason_to_stop(logs: Sequence[EpisodeLog], latest: int) -> str | None:
@@ -43,13 +43,13 @@ def _reason_to_stop(logs: Sequence[EpisodeLog], latest: int) -> str | None:
         return "the problem itself fails"
     if not (kernels := best_kernels(logs)):
         return None
-    if (timing := kernels[0].result.timing) is None:
+    if (gain := kernels[0].result.gain) is None:
         is_disturbed = "timing_disturbed" in kernels[0].result.flags
         return None if is_disturbed else "a kernel is correct, and nothing is timed"
-    if timing.sol is not None and timing.sol >= NEAR_THE_FLOOR:
-        return f"the best kernel is at {whole_share(timing.sol)} of the speed of light"
+    if (sol := min(each.sol or 0 for each in kernels[0].result.timings)) >= NEAR_THE_FLOOR:
+        return f"the best kernel is at {whole_share(sol)} of the speed of light"
     before = best_kernels(log for log in logs if log.started.round < latest)
     is_new = all(each.solution != kernels[0].solution for each in before)
-    if before and not (is_new and timing.speedup_ci[0] > (before[0].speedup or 0)):
+    if before and not (is_new and gain.speedup_ci[0] > (before[0].speedup or 0)):
         return f"round {latest} gained nothing"
     return None
