@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from kettle.agent.code_block import find_solution
 from kettle.problems.replies import split_thoughts
 from kettle.problems.source import clean_solution
+from kettle.records.events import SUBMIT
 from kettle.rl.actions import read_action
+from kettle.tools.table import TOOLS
 
 seeded = settings(derandomize=True, max_examples=250, deadline=None, database=None)
 
@@ -92,7 +94,9 @@ def test_a_draft_is_never_the_solution(reasoning, unfinished):
 @given(reasonings(), codes(TAGGED + FENCED))
 def test_a_tool_call_keeps_the_tags_in_its_code(reasoning, code):
     call = json.dumps({"name": "submit_kernel", "arguments": {"kernel_code": code}})
-    (read,) = read_action(f"{reasoning}<tool_call>\n{call}\n</tool_call>", 1, ()).calls
+    (read,) = read_action(
+        f"{reasoning}<tool_call>\n{call}\n</tool_call>", 1, [TOOLS[SUBMIT].spec()]
+    ).calls
     assert json.loads(read.arguments) == {"kernel_code": code}
 
 
