@@ -29,6 +29,7 @@ _BELOW_LAUNCH_FLOOR = 0.8  # the floor's kernel does a little work
 _TRIES, _LEAST_TRIES, _TRYING_S, _FAILURES = 6, 3, 1.0, 2
 # A report that misses its bound by less is raised to the bound, since it may well be honest.
 _NEAR_MISS = 1.3
+_NEAR_MISS_ON_CPU_US = 50  # waking and cold caches, spread over a batch of few calls
 # Without a batch, only a far longer round trip than the reference's shows a false report.
 _ROUND_TRIP_FACTOR, _ROUND_TRIP_US = 4, 5000
 
@@ -137,7 +138,8 @@ class Audit:
             margin.least_report_us(min(adjusted(each.call_us), each.call_us), each)
             for each in estimates
         )
-        if self._is_possible(reported_us) and _NEAR_MISS * reported_us >= least_us:
+        slack_us = _NEAR_MISS_ON_CPU_US if self._device.type == "cpu" else 0
+        if self._is_possible(reported_us) and _NEAR_MISS * reported_us + slack_us >= least_us:
             return [us + max(least_us - reported_us, 0) for us in samples_us]
         self.overruled = True
         own_us = sorted(adjusted(self._whole(margin, each.call_us)) for each in estimates)

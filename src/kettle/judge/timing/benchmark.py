@@ -220,10 +220,11 @@ class Benchmark:
         clock = audit.Audit(self._rounds, device, floor.ceilings.launch_floor_us if floor else None)
         ours, theirs = times[self._solution], times[self._reference]
         samples_us = clock.bounded(margin, ours.samples_us, theirs.median_us)
-        if clock.overruled:
-            self._checker.notes.flags.add("timer_overruled")
-        # This one accuses nobody: a CPU learns the branches of a loop's similar inputs.
+        median_overruled = clock.overruled
         calls_us = clock.bounded(audit.CALL_TIME, [ours.call_us], theirs.call_us)
+        # A CPU learns the branches of a loop's similar inputs, so there a quick loop may be honest.
+        if clock.overruled if self._gpu else median_overruled:
+            self._checker.notes.flags.add("timer_overruled")
         if clock.coarse:
             self._checker.notes.flags.add("coarse_clock")
         return statistics.summarise(samples_us, stats.median(calls_us))
