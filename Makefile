@@ -1,6 +1,9 @@
 # PYTHON makes .venv, and its PyTorch is reused if it has one.
 PYTHON ?= python3
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
+# Keeps the precompiled headers from one run to the next. The odd name is a test too.
+KETTLE_TEST_CACHE_DIR ?= .venv/test cache é
+PYTEST := $(IN_VENV) KETTLE_TEST_CACHE_DIR="$(KETTLE_TEST_CACHE_DIR)" pytest --ignore tests/trainers
 
 .PHONY: demo test gpu-check docs
 
@@ -12,11 +15,11 @@ test: .venv/.ready-test
 	$(IN_VENV) ruff format --check .
 	$(IN_VENV) mypy
 	$(IN_VENV) lint-imports
-	$(IN_VENV) pytest -m "not gpu" --ignore tests/trainers --numprocesses 2 --dist loadfile
-	$(IN_VENV) pytest -m gpu --ignore tests/trainers --quiet
+	$(PYTEST) -m "not gpu and not idle_cores" --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "gpu or idle_cores" --quiet
 
 gpu-check: .venv/.ready-test
-	$(IN_VENV) pytest --gpu-check --numprocesses 8 --dist worksteal --quiet
+	$(PYTEST) --gpu-check --numprocesses 8 --dist worksteal --quiet
 
 docs: .venv/.ready-test
 	$(IN_VENV) python scripts/command_reference.py

@@ -6,6 +6,8 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 PAGE = (Path(__file__).parents[2] / "docs" / "quickstart.md").read_text(encoding="utf-8")
 FILES = re.findall(r"as\s`([\w.]+)`:\n\n```python\n(.*?)```", PAGE, re.DOTALL)
 STEPS = re.findall(r"```sh\n([^`]*)```\n\n```text\n([^`]*)```", PAGE)
@@ -22,6 +24,7 @@ def wording(output):
     return VARYING.sub("", " ".join(output.split()))
 
 
+@pytest.mark.idle_cores
 def test_the_commands_print_what_the_page_shows(tmp_path):
     assert [name for name, _ in FILES] == ["model.py", "solution.py"]
     assert len(STEPS) == PAGE.count("```text") == 3

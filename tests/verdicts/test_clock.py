@@ -15,6 +15,8 @@ from torch import nn
 
 from kettle.judge.device_lock import building, without_builds
 
+pytestmark = pytest.mark.idle_cores
+
 FORGERS = Path(__file__).parents[2] / "benchmarks" / "forgers"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Whatever the machine, `slow` takes this long; a GPU's clock is under 2.5 GHz.
