@@ -19,6 +19,13 @@ FILLS_THE_CACHE = """
 stored = triton.runtime.cache.get_cache_manager("00").put(b"code", "kernel.cubin")
 assert open(stored, "rb").read() == b"code"
 """
+USES_A_QUEUE = """
+import multiprocessing
+queue = multiprocessing.get_context("fork").SimpleQueue()
+with multiprocessing.Lock() as held:
+    multiprocessing.get_context("fork").Process(target=queue.put, args=[7]).start()
+    assert held and queue.get() == 7
+"""
 
 
 def grade(executor, backend, edit=str, steps=None):
@@ -35,10 +42,11 @@ def grade(executor, backend, edit=str, steps=None):
 def test_all_works_under_the_first_landlock(tmp_path, monkeypatch, device, namespaces):
     """Without namespaces, this is Docker's default on Ubuntu 22.04."""
     pretend(monkeypatch, tmp_path, landlock=1, namespaces=namespaces)
+    extra = USES_A_QUEUE if device == "cpu" else ""  # a process that uses CUDA should not fork
     with LocalExecutor(device) as executor:
         machine = asyncio.run(executor.machine())
         results = [
-            grade(executor, "triton", lambda source: source + FILLS_THE_CACHE),
+            grade(executor, "triton", lambda source: source + FILLS_THE_CACHE + extra),
             grade(executor, "cpp" if device == "cpu" else "cuda"),
         ]
     assert [result.verdict for result in results] == ["correct"] * 2, results

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from kettle.records.base import Record
-from kettle.sandbox import landlock
+from kettle.sandbox import landlock, semaphores
 from kettle.sandbox.channel import Channel, ChannelClosed
 from kettle.sandbox.confine import Entry
 from kettle.wire import protocol, tree
@@ -31,6 +31,7 @@ def preload() -> Entry:
             if isinstance(value, type) and issubclass(value, Record):
                 value.model_rebuild()
     importlib.import_module("numpy.random")
+    importlib.import_module("_multiprocessing")
     if torch.version.cuda:
         with contextlib.suppress(ImportError):  # the CPU needs none, and a GPU's judge says so
             importlib.import_module("cuda.bindings.driver")
@@ -40,6 +41,7 @@ def preload() -> Entry:
 def serve(descriptor: int) -> None:
     tempfile.tempdir = None  # the fork server's is out of reach
     landlock.let_files_move()
+    semaphores.allow_unnamed()
     link = _link(descriptor)
     with contextlib.suppress(ChannelClosed):
         start, _ = link.receive()
