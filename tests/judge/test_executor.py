@@ -29,6 +29,12 @@ def descendants(pid):
     return found
 
 
+def started_since(before):
+    """Without the spare workers that other tests' judges start after their last job."""
+    ours = descendants(os.getpid())
+    return ours.difference(before, *map(descendants, before))
+
+
 def wait_until_gone(pids):
     def running(pid):
         try:
@@ -58,12 +64,12 @@ def test_cancelling_or_losing_a_judge_leaves_no_process_and_the_next_job_runs():
     async def scenario(executor):
         job = await start_endless_job(executor)
         assert (await asyncio.wait_for(executor.machine(), 1)).device.kind == "cpu"
-        started = descendants(os.getpid()) - before
+        started = started_since(before)
         job.cancel()
         await asyncio.to_thread(wait_until_gone, started)
 
         job = await start_endless_job(executor)
-        started = descendants(os.getpid()) - before
+        started = started_since(before)
         os.kill(min(started, key=lambda pid: -len(descendants(pid))), signal.SIGKILL)
         assert (await job).verdict == "harness_error"
         await asyncio.to_thread(wait_until_gone, started)
@@ -71,7 +77,7 @@ def test_cancelling_or_losing_a_judge_leaves_no_process_and_the_next_job_runs():
     with LocalExecutor(device="cpu") as executor:
         asyncio.run(scenario(executor))
         assert run_job(executor, problems.leaky, "", "check_problem").failure is None
-        started = descendants(os.getpid()) - before
+        started = started_since(before)
     wait_until_gone(started)
 
 
