@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.from_scratch
+
 ROOT = Path(__file__).parents[2]
 PYPROJECT = """
 [build-system]
