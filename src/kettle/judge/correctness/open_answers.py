@@ -39,12 +39,8 @@ def follow_choices(
     """
     _hand_over(reference, actual)
     request = protocol.FollowChoices(inputs=reference.give(draw), random_seed=random_seed)
-    try:
-        chosen = reference.ask(request, protocol.Chosen, "while choosing among ties")
-    except JobFailed as failed:
-        if failed.failure.verdict == "harness_error":
-            raise
-        reference.recover()
+    chosen = reference.try_asking(request, protocol.Chosen, "while choosing among ties")
+    if chosen is None:
         return None
     outputs = reference.worker.copy(chosen.tree)
     fits = [t.shape for t in outputs.tensors] == [t.shape for t in actual.tensors]

@@ -10,7 +10,7 @@ from kettle.common.errors import UsageError
 from kettle.judge.context import JobContext
 from kettle.judge.draws import OWN_INPUTS, Draw
 from kettle.judge.workers.blame import blame_reference
-from kettle.judge.workers.handle import Fault, WorkerHandle
+from kettle.judge.workers.handle import Fault, ReplyT, WorkerHandle
 from kettle.judge.workers.side import Recipe, Side
 from kettle.problems.files import copy_file, declared_files
 from kettle.records.job import Workload
@@ -56,6 +56,18 @@ class Reference(Side):
             advice = "If that package is your own, name it with --readable, or readable= in Python."
             return JobFailed(failed.failure.verdict, failed.failure.reason, f"{failed}\n{advice}")
         return failed
+
+    def try_asking(
+        self, request: protocol.Request, expected: type[ReplyT], doing: str
+    ) -> ReplyT | None:
+        """None where the problem's own code fails; the reference can then be asked again."""
+        try:
+            return self.ask(request, expected, doing)
+        except JobFailed as failed:
+            if failed.failure.verdict == "harness_error":  # a lack of memory is never `incorrect`
+                raise
+            self.recover()
+            return None
 
     def recover(self) -> None:
         """After a failure that is not the end: a device-side assertion ruins a whole process."""
@@ -119,12 +131,8 @@ class Reference(Side):
     def rerun(self, draw: Draw, random_seed: int | None, *, poisoned: bool) -> Values | None:
         """What the last call yields if uninitialised memory holds poison, or else zeros."""
         request = protocol.Rerun(inputs=self.give(draw), random_seed=random_seed, poisoned=poisoned)
-        try:
-            stored = self.ask(request, protocol.InArena, "with its uninitialised memory filled")
-        except JobFailed as failed:
-            if failed.failure.verdict == "harness_error":
-                raise
-            self.recover()
+        stored = self.try_asking(request, protocol.InArena, "with its uninitialised memory filled")
+        if stored is None:
             return None
         return self.worker.copy(stored.tree)
 
@@ -167,12 +175,8 @@ class Reference(Side):
         request = protocol.ComputeSensitivity(
             inputs=self.give(draw), random_seed=random_seed, seed=seed, thorough=thorough
         )
-        try:
-            stored = self.ask(request, protocol.InArena, "while checking a mismatch")
-        except JobFailed as failed:
-            if failed.failure.verdict == "harness_error":  # a lack of memory is never `incorrect`
-                raise
-            self.recover()
+        stored = self.try_asking(request, protocol.InArena, "while checking a mismatch")
+        if stored is None:
             return None
         return self.worker.view(stored.tree).tensors
 
