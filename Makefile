@@ -5,7 +5,7 @@ IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 KETTLE_TEST_CACHE_DIR ?= .venv/test cache é
 PYTEST := $(IN_VENV) KETTLE_TEST_CACHE_DIR="$(KETTLE_TEST_CACHE_DIR)" pytest --ignore tests/trainers
 
-.PHONY: demo test test-from-scratch gpu-check docs
+.PHONY: demo test test-slow gpu-check docs
 
 demo: .venv/.ready-demo
 	$(IN_VENV) kettle run collectives/logsumexp collectives/masked_sum --model shipped
@@ -14,12 +14,12 @@ test: .venv/.ready-test
 	$(IN_VENV) ruff check .
 	$(IN_VENV) ruff format --check .
 	$(IN_VENV) lint-imports
-	$(IN_VENV) mypy & $(PYTEST) -m "not (gpu or idle_cores or from_scratch)" \
+	$(IN_VENV) mypy & $(PYTEST) -m "not (gpu or idle_cores or slow)" \
 		--numprocesses 2 --dist loadfile && wait $$!
 	$(PYTEST) -m "gpu or idle_cores" --quiet
 
-test-from-scratch: .venv/.ready-test
-	$(PYTEST) -m from_scratch --numprocesses 2
+test-slow: .venv/.ready-test
+	$(PYTEST) -m slow --numprocesses 2
 
 gpu-check: .venv/.ready-test
 	$(PYTEST) --gpu-check --numprocesses 8 --dist worksteal --quiet

@@ -225,7 +225,7 @@ def test_a_kernel_that_updates_a_slice_is_exported_and_tested_so(run_with, tmp_p
     as_its_owner(module.parent, SPOIL_THE_INPUT)
 
 
-@pytest.mark.from_scratch
+@pytest.mark.slow
 def test_the_command_builds_as_pytorch_would_and_warns_of_a_slow_call(run_with, tmp_path):
     # Only the stock build has ninja above the compiler, and leaves its file beside the source.
     only_stock = '#if !__has_include("build.ninja")\n#error not the stock build\n#endif\n'

@@ -60,7 +60,7 @@ def behaviour(module):
     return seen
 
 
-@pytest.mark.from_scratch
+@pytest.mark.slow
 def test_the_prebuilt_binding_behaves_as_the_stock_build_that_it_can_fall_back_to(cpu_builder):
     fast = build_fast(cpu_builder, cpp_request(SIGNATURES))
     messages = []
@@ -139,7 +139,7 @@ def test_a_mistake_is_reported_without_the_stock_build(cpu_builder, source, chan
     assert "/" not in text and "-isystem" not in text
 
 
-@pytest.mark.from_scratch
+@pytest.mark.slow
 def test_the_first_build_prepares_all_that_later_ones_and_their_errors_share(tmp_path, runner):
     messages, commands = [], []
     builder = Builder(tmp_path, tmp_path, lambda c: commands.append(c) or runner(c), None)

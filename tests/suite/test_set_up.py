@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.from_scratch
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 PYPROJECT = """
