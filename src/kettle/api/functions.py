@@ -2,8 +2,9 @@
 
 import asyncio
 import functools
+import os
 import warnings
-from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -92,6 +93,33 @@ async def evaluate_async(
     return await Grader(shared_executor(device, readable)).run(job, Result, progress)
 
 
+@documents(Settings)
+async def evaluate_many_async(
+    problem: Source,
+    solutions: Iterable[Source],
+    *,
+    device: str = "auto",
+    readable: Paths = (),
+    progress: Callable[[str], None] | None = None,
+    **settings: Any,
+) -> list[Result]:
+    """Grade several solutions of one problem, and return one result for each, in order.
+
+    `settings` are the options of `kettle eval`:
+    """
+    if isinstance(solutions, str | os.PathLike) or not isinstance(solutions, Iterable):
+        raise UsageError("`solutions` is a list of paths or source texts. For one, use evaluate.")
+    grading, found = build(Settings, settings), problem_from(problem)
+    sources = [solution_from(solution, grading.limits) for solution in solutions]
+    jobs = [Job(task="evaluate", problem=found, solution=s, settings=grading) for s in sources]
+
+    def tell(index: int, result: Result) -> None:
+        if progress:
+            progress(f"Solution {index + 1} of {len(jobs)}: {result.verdict}")
+
+    return await Grader(shared_executor(device, readable)).grade_many(jobs, tell)
+
+
 @documents(Plan, Search)
 async def optimize_async(
     problem: Source,
@@ -134,6 +162,7 @@ async def optimize_async(
 
 
 evaluate = _blocking(evaluate_async)
+evaluate_many = _blocking(evaluate_many_async)
 optimize = _blocking(optimize_async)
 
 

@@ -1,5 +1,7 @@
 """The one way to have a job graded: with a typed answer, a second try, and the final blame."""
 
+import asyncio
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -45,6 +47,19 @@ class Grader:
             outcome = failed_outcome(job.task, failure)
         assert isinstance(outcome, expected), "an executor answers with its task's record"
         return outcome
+
+    async def grade_many(
+        self, jobs: Sequence[Job], on_result: Callable[[int, Result], None] | None = None
+    ) -> list[Result]:
+        """One result for each evaluation, in order. `on_result` hears of each as it comes."""
+
+        async def grade(index: int, job: Job) -> Result:
+            result = await self.run(job, Result)
+            if on_result:
+                on_result(index, result)
+            return result
+
+        return await asyncio.gather(*map(grade, range(len(jobs)), jobs))
 
     async def _retry(self, job: Job, first: Failure, progress: Progress | None) -> Outcome:
         problem_fits = False
