@@ -58,3 +58,17 @@ def test_only_a_steady_series_is_settled():
 def test_the_noisier_side_decides_when_timing_stops(rounds, spread_us, elapsed_s, stops):
     noisy = [100 + spread_us * i / rounds for i in range(rounds)]
     assert has_enough([[100] * rounds, noisy], elapsed_s) == stops
+
+
+@pytest.mark.parametrize(
+    ("rounds", "time_us", "elapsed_s", "stops"),
+    [
+        (2, 3000, 9, False),
+        (3, 3000, 1, True),
+        (3, 3000, 0.1, False),
+        (5, 3000, 0, True),
+        (3, 900, 1, False),
+    ],
+)
+def test_a_far_slower_kernel_gets_few_rounds(rounds, time_us, elapsed_s, stops):
+    assert has_enough([[100] * rounds, [time_us] * rounds], elapsed_s) == stops

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,16 +11,21 @@ from pathlib import Path
 
 from kettle.records.job_record import JobFailed
 
-_POLL_S = 0.002
+_POLL_S, _NEXT_IN_LINE_POLL_S = 0.002, 0.0005
 _REPORT_EVERY_S = 5
 _TIMEOUT_S = 3600
-_BUILDS, _BUILDS_TIMEOUT_S = Path("/tmp/kettle-builds.lock"), 300
+_BUILDS_TIMEOUT_S = 300
 
-_descriptors: dict[Path, int] = {}
+_RANGE = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
+_TICKET_BYTES = 4096  # more than the seconds that a waiter can wait
+_STALE_S = 3
 
 
 class DeviceLock:
-    """OS locks, so a killed holder leaves nothing behind. One serves one job."""
+    """First come, first served. One serves one job.
+
+    These are the OS's locks, so a killed holder or waiter leaves nothing behind.
+    """
 
     def __init__(self, identities: Sequence[str], progress: Callable[[str], None]) -> None:
         self.waited_s = self.held_s = 0.0
@@ -29,6 +35,7 @@ class DeviceLock:
         # In one order everywhere, so that two jobs never each hold what the other waits for.
         # Not in TMPDIR, which differs between users.
         self._paths = [Path(f"/tmp/kettle-{identity}.lock") for identity in sorted(identities)]
+        self._taken = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -56,18 +63,17 @@ class DeviceLock:
 
     def _acquire(self) -> None:
         start = time.monotonic()
-        try:
-            for path in self._paths:
-                self._wait_for(path, start)
-        except BaseException:
-            self._unlock()
-            raise
+        with contextlib.ExitStack() as taken:
+            for file in map(_LockFile, self._paths):
+                taken.callback(file.close)
+                self._wait_for(file, start)
+            self._taken = taken.pop_all()
         self._holder, self._since = threading.get_ident(), time.monotonic()
         self.waited_s += self._since - start
 
-    def _wait_for(self, path: Path, start: float) -> None:
-        next_report = start + 0.5
-        while not _try_to_lock(path):
+    def _wait_for(self, file: "_LockFile", start: float) -> None:
+        ticket, next_report = _Ticket(file), start + 0.5
+        while not ((is_next := ticket.is_next()) and file.try_to_lock()):
             now = time.monotonic()
             if now > start + _TIMEOUT_S:
                 message = f"Other evaluations kept the device busy for {_TIMEOUT_S} s."
@@ -75,18 +81,95 @@ class DeviceLock:
             if now > next_report:
                 self._progress("Waiting for the device")
                 next_report = now + _REPORT_EVERY_S
-            time.sleep(_POLL_S)
+            time.sleep(_NEXT_IN_LINE_POLL_S if is_next else _POLL_S)
+        ticket.hand_in()
 
     def _release(self) -> None:
         if self._is_mine():  # not after a failure while it was released
             self.held_s += time.monotonic() - self._since
             self._holder = None
-            self._unlock()
+            self._taken.close()
 
-    def _unlock(self) -> None:
-        for path in self._paths:
-            if path in _descriptors:
-                fcntl.flock(_descriptors[path], fcntl.LOCK_UN)
+
+class _LockFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def fileno(self) -> int:
+        """Read access is enough to lock a file."""
+        if self._descriptor is None:
+            try:
+                self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW)
+            except FileNotFoundError:
+                self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT)
+                os.fchmod(self._descriptor, 0o444)
+        return self._descriptor
+
+    def try_to_lock(self, operation: int = fcntl.LOCK_EX) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(self, operation | fcntl.LOCK_NB)
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(self.fileno()), self._path.lstat()):
+                    with contextlib.suppress(PermissionError):  # another user's
+                        os.utime(self.fileno())  # cleaners of /tmp go by age
+                    return True
+            self.close()  # it was removed, and others lock a new file
+        return False
+
+    def unlock(self) -> None:
+        fcntl.flock(self, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            self.unlock()  # a child may have a copy of the descriptor
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+class _Ticket:
+    """A place in the queue: a shared lock on some bytes of the file, beside its `flock`.
+
+    The bytes start at the time of arrival, and there is one more for each second that the waiter
+    has been seen waiting. So the others can pass one that was suspended.
+    """
+
+    def __init__(self, file: _LockFile) -> None:
+        self._file = file
+        self._start = time.monotonic_ns() // 1000 * _TICKET_BYTES
+
+    def is_next(self) -> bool:
+        try:
+            self._ask(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, self._start, _age_s(self._start) + 1)
+            return not self._anyone_between(0, self._start)
+        except OSError:  # an emulated kernel may lack these locks, which only keep the order
+            return True
+
+    def hand_in(self) -> None:
+        with contextlib.suppress(OSError):
+            self._ask(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, self._start, _TICKET_BYTES)
+
+    def _anyone_between(self, first: int, end: int) -> bool:
+        if first >= end:
+            return False
+        kind, _, start, length, _ = self._ask(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, first, end - first)
+        return kind != fcntl.F_UNLCK and (
+            _age_s(start) < length + _STALE_S
+            or self._anyone_between(first, start)
+            or self._anyone_between(start + length if length else end, end)
+        )
+
+    def _ask(self, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
+        asked = _RANGE.pack(kind, os.SEEK_SET, start, length, 0)
+        return _RANGE.unpack(fcntl.fcntl(self._file, command, asked))
+
+
+def _age_s(ticket_start: int) -> int:
+    return int(time.monotonic() - ticket_start / _TICKET_BYTES / 1e6)
+
+
+# One for the process, so that its own build turns its exclusive lock into a shared one.
+_builds = _LockFile(Path("/tmp/kettle-builds.lock"))
 
 
 def building() -> contextlib.AbstractContextManager[None]:
@@ -103,34 +186,9 @@ def without_builds() -> contextlib.AbstractContextManager[None]:
 def _builds_lock(operation: int) -> Iterator[None]:
     """It only keeps timings quiet, so after the deadline the work goes on without it."""
     deadline = time.monotonic() + _BUILDS_TIMEOUT_S
-    while not _try_to_lock(_BUILDS, operation) and time.monotonic() < deadline:
+    while not _builds.try_to_lock(operation) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
     try:
         yield
     finally:
-        if _BUILDS in _descriptors:
-            fcntl.flock(_descriptors[_BUILDS], fcntl.LOCK_UN)
-
-
-def _try_to_lock(path: Path, operation: int = fcntl.LOCK_EX) -> bool:
-    if path not in _descriptors:
-        _descriptors[path] = _open(path)
-    with contextlib.suppress(BlockingIOError):
-        fcntl.flock(_descriptors[path], operation | fcntl.LOCK_NB)
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(_descriptors[path]), path.lstat()):
-                with contextlib.suppress(PermissionError):  # another user's
-                    os.utime(_descriptors[path])  # cleaners of /tmp go by age
-                return True
-        os.close(_descriptors.pop(path))  # it was removed, and others lock a new file
-    return False
-
-
-def _open(path: Path) -> int:
-    """Read access is enough to lock a file."""
-    try:
-        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-    except FileNotFoundError:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT)
-        os.fchmod(descriptor, 0o444)
-        return descriptor
+        _builds.unlock()

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _WARMED_BELOW_US = 1000
 _HOLD_TRIES = 3
+_LONG_US = 50_000  # beside such a call, launches and cold starts do not show
 _LOOP_S = 0.01
 _LOOP_CALLS = 50
 _PAUSES_S = (0.2, 0.5, 1)  # before each further attempt
@@ -42,6 +43,10 @@ def method_of(sides: Sequence[Side], *, held: bool) -> TimingMethod:
         )
     clock = clocks.pop()
     return ("cupti_held" if held else "cupti_unheld") if clock == "cupti" else clock
+
+
+def _is_long(series: Series) -> bool:
+    return min(series.times_us) > _LONG_US
 
 
 class Benchmarked(NamedTuple):
@@ -66,6 +71,7 @@ class Benchmark:
         self._rounds = Rounds(checker, base, Series(solution))
         self._reference, self._solution = self._rounds.reference, self._rounds.solution
         self._others = {row: Series(side) for row, side in others.items()}
+        self._unheld_host_us: dict[Series, float] = {}
 
     @property
     def _pair(self) -> list[Series]:
@@ -149,6 +155,7 @@ class Benchmark:
             series.clear()
             series.hold_s = 0
         self._round()
+        self._unheld_host_us = {series: series.last.host_us for series in self._all}
         for series in self._all if self._gpu else ():
             series.hold_s = hold_for(series.last)
         # The first may still be loading a kernel or growing the allocator.
@@ -156,7 +163,7 @@ class Benchmark:
             self._round()
             for series in self._all:
                 series.held = any(measured.held for measured in series.measurements[1:])
-            if all(series.held for series in self._all):
+            if all(series.held or _is_long(series) for series in self._all):
                 break
         if all(series.held for series in self._pair):
             for row in [row for row, series in self._others.items() if not series.held]:
@@ -200,6 +207,9 @@ class Benchmark:
         del self._others[row]
 
     def _times(self, series: Series) -> Times:
+        if _is_long(series) and self._checker.survey.repeatable:  # a loop would show nothing new
+            host_us = min(self._unheld_host_us[series], *(m.host_us for m in series.measurements))
+            return statistics.summarise(series.times_us, max(series.median_us, host_us))
         # The same count on every side keeps modules with state in step.
         counted = [series] if self._checker.survey.repeatable else self._pair
         slowest_us = max(

@@ -62,7 +62,7 @@ class LoadWatch:
         for series in timed:
             trusted = series in self._trusted
             suspects = _kept_waiting(series) | (_on_a_higher_level(series) if trusted else set())
-            if len(series.calls) - len(suspects) >= LEAST_ROUNDS:
+            if len(series.calls) - len(suspects) >= min(LEAST_ROUNDS, len(series.calls)):
                 series.left_out = suspects
             elif series is self._reference:
                 raise Disturbed(BUSY_CORES)

@@ -16,6 +16,8 @@ _BUDGET_S = 2.0
 LEAST_ROUNDS = 5
 _ROUNDS_BEFORE_STOPPING_EARLY = 20
 _MOST_ROUNDS = 200
+# Nobody needs the last per cent of a kernel that is this much slower than the reference.
+_FAR_SLOWER, FAR_SLOWER_ROUNDS, _FAR_SLOWER_BUDGET_S = 10, 3, 0.25
 # Halving the share takes four times the rounds, so the finer one is sought only for a short while.
 _FINE_SHARE, _FINE_FOR_S, _SETTLED_SHARE = 0.005, 0.4, 0.01
 
@@ -56,9 +58,15 @@ def is_settled(samples: Sequence[float], share: float) -> bool:
     return (high - low) / 2 <= max(share * statistics.median(samples), 1.5 * TICK_US)
 
 
+def is_far_slower(solution: Sequence[float], reference: Sequence[float]) -> bool:
+    return min(solution) > _FAR_SLOWER * statistics.median(reference)
+
+
 def has_enough(sides: Sequence[Sequence[float]], elapsed_s: float, workloads: int = 1) -> bool:
-    """Whether timing may stop, given each side's samples so far."""
+    """Whether timing may stop, given the samples of the reference, the solution and any others."""
     rounds = len(sides[0])
+    if rounds >= FAR_SLOWER_ROUNDS and is_far_slower(sides[1], sides[0]):
+        return rounds >= LEAST_ROUNDS or elapsed_s > _FAR_SLOWER_BUDGET_S
     if rounds >= _ROUNDS_BEFORE_STOPPING_EARLY:  # the workloads share the time for further ones
         elapsed_s *= workloads
     if rounds >= _MOST_ROUNDS or (rounds >= LEAST_ROUNDS and elapsed_s > _BUDGET_S):
