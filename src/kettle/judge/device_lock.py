@@ -117,12 +117,9 @@ class _LockFile:
             self.close()  # it was removed, and others lock a new file
         return False
 
-    def unlock(self) -> None:
-        fcntl.flock(self, fcntl.LOCK_UN)
-
     def close(self) -> None:
         if self._descriptor is not None:
-            self.unlock()  # a child may have a copy of the descriptor
+            fcntl.flock(self, fcntl.LOCK_UN)  # a child may have a copy of the descriptor
             os.close(self._descriptor)
             self._descriptor = None
 
@@ -168,8 +165,14 @@ def _age_s(ticket_start: int) -> int:
     return int(time.monotonic() - ticket_start / _TICKET_BYTES / 1e6)
 
 
-# One for the process, so that its own build turns its exclusive lock into a shared one.
-_builds = _LockFile(Path("/tmp/kettle-builds.lock"))
+class _Builds(threading.local):
+    """A thread's own build turns its exclusive lock into a shared one, and does not wait for it."""
+
+    def __init__(self) -> None:
+        self.file = _LockFile(Path("/tmp/kettle-builds.lock"))
+
+
+_builds = _Builds()
 
 
 def building() -> contextlib.AbstractContextManager[None]:
@@ -186,9 +189,9 @@ def without_builds() -> contextlib.AbstractContextManager[None]:
 def _builds_lock(operation: int) -> Iterator[None]:
     """It only keeps timings quiet, so after the deadline the work goes on without it."""
     deadline = time.monotonic() + _BUILDS_TIMEOUT_S
-    while not _builds.try_to_lock(operation) and time.monotonic() < deadline:
+    while not _builds.file.try_to_lock(operation) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
     try:
         yield
     finally:
-        _builds.unlock()
+        _builds.file.close()
