@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 from kettle.agent.plan import Plan
 from kettle.agent.providers.table import find_provider
+from kettle.common.cache import make_key
 from kettle.common.units import duration, figure, size
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
 from kettle.records.analysis import Profile
 from kettle.records.description import DescribedWorkload, Description
 from kettle.records.job import Inspection, Problem
+from kettle.tools.compiled_reference import compile_reference, compiled_baselines, describe_time
 from kettle.tools.device import describe_floor
 from kettle.tools.phrases import METHODS, clip
 from kettle.tools.table import BENCHMARK, select_tools
@@ -22,20 +24,21 @@ MAX_NAME_CHARS = 100
 
 
 class Briefings:
-    """Of one run, whose episodes share their settings. A problem is measured once on a device."""
+    """A problem is measured once on a device, so that its episodes get the same prompt."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[str, str, str], str] = {}
-        self._locks: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._known: dict[str, str] = {}
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def of(
         self, problem: Problem, plan: Plan, executor: Executor, progress: Progress | None
     ) -> str:
         """Empty where the model is to see no times, or reads no prompt."""
         provider = find_provider(plan.model.spec)
-        if BENCHMARK not in select_tools(plan.tool_set) or not (provider and provider.is_paid):
+        if BENCHMARK not in select_tools(plan.tool_set) or (provider and not provider.is_paid):
             return ""
-        key = problem.name, problem.source, (await executor.machine()).device.name
+        device = (await executor.machine()).device.name
+        key = make_key(problem, plan.settings, plan.hide_speedup, device)
         async with self._locks[key]:
             if key not in self._known:
                 bench = Workbench(Grader(executor), problem, plan.settings, progress)
@@ -53,6 +56,10 @@ async def _measure(bench: Workbench, hide_speedup: bool) -> str:
         inspection = Inspection(of_reference=True, counters=False)
         profile = await bench.run_job("profile", "", Profile, inspection)
         parts.append("\n".join(_reference(profile, hide_speedup)))
+        # The episode's own timings then find these compiled.
+        rows = [] if hide_speedup else compiled_baselines(bench.settings.baselines)
+        times = [describe_time(await compile_reference(bench, row), row) for row in rows]
+        parts.append("\n".join(filter(None, times)))
     return "\n\n".join(["## Measured on this device", *filter(None, parts)]) if parts else ""
 
 

@@ -45,9 +45,7 @@ class ToolRunner:
 
     async def grade(self, solution: str, *, new_draws: bool = False) -> Candidate:
         """As a submission is, outside any call."""
-        bench = self.workbench()
-        if new_draws and (seed := bench.settings.seed) is not None:  # else every draw is new
-            bench = replace(bench, settings=bench.settings.model_copy(update={"seed": seed + 1}))
+        bench = self.workbench().with_new_draws() if new_draws else self.workbench()
         result = await bench.run_job("evaluate", solution, Result)
         return Candidate(self.log.started, solution, result)
 

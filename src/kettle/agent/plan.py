@@ -104,7 +104,8 @@ class Plan:
         return choose_backend(self.backend, machine.device.kind, machine.versions).name
 
     def _tools(self, machine: Machine) -> tuple[str, ...]:
-        return select_tools(self.tool_set, on_gpu=machine.device.kind == "cuda")
+        on_gpu = machine.device.kind == "cuda"
+        return select_tools(self.tool_set, on_gpu, hide_speedup=self.hide_speedup)
 
 
 def make_plan(given: Mapping[str, Any], **fixed: object) -> Plan:

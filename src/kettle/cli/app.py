@@ -20,6 +20,7 @@ from kettle.cli import (
     servers,
     sweep,
     tool_commands,
+    tune,
 )
 from kettle.cli.options import as_flag
 from kettle.common.errors import KettleError, MachineError, spelled
@@ -29,6 +30,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "eval": tool_commands.eval_command,
     "compile": tool_commands.compile_command,
     "lint": tool_commands.lint_command,
+    "tune": tune.tune_command,
     "profile": tool_commands.profile_command,
     "roofline": tool_commands.roofline_command,
     "disassemble": tool_commands.disassemble_command,

@@ -150,6 +150,24 @@ class Profile(JobRecord):
     change: Change | None = None  # since the last profile of a solution
 
 
+class GeneratedKernel(Record):
+    name: str
+    source: str = ""  # none for a library's
+    config: str = ""  # the block sizes and warps that tuning chose
+    time_us: float | None = None  # in one call, over all of its runs
+
+
+class CompiledReference(JobRecord):
+    kind: Literal["compiled_reference"] = "compiled_reference"
+    failure: Failure | None = None
+    unavailable: str | None = None  # why torch.compile could not take the reference
+    baseline: str | None = None
+    method: TimingMethod | None = None
+    time_us: float | None = None  # one whole call: the median
+    kernels: tuple[GeneratedKernel, ...] = ()  # slowest first
+    call: str = ""  # the Python that allocates and launches
+
+
 class Excerpt(Record):
     kernel: str
     listing: Literal["sass", "ptx"]

@@ -17,6 +17,7 @@ from pydantic import (
 from kettle.records.base import Record
 from kettle.records.device import Machine
 from kettle.records.job import Problem, Settings
+from kettle.records.job_record import Verdict
 from kettle.records.options import Option, read_json
 from kettle.records.result import Outcome, Result
 from kettle.records.tool_sets import TOOL_SETS_EDITION, as_named_now
@@ -193,6 +194,16 @@ class ProviderFailed(Timestamped):
     retry_in_s: float | None  # None: not tried again
 
 
+class Variant(Record):
+    """A kernel with other values for its constants, and how it did."""
+
+    values: dict[str, str]
+    verdict: Verdict
+    reason: str | None = None
+    time_us: float | None = None  # over several workloads, the geometric mean
+    speedup: float | None = None
+
+
 class ToolFinished(Timestamped):
     type: Literal["tool_finished"] = "tool_finished"
     turn: int
@@ -203,7 +214,8 @@ class ToolFinished(Timestamped):
     text: str  # what the model was told
     outcome: Outcome | None = None
     kernel_id: str | None = None
-    solution: str | None = None  # the whole source that the tool was given, edits applied
+    solution: str | None = None  # the whole source that `outcome` is of, edits applied
+    variants: tuple[Variant, ...] = ()  # all that were tuned, the fastest first
 
 
 class FeedbackSent(Timestamped):

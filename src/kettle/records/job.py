@@ -21,6 +21,7 @@ Task = Literal[
     "roofline",
     "check_problem",
     "describe",
+    "compile_reference",
 ]
 
 MIB = 2**20

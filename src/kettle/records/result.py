@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, TypeAdapter, model_validator
 
-from kettle.records.analysis import Disassembly, Profile, Sanitization
+from kettle.records.analysis import CompiledReference, Disassembly, Profile, Sanitization
 from kettle.records.base import Record
 from kettle.records.baselines import OTHER_BASELINES, OtherBaseline
 from kettle.records.description import Description
@@ -219,7 +219,8 @@ Outcome = Annotated[
     | Sanitization
     | Roofline
     | ProblemCheck
-    | Description,
+    | Description
+    | CompiledReference,
     Field(discriminator="kind"),
 ]
 _RECORD_OF_TASK: dict[Task, Callable[..., Outcome]] = {
@@ -230,6 +231,7 @@ _RECORD_OF_TASK: dict[Task, Callable[..., Outcome]] = {
     "roofline": Roofline,
     "check_problem": ProblemCheck,
     "describe": Description,
+    "compile_reference": CompiledReference,
 }
 
 

@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from kettle.agent.briefing import Briefings
 from kettle.agent.episode import Episode
 from kettle.agent.model import ModelConfig
 from kettle.agent.plan import Plan, make_plan, resolve
@@ -94,7 +97,8 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
         if self._out:
             self._out.join(self._plan.run_record(self._machine))
             path = self._out.log_path(id_ := self._out.new_episode(problem.name))
-        started = self._plan.first_event(problem, self._machine, id_)
+        briefing = wait_for(_briefings(os.getpid()).of(problem, self._plan, self._executor, None))
+        started = replace(self._plan, briefing=briefing).first_event(problem, self._machine, id_)
         grader, prompts = Grader(self._executor, for_rewards=True), Prompts(self._plan.prompts)
         self._episode = Episode(EpisodeLog.begin(path, started), grader, prompts)
         return chat_messages(started, ()), {"problem": problem.name, "tools": chat_tools(started)}
@@ -129,6 +133,12 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
             if problem.name == name:
                 return problem
         raise UsageError(f"{name!r} is not one of its problems, such as {self._problems[0].name}.")
+
+
+@cache
+def _briefings(process: int) -> Briefings:
+    """One for all environments, since the rollouts of a group must share their prompt."""
+    return Briefings()
 
 
 def _find(problems: Source | Sequence[Source]) -> list[Problem]:

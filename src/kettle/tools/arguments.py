@@ -1,7 +1,7 @@
 """The arguments that tools take. Each class is both the JSON Schema and the check."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, JsonValue, ValidationError
 from pydantic_core import from_json
@@ -28,6 +28,8 @@ class Edit(Record):
 
 class KernelArguments(Record):
     """A tool's function finds the whole source in `kernel_code`, however the call named it."""
+
+    more_usage: ClassVar[str] = ""  # of a subclass's own arguments
 
     kernel_code: str = Field("", description="The whole Python file of the solution.")
     kernel_id: str = Field("", description="Instead of kernel_code: an earlier kernel, such as k1.")

@@ -38,11 +38,13 @@ def _change(bench: Workbench, source: str, gain: Gain) -> str:
     if not others:
         return "No other kernel of yours has been timed yet."
     kernel_id, median_us, best = max(others, key=lambda other: other[2].speedup)
-    if gain.speedup_ci[0] > best.speedup_ci[1]:
-        reading = "a new best"
-    else:
-        reading = "slower" if gain.speedup_ci[1] < best.speedup_ci[0] else "within the noise"
     return (
         f"Against your best so far, {kernel_id} at {duration(median_us)}: "
-        f"{ratio(gain.speedup / best.speedup)} as fast, {reading}."
+        f"{ratio(gain.speedup / best.speedup)} as fast, {reading(gain, best, 'a new best')}."
     )
+
+
+def reading(gain: Gain, other: Gain, if_faster: str) -> str:
+    if gain.speedup_ci[0] > other.speedup_ci[1]:
+        return if_faster
+    return "slower" if gain.speedup_ci[1] < other.speedup_ci[0] else "within the noise"

@@ -1,13 +1,23 @@
 """The one table of tools. A new tool is a file and a row."""
 
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kettle.common.errors import UsageError
 from kettle.records.base import Record
 from kettle.records.events import SUBMIT, ToolSpec
-from kettle.tools import benchmark, device, disassemble, evaluate, profile, sanitize, static_check
+from kettle.tools import (
+    benchmark,
+    compiled_reference,
+    device,
+    disassemble,
+    evaluate,
+    profile,
+    sanitize,
+    static_check,
+    tune,
+)
 from kettle.tools.arguments import (
     BadArguments,
     KernelArguments,
@@ -16,6 +26,7 @@ from kettle.tools.arguments import (
     parse_arguments,
     validate_arguments,
 )
+from kettle.tools.tune.grid import MAX_VARIANTS
 from kettle.tools.workbench import ToolResult, Workbench
 
 SPECS = "get_gpu_specs"
@@ -30,12 +41,14 @@ class Tool:
     arguments: type[Record]
     run: Callable[[Workbench, Any], Coroutine[Any, Any, ToolResult]]  # takes its `arguments`
     needs_gpu: bool = False
+    shows_baseline: bool = False  # so it is of no use where the speedup is hidden
 
     def usage(self) -> str:
         """The shape of a call, for whoever got it wrong."""
         if issubclass(self.arguments, KernelArguments):
             edits = '"edits": [{"search": ..., "replace": ...}]'
-            return f'{{"kernel_code": ...}} or {{"kernel_id": ..., {edits}}}'
+            usage = f'{{"kernel_code": ...}} or {{"kernel_id": ..., {edits}}}'
+            return usage + self.arguments.more_usage
         return "{" + ", ".join(f'"{field}": ...' for field in self.arguments.model_fields) + "}"
 
     def spec(self) -> ToolSpec:
@@ -79,6 +92,21 @@ TOOLS: dict[str, Tool] = {
             "with your best so far, and with the least time that the problem can take.",
             KernelArguments,
             benchmark.benchmark_kernel,
+        ),
+        Tool(
+            "tune_kernel",
+            "Check and time a solution with each combination of values for its constants: names "
+            "assigned at its top level, or defined by #define or constexpr. Of more than "
+            f"{MAX_VARIANTS}, a sample is tried. The id in the answer is that of the fastest.",
+            tune.TuneArguments,
+            tune.tune_kernel,
+        ),
+        Tool(
+            "show_compiled_reference",
+            "Show the kernels that torch.compile generates for the reference, with their times.",
+            NoArguments,
+            compiled_reference.show_compiled_reference,
+            shows_baseline=True,
         ),
         Tool(
             "roofline",
@@ -131,7 +159,9 @@ TOOL_SETS: dict[str, tuple[str, ...]] = {
 }
 
 
-def select_tools(choice: str, on_gpu: bool = True) -> tuple[str, ...]:
+def select_tools(
+    choice: str, on_gpu: bool = True, *, hide_speedup: bool = False
+) -> tuple[str, ...]:
     """The names in a list of tools and sets such as "default,profile_kernel". Submit is implied."""
     if choice.strip() == ONE_SHOT:
         return ()
@@ -142,7 +172,11 @@ def select_tools(choice: str, on_gpu: bool = True) -> tuple[str, ...]:
                 f"There is no tool or tool set {name!r}. "
                 f"Sets: {', '.join(TOOL_SETS)}, or {ONE_SHOT} alone. Tools: {', '.join(TOOLS)}."
             )
-        members = [each for each in TOOL_SETS.get(name, ()) if on_gpu or not TOOLS[each].needs_gpu]
+        members = [
+            tool.name
+            for tool in map(TOOLS.__getitem__, TOOL_SETS.get(name, ()))
+            if (on_gpu or not tool.needs_gpu) and not (hide_speedup and tool.shows_baseline)
+        ]
         chosen.update(members or [name])
     return tuple(name for name in TOOLS if name in chosen)
 
@@ -163,10 +197,11 @@ async def call_tool(
         if isinstance(given, KernelArguments) and given.needs_kernel():
             source = given.source(workbench.kernels)
             given = given.model_copy(update={"kernel_code": source})
+        result = await tool.run(workbench, given)
     except BadArguments as error:
         return ToolResult(False, f"{name} did not run: {error}. Call it with {tool.usage()}.")
-    result = await tool.run(workbench, given)
+    source = result.solution or source
     kernel_id = None if source is None else workbench.id_of(source)
     told = f"{result.text}\nKernel id: {kernel_id}" if kernel_id else result.text
-    workbench.history.append(ToolResult(result.ok, told, result.outcome, source, kernel_id))
+    workbench.history.append(replace(result, text=told, solution=source, kernel_id=kernel_id))
     return workbench.history[-1]

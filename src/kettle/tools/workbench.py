@@ -1,10 +1,11 @@
 """What a tool works on, and what it gives back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kettle.executor.base import Progress
 from kettle.executor.grader import Grader, OutcomeT
 from kettle.records.analysis import Profile
+from kettle.records.events import Variant
 from kettle.records.job import Inspection, Job, Problem, Settings, Task
 from kettle.records.result import Outcome
 
@@ -16,8 +17,9 @@ class ToolResult:
     ok: bool
     text: str  # for the model, or the terminal
     outcome: Outcome | None = None  # the judge's record, if a job ran
-    solution: str | None = None  # the whole source that the tool was given
+    solution: str | None = None  # the whole source that the tool was given, or that it made
     kernel_id: str | None = None
+    variants: tuple[Variant, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class Workbench:
         """The latest that worked."""
         outcomes = (r.outcome for r in reversed(self.history) if r.ok and r.solution == source)
         return next((outcome for outcome in outcomes if isinstance(outcome, Profile)), None)
+
+    def with_new_draws(self) -> "Workbench":
+        if (seed := self.settings.seed) is None:  # every draw is new
+            return self
+        return replace(self, settings=self.settings.model_copy(update={"seed": seed + 1}))
 
     async def run_job(
         self,

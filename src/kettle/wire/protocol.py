@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from kettle.compiler.request import BuildRequest
+from kettle.records.analysis import GeneratedKernel
 from kettle.records.base import Record
 from kettle.records.job import Precision
 from kettle.records.roofline import Ceilings
@@ -264,6 +265,11 @@ class Compile(Request):
     inputs: Tree
 
 
+class ReadGeneratedCode(Request):
+    op: Literal["read_generated_code"] = "read_generated_code"
+    inputs: Tree
+
+
 # The judge's answer to `BuildWanted` and to `JitStarted`.
 
 
@@ -485,6 +491,12 @@ class Measured(WorkerReply):
 class Looped(WorkerReply):
     reply: Literal["looped"] = "looped"
     calls_us: tuple[Microseconds, ...] = Field(min_length=1)  # for each loop, the time per call
+
+
+class GeneratedCode(WorkerReply):
+    reply: Literal["generated_code"] = "generated_code"
+    kernels: tuple[GeneratedKernel, ...]
+    call: str
 
 
 class Spun(WorkerReply):

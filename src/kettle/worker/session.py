@@ -23,6 +23,7 @@ from kettle.worker.memory.holdings import poisoned_holdings
 from kettle.worker.programs import collectives, jit, weights
 from kettle.worker.programs.effects import Effects
 from kettle.worker.programs.extensions import Extensions
+from kettle.worker.programs.generated_code import read_generated_code
 from kettle.worker.programs.inductor import DeviceTurns
 from kettle.worker.programs.learnt import Learnt
 from kettle.worker.programs.loading import import_source, set_tf32
@@ -169,6 +170,9 @@ class WorkerSession:
                 jit.pack()
             case protocol.Compile():
                 self._compile(request)
+            case protocol.ReadGeneratedCode():
+                inputs = self._link.take(request.inputs, self._device)
+                return read_generated_code(self._program.bind(inputs))
         return None
 
     def _survey_effects(self, request: protocol.SurveyEffects) -> protocol.EffectsFound:

@@ -10,7 +10,7 @@ from kettle.common.errors import MachineError
 from kettle.compiler.builder import Built
 from kettle.compiler.request import BuildRequest
 from kettle.judge.context import JobContext
-from kettle.judge.draws import OWN_INPUTS
+from kettle.judge.draws import OWN_INPUTS, Draw
 from kettle.judge.tasks.binaries.disassembler import Disassembler
 from kettle.judge.tasks.binaries.machine_code import MachineCode, SolutionLines
 from kettle.judge.tasks.nvidia_tools import Unavailable
@@ -18,6 +18,7 @@ from kettle.judge.timing.benchmark import method_of
 from kettle.judge.timing.roofline import floor_of
 from kettle.judge.timing.series import hold_for, measurement_of
 from kettle.judge.workers.handle import WorkerHandle
+from kettle.judge.workers.pool import WorkerPool
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import Side
 from kettle.judge.workers.solution import Solution, admit
@@ -88,13 +89,7 @@ class Specimen:
         return trace
 
     def timed_calls(self, count: int) -> tuple[TimingMethod, list[protocol.Measurement]]:
-        """By the judge's own timer. Under CUPTI each lists its kernels."""
-        workers, side, draw = self._context.workers, self._side, self._draw
-        with workers.lock.held():
-            hold_s = hold_for(measurement_of(side.call(draw, "timed")))
-            options = {"hold_s": hold_s, "warm": not workers.on_gpu, "list_kernels": True}
-            timed = [measurement_of(side.call(draw, "timed", **options)) for _ in range(count)]
-        return method_of([side], held=timed[-1].held), timed
+        return timed_calls(self._context.workers, self._side, self._draw, count)
 
     def floor(self) -> Floor | None:
         survey = self._reference.survey(self._draw)
@@ -173,6 +168,17 @@ class Specimen:
         twin.extensions = self.solution.extensions
         twin.load()
         return twin
+
+
+def timed_calls(
+    workers: WorkerPool, side: Side, draw: Draw, count: int
+) -> tuple[TimingMethod, list[protocol.Measurement]]:
+    """By the judge's own timer. Under CUPTI each lists its kernels."""
+    with workers.lock.held():
+        hold_s = hold_for(measurement_of(side.call(draw, "timed")))
+        options = {"hold_s": hold_s, "warm": not workers.on_gpu, "list_kernels": True}
+        timed = [measurement_of(side.call(draw, "timed", **options)) for _ in range(count)]
+    return method_of([side], held=timed[-1].held), timed
 
 
 def on_specimen(task: Callable[[JobContext, Specimen], Outcome]) -> Callable[[JobContext], Outcome]:

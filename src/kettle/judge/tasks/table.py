@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kettle.judge.context import JobContext
 from kettle.judge.tasks.binaries.disassembly import disassemble
+from kettle.judge.tasks.compiled_reference import compile_reference
 from kettle.judge.tasks.description import describe
 from kettle.judge.tasks.evaluation import check_problem, evaluate, find_roofline
 from kettle.judge.tasks.profile.profiler import profile
@@ -16,6 +17,7 @@ TASKS: dict[Task, Callable[[JobContext], Outcome]] = {
     "evaluate": evaluate,
     "check_problem": check_problem,
     "describe": describe,
+    "compile_reference": compile_reference,
     "roofline": find_roofline,
     "compile": on_specimen(compile_solution),
     "profile": on_specimen(profile),

@@ -30,7 +30,7 @@ def load_baselines(context: JobContext, reference: Reference) -> dict[OtherBasel
     for row in OTHER_BASELINES:
         try:
             if row.name in context.settings.baselines:
-                sides[row] = _compiled(context, reference, row)
+                sides[row] = compile_baseline(context, reference, row)
             elif row.compile_mode is None and context.job.start is not None:
                 sides[row] = _starting_kernel(context, reference, context.job.start)
         except (JobFailed, MachineError, OSError, MemoryError, torch.OutOfMemoryError) as error:
@@ -57,7 +57,7 @@ class _Compiled(Reference):
         self._step_s = usual_s
 
 
-def _compiled(context: JobContext, reference: Reference, row: OtherBaseline) -> Side:
+def compile_baseline(context: JobContext, reference: Reference, row: OtherBaseline) -> Side:
     # Only the last size is compiled, so the sizes before it must not split the cache.
     settings = context.settings.model_copy(update={"sizes": context.settings.sizes[-1:]})
     context = replace(context, job=context.job.model_copy(update={"settings": settings}))

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import Field
 
+from kettle.agent.briefing import Briefings
 from kettle.agent.episode import Episode
 from kettle.agent.model import ModelConfig
 from kettle.agent.plan import UNLIMITED, Plan, resolve
@@ -86,6 +87,7 @@ class McpSession:
         self._listed: dict[str, str] = {}  # the folder of each problem that was listed, by name
         self._reporting = asyncio.Lock()
         self._calls = LastingCalls()
+        self._briefings = Briefings()
 
     def specs(self) -> list[ToolSpec]:
         opening = "Get a problem's source and the rules. The other tools then work on it."
@@ -106,7 +108,9 @@ class McpSession:
                     self._list, validate_arguments(ListArguments, arguments)
                 )
             if name == "open_problem":
-                return await self._open(validate_arguments(OpenArguments, arguments))
+                given = validate_arguments(OpenArguments, arguments)
+                work = functools.partial(self._open, given)
+                return await self._calls.answer((name, given), work, progress)
             if name in self._tools:
                 return await self._use(name, dict(arguments), progress)
         except BadArguments as error:
@@ -121,16 +125,20 @@ class McpSession:
         if self._opened:
             self._write_report()
 
-    async def _open(self, given: OpenArguments) -> ToolResult:
+    async def _open(self, given: OpenArguments, progress: Progress) -> ToolResult:
         problem, start = self._find(given.problem), None
         if given.start_path:
             entry_name = FORMATS[problem.format].entry_name
             start = StartingPoint(source=clean_solution(self._read(given.start_path), entry_name))
-        opened = await self._problem(problem, given.backend, start)
+        briefing = await self._briefings.of(problem, self._plan, self._executor, progress)
+        opened = await self._problem(problem, given.backend, start, briefing)
         self._opened.sort(key=lambda each: each is opened)
         started = opened.episode.log.started
         paths = "In place of `kernel_code`, the tools also take a file's path as `kernel_path`."
-        return ToolResult(True, f"{started.system_prompt}\n{paths}\n\n{started.user_prompt}")
+        task = started.user_prompt
+        if briefing not in task:  # a tool's call began this episode
+            task += f"\n\n{briefing}"
+        return ToolResult(True, f"{started.system_prompt}\n{paths}\n\n{task}")
 
     async def _use(self, name: str, arguments: dict[str, Any], progress: Progress) -> ToolResult:
         taken = {key: arguments.pop(key, None) for key in ExtraArguments.model_fields}
@@ -173,6 +181,7 @@ class McpSession:
         problem: Problem,
         backend: BackendName | None = None,
         start: StartingPoint | None = None,
+        briefing: str = "",
     ) -> OpenProblem:
         """The latest that fits, with its kernels and their ids; else a new one."""
         machine = await self._executor.machine()
@@ -186,7 +195,7 @@ class McpSession:
         plan = resolve(plan, machine, [problem])
         self._folder.join(plan.run_record(machine))
         id_ = self._folder.new_episode(problem.name)
-        plan = replace(plan, model=ModelConfig(spec=f"mcp/{self.client[:80]}"))
+        plan = replace(plan, model=ModelConfig(spec=f"mcp/{self.client[:80]}"), briefing=briefing)
         started = plan.first_event(problem, machine, id_).model_copy(update=named)
         log = EpisodeLog.begin(self._folder.log_path(id_), started)
         self._opened.append(OpenProblem(Episode(log, Grader(self._executor), is_open_ended=True)))
