@@ -116,10 +116,10 @@ def lint_command(
     from kettle.common.text import visible
     from kettle.problems.catalog import find_problem
     from kettle.problems.formats.table import FORMATS
-    from kettle.problems.source import read_source
+    from kettle.problems.solutions import read_solution
     from kettle.tools.static_check import check, describe_findings
 
-    source = read_source(solution, settings.limits.source_bytes)
+    source = read_solution(solution, settings.limits.source_bytes)
     found = find_problem(problem)
     findings = check(source, found.source, settings.precision, FORMATS[found.format].entry_name)
     if as_json:
@@ -148,14 +148,14 @@ def _run_tool(
         from kettle.common.text import visible
         from kettle.executor.grader import Grader
         from kettle.problems.catalog import find_problem
-        from kettle.problems.source import read_source
+        from kettle.problems.solutions import read_solution
         from kettle.tools.arguments import BadArguments, validate_arguments
         from kettle.tools.table import TOOLS
         from kettle.tools.workbench import Workbench
 
         found = find_problem(problem)
         if solution is not None:
-            arguments["kernel_code"] = read_source(solution, settings.limits.source_bytes)
+            arguments["kernel_code"] = read_solution(solution, settings.limits.source_bytes)
         try:
             given = validate_arguments(TOOLS[tool].arguments, arguments)
         except BadArguments as error:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kettle.common.errors import MachineError
 from kettle.executor.base import Progress
+from kettle.problems.hub import CACHE_VARIABLE, hub_cache
 from kettle.records.device import Machine
 from kettle.records.job import Job
 from kettle.records.result import (
@@ -45,7 +46,7 @@ class JudgeProcess:
             self._process = subprocess.Popen(
                 [os.path.normpath(sys.executable), "-P", "-m", "kettle.judge.main", *arguments],
                 pass_fds=[theirs.fileno()],
-                env=env,
+                env={**env, CACHE_VARIABLE: str(hub_cache())},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

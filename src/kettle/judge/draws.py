@@ -48,6 +48,7 @@ class Draw:
     inputs: Values
     fixed: tuple[int, ...] = ()  # the tensors that the problem keeps from being varied
     least_bytes: int | None = None
+    buffer_bytes: int = 0  # of the inputs that only wait for results
     variation: Variation | None = None
     exceptions: Mapping[int, Variation] = field(default_factory=dict)  # for single tensors
     suspect: str = ""  # the likely cause, if a kernel fails on this draw and none before it
@@ -61,6 +62,10 @@ class Draw:
             for index, tensor in enumerate(self.inputs.tensors)
             if index not in self.fixed and tensor.dtype in _VARIED_TYPES and not is_whole(tensor)
         )
+
+    @property
+    def read_bytes(self) -> int:
+        return max(self.inputs.nbytes - self.buffer_bytes, 0)
 
     @property
     def signature(self) -> tuple[str, ...]:

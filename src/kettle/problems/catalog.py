@@ -82,7 +82,7 @@ def _entries(spec: str) -> list[ProblemFile]:
             return entries
         raise UsageError(
             f"{spec} holds no problem: no Python file defines Model and get_inputs, "
-            "or run and get_inputs."
+            "or run and get_inputs, and no folder has another benchmark's format."
         )
     if os.path.exists(location):  # noqa: PTH110
         return _found_in(Path(os.path.abspath(location)))  # noqa: PTH100
@@ -93,6 +93,9 @@ def _entries(spec: str) -> list[ProblemFile]:
 
 def _found_in(place: Path) -> list[ProblemFile]:
     found = {entry.path: entry for each in FORMATS.values() for entry in each.find(place)}
+    # In a benchmark's folder, other files that look like problems are copies or solutions.
+    taken = {path.parent for path, entry in found.items() if FORMATS[entry.format].benchmark}
+    found = {p: e for p, e in found.items() if FORMATS[e.format].benchmark or p.parent not in taken}
     entries = [_builtin_entry(p) if p.parent.parent == SUITE else e for p, e in found.items()]
     return sorted(entries, key=lambda e: (e.level or 0, e.variant or "", e.number or 0, e.name))
 

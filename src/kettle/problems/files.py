@@ -32,12 +32,35 @@ def declared_files(source: str) -> dict[str, str]:
 
 def link_files(source: str, folder: Path) -> None:
     for name, digest in declared_files(source).items():
-        link = default_cache_dir() / _LINKS / digest
         with contextlib.suppress(OSError):  # whoever needs the file says that it is missing
-            if (folder / name).is_file() and (link.is_symlink() or not link.exists()):
-                link.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(link) as draft:
-                    draft.symlink_to((folder / name).resolve())
+            _link(folder / name, digest)
+
+
+def link_blob(path: Path) -> str | None:
+    """The hash of a file that comes with none. It is remembered, as data sets are large."""
+    try:
+        status = path.stat()
+        identity = f"{path.resolve()!r} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        known = default_cache_dir() / _LINKS / f"of-{hashlib.sha256(identity.encode()).hexdigest()}"
+        if known.is_symlink():
+            digest = known.readlink().name
+        else:
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+        _link(path, digest)
+        with contextlib.suppress(FileExistsError):
+            known.symlink_to(digest)
+    except OSError:
+        return None
+    return digest
+
+
+def _link(path: Path, digest: str) -> None:
+    link = default_cache_dir() / _LINKS / digest
+    if path.is_file() and (link.is_symlink() or not link.exists()):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(link) as draft:
+            draft.symlink_to(path.resolve())
 
 
 def copy_file(name: str, digest: str, cache_dir: Path, folder: Path, limit_bytes: int) -> None:

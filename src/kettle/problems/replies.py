@@ -47,7 +47,8 @@ class Passage(NamedTuple):
 
 def defines(code: str, name: str) -> bool:
     """Matched on the text, so that code with a syntax error is still found."""
-    return bool(re.search(rf"(?m)^[ \t]*+(?:(?:class|def)[ \t]+{name}\b|{name}[ \t]*=)", code))
+    python = rf"(?m)^[ \t]*+(?:(?:class|def)[ \t]+{name}\b|{name}[ \t]*=)"
+    return bool(re.search(python, code) or re.search(rf'\.def\(\s*+"{name}"', code))
 
 
 def split_thoughts(reply: str, entry_name: str = MODEL_NEW) -> tuple[str, str]:

@@ -15,6 +15,8 @@ from kettle.records.job import Problem
 
 # PEP 263: a comment on the first line, or on the second after a blank line or another comment.
 _CODING_LINE = re.compile(r"\A((?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*)([-\w.]+)")
+# Starts each file of a solution that has several.
+FILE_MARK = re.compile(r"^(?:#|//) ==> (.+) <==[ \t]*(?:\n|\Z)", re.MULTILINE)
 
 
 def read_source(path: str | Path, limit_bytes: int) -> str:
@@ -59,7 +61,7 @@ def clean_solution(text: str, entry_name: str | None = None) -> str:
     """
     text = _normalise(text)
     entry_name = entry_name or (MODEL_NEW if defines(text, MODEL_NEW) else RUN)
-    if not re.search("```|~~~|think>", text) or try_parse(text):
+    if not re.search("```|~~~|think>", text) or FILE_MARK.match(text.lstrip()) or try_parse(text):
         return text
     start, end, passages = find_answer(text, entry_name)
     blocks = [passage for passage in passages if passage.fenced]

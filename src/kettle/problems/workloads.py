@@ -14,7 +14,12 @@ def named_workloads(problem: Problem) -> dict[str, Workload]:
 
 
 def size_names(problem: Problem, names: Sequence[str]) -> tuple[str, ...]:
-    """With `all` spelt out, unless the problem has a size of that name."""
+    """With `all` spelt out, unless the problem has a size of that name.
+
+    Another benchmark's problem does not run as it is written, so there no names mean all.
+    """
+    if not names and FORMATS[problem.format].benchmark:
+        return tuple(named_workloads(problem))
     if ALL not in names or ALL in (known := named_workloads(problem)):
         return tuple(names)
     return tuple(each for name in names for each in (known if name == ALL else [name]))
@@ -28,9 +33,12 @@ def times_all(problem: Problem, settings: Settings) -> bool:
 def select_workloads(problem: Problem, names: Sequence[str]) -> list[Workload]:
     """With no names, the problem as it is written."""
     if not (names := size_names(problem, names)):
-        return [Workload(name=None, source=problem.source)]
+        lack = ("unknown_size", f"{problem.name} has no workloads.")
+        obstacle = lack if FORMATS[problem.format].benchmark else None
+        return [Workload(name=None, source=problem.source, obstacle=obstacle)]
     known = named_workloads(problem)
     if unknown := [name for name in names if name not in known]:
         choices = f"Its sizes are {', '.join(known)}." if known else "It declares no SIZES."
         raise UsageError(f"{problem.name} has no size {unknown[0]!r}. {choices}")
-    return [known[name] for name in names]
+    *earlier, last = (known[name] for name in names)
+    return [*earlier, last.model_copy(update={"timed": True})]

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kettle.records.base import Record
 from kettle.records.baselines import Baseline
+from kettle.records.formats import PassRule
 from kettle.records.options import Option, choices, read_names, read_pairs
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
@@ -38,6 +39,8 @@ class Problem(Record):
     # Sizes kept as whole rescaled files, as PopcornBench does; `SIZES` in the source needs none.
     sized_sources: dict[str, str] = Field(default_factory=dict)
     format: str = "kernelbench"  # its row in problems/formats/table.py
+    files: dict[str, str] = Field(default_factory=dict)  # its other texts, by name
+    blobs: dict[str, str] = Field(default_factory=dict)  # the SHA-256 of each data file it names
 
 
 class Workload(Record):
@@ -46,6 +49,12 @@ class Workload(Record):
     name: str | None  # None: the problem as it is written
     source: str
     sizes_key: str | None = None  # the entry of `SIZES` whose values replace the source's globals
+    values: str = ""  # what sets it apart, in words, where the source does not show that
+    timed: bool = True  # False: a test, which is timed only if it comes last
+    blobs: dict[str, str] = Field(default_factory=dict)  # those of the problem's that it reads
+    world_size: int | None = None  # the ranks that it needs
+    obstacle: tuple[str, str] | None = None  # the reason and the message, if it cannot be run
+    rule: PassRule | None = None  # of the benchmark that it comes from
 
 
 class Limits(Record):

@@ -50,7 +50,7 @@ REASONS = (
         "problem_error",
         "problem",
         "reference_failed reference_timed_out unknown_size missing_file unsupported_output "
-        "unrepeatable",
+        "unrepeatable unsupported",
     ),
     Reasons(
         "harness_error",

@@ -12,6 +12,7 @@ from kettle.records.base import Record
 from kettle.records.baselines import OTHER_BASELINES, OtherBaseline
 from kettle.records.description import Description
 from kettle.records.device import Environment, Machine
+from kettle.records.formats import FormatVerdict
 from kettle.records.job import Task
 from kettle.records.job_record import Failure, JobRecord, TimingMethod, Verdict
 from kettle.records.roofline import Floor, Roofline
@@ -131,6 +132,7 @@ class Result(JobRecord):
     backend: str | None = None
     classic_pass: bool | None = None
     classic: Classic | None = None
+    format_verdict: FormatVerdict | None = None  # where the problem is another benchmark's
     accuracy: Accuracy | None = None
     inputs: tuple[tuple[str, ...], ...] = ()  # each list of types and shapes that it passed on
     eval_mode: bool = False  # both modules were judged after .eval()

@@ -98,11 +98,12 @@ class Sandbox:
         env: Mapping[str, str],
         ranks: int | None = None,
         wrapper: Wrapper | None = None,
+        readable: Sequence[Path] = (),
         program: Sequence[str] = (),
     ) -> ConfinedProcess:
         """Forked, unless a `wrapper` is to start `program` in the entry point's place."""
         # A worker that is not forked has to import kettle.
-        readable = (_PACKAGE.parent, *wrapper.readable) if wrapper else ()
+        readable = (*readable, _PACKAGE.parent, *wrapper.readable) if wrapper else readable
         policy = self._policy(
             self.layers, scratch, limits, (*self.user_folders, *readable), gpu=gpu
         )

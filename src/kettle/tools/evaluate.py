@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from kettle.common.units import duration, figure, ratio, size
 from kettle.records.analysis import Profile
+from kettle.records.formats import FormatVerdict
 from kettle.records.job_record import Build
 from kettle.records.result import Accuracy, Compilation, Result, Times, Timing
 from kettle.tools.arguments import KernelArguments
@@ -61,11 +62,21 @@ def describe_result(
         speedup = None if hide_speedup else classic.speedup
         gain = "" if speedup is None else f", {ratio(speedup)}"
         lines.append(f"KernelBench's protocol: {'passes' if classic.passed else 'fails'}{gain}")
+    if theirs := result.format_verdict:
+        lines.append(describe_format_verdict(theirs, hide_score=hide_speedup))
     if result.flags:
         lines.append(f"Flags: {', '.join(result.flags)}")
     if result.verdict != "compile_error":
         lines += _build_lines(result.build)
     return "\n".join(lines)
+
+
+def describe_format_verdict(theirs: FormatVerdict, *, hide_score: bool = False) -> str:
+    state = {True: "passes", False: "fails", None: "not known"}[theirs.passed]
+    line = f"By {theirs.benchmark}'s own rule: {state}"
+    if theirs.score is None or hide_score:
+        return line
+    return f"{line}, with a score of {figure(theirs.score)} {theirs.score_name}"
 
 
 def _cost_lines(result: Result, hide_speedup: bool) -> Iterator[str]:

@@ -61,6 +61,9 @@ class Load(Request):
     source: str
     precision: Precision
     size: str | None = None
+    files: dict[str, str] = Field(default_factory=dict)  # the problem's texts that this side gets
+    blobs: dict[str, str] = Field(default_factory=dict)  # each one's name in the scratch folder
+    models: tuple[str, ...] = ()  # their folders in the hub cache
     classic: bool = False  # leave PyTorch's TF32 flags and new memory alone, as KernelBench does
 
 
@@ -257,6 +260,7 @@ class RunCheck(Request):
     inputs: Tree
     random_seed: int | None
     of_reference: bool  # else of the answer that is held
+    by_format: bool = False  # the checker of the problem's benchmark, in place of `check`
 
 
 class Compile(Request):
@@ -360,6 +364,7 @@ class Drawn(WorkerReply):
     tree: Tree
     fixed: tuple[int, ...]  # the tensors whose values must not be varied
     least_bytes: Count | None
+    buffer_bytes: Count = 0  # of the scratch inputs that hold nothing, and so need not be read
 
 
 class StateLoaded(WorkerReply):

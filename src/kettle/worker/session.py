@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import nn
 
-from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Precision
 from kettle.wire import protocol
 from kettle.wire.elements import identical, spread_sample
@@ -16,6 +15,7 @@ from kettle.worker.caller import Caller
 from kettle.worker.clocks.batch import BatchRunner
 from kettle.worker.clocks.ceilings import measure_ceilings
 from kettle.worker.clocks.timers import EventClock, clock_for
+from kettle.worker.formats.table import load_solution
 from kettle.worker.link import Link
 from kettle.worker.memory.filling import has_memory
 from kettle.worker.memory.guards import Guarding, Guards
@@ -26,9 +26,8 @@ from kettle.worker.programs.extensions import Extensions
 from kettle.worker.programs.generated_code import read_generated_code
 from kettle.worker.programs.inductor import DeviceTurns
 from kettle.worker.programs.learnt import Learnt
-from kettle.worker.programs.loading import import_source, set_tf32
-from kettle.worker.programs.popcorn import Popcorn
-from kettle.worker.programs.program import Program, constructor_of, program_of, seed_everything
+from kettle.worker.programs.loading import set_tf32
+from kettle.worker.programs.program import Program, program_of, seed_everything
 from kettle.worker.programs.random_init import randomized_init
 from kettle.worker.ranks import join_group
 from kettle.worker.reference.problem import LoadedProblem
@@ -215,10 +214,8 @@ class WorkerSession:
         self._extensions.install(self._device)
         self._watcher.follow_solution()
         seed_everything(0, self._device)
-        form = FORMATS[request.format]
         with self._guarding():
-            module = import_source("solution", request.source, Popcorn(), (form.entry_name,))
-        entry = constructor_of(form, vars(module)[form.entry_name])
+            entry = load_solution(request, self._device)
 
         def construct(*arguments: object) -> object:
             with self._guarding():

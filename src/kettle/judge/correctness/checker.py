@@ -12,10 +12,12 @@ import torch
 from kettle.judge.context import JobContext, Notes, Seeds
 from kettle.judge.correctness.compare import Errors, Expected, min_tolerances
 from kettle.judge.correctness.diagnosis import Mismatch, diagnose
+from kettle.judge.correctness.format_rule import check_rule, combined
 from kettle.judge.correctness.open_answers import complaint_about, follow_choices
 from kettle.judge.correctness.probes import Probes, look_at_written_part, look_closer
 from kettle.judge.draws import MANY_TIES, OWN_INPUTS, Draw
 from kettle.judge.workers.reference import Reference
+from kettle.records.formats import RuleCheck
 from kettle.records.job import Settings
 from kettle.records.job_record import JobFailed
 from kettle.records.result import Accuracy
@@ -48,6 +50,7 @@ class Scorecard:
     own_inputs: list[tuple[Errors, Errors]] = field(default_factory=list)
     classic_pass: bool | None = None
     inputs: dict[tuple[str, ...], None] = field(default_factory=dict)  # an ordered set
+    format_checks: dict[str, RuleCheck] = field(default_factory=dict)  # by workload
 
     def note_classic(self, passed: bool) -> None:
         self.classic_pass = passed and self.classic_pass is not False
@@ -99,6 +102,12 @@ class Checker:
             self.notes.flags.add("no_fp64_truth")
             truths = [None] * len(outputs.tensors)
         return [self._expected(outputs, index, t, usual=usual) for index, t in enumerate(truths)]
+
+    def note_format_rule(self, draw: Draw, expected: Values, actual: Values) -> None:
+        ties_open, checks = self.survey.ordered_by_ties, self.scorecard.format_checks
+        if check := check_rule(self.reference, draw, expected, actual, ties_open=ties_open):
+            name = str(self.reference.workload.name)
+            checks[name] = combined([checks.get(name, check), check])
 
     def _origin(self, outputs: Values, index: int) -> Origin:
         if len(self.survey.origins) == len(outputs.tensors):

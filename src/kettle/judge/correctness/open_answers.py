@@ -62,11 +62,25 @@ def complaint_about(
     raise JobFailed("problem_error", "reference_failed", message)
 
 
+def format_complaint(reference: Reference, draw: Draw, actual: Values) -> str | None:
+    """What the checker of the problem's benchmark finds wrong."""
+    _hand_over(reference, actual)
+    return _run_check(reference, draw, None, of_reference=False, by_format=True)
+
+
 def _run_check(
-    reference: Reference, draw: Draw, random_seed: int | None, *, of_reference: bool
+    reference: Reference,
+    draw: Draw,
+    random_seed: int | None,
+    *,
+    of_reference: bool,
+    by_format: bool = False,
 ) -> str | None:
     request = protocol.RunCheck(
-        inputs=reference.give(draw), random_seed=random_seed, of_reference=of_reference
+        inputs=reference.give(draw),
+        random_seed=random_seed,
+        of_reference=of_reference,
+        by_format=by_format,
     )
     try:
         return reference.ask(request, protocol.Checked, "in `check`").complaint

@@ -227,6 +227,7 @@ class Trials:
             self._scorecard.note_classic(
                 all_close(returned, actual, self._checker.settings.precision)
             )
+            self._checker.note_format_rule(draw, returned, actual)
         check_overruns(called, draw.label)
         rules.check_side_effects(called, wanted, draw.inputs.tree, draw.label)
         actual = effects.comparable(self._solution, called, outputs, draw, masks)

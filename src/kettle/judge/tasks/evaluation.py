@@ -12,6 +12,7 @@ from kettle.judge.correctness.checker import Checker, Scorecard, survey_referenc
 from kettle.judge.correctness.classic import run_classic
 from kettle.judge.correctness.trials import Trials
 from kettle.judge.draws import OWN_INPUTS
+from kettle.judge.tasks.format_verdict import format_verdict
 from kettle.judge.timing.baselines import load_baselines
 from kettle.judge.timing.benchmark import Benchmark
 from kettle.judge.timing.energy import measure_energy
@@ -75,6 +76,8 @@ class _Evaluator:
             context.workers.close_all()
             classic = run_classic(context, self.admitted.source, timed=self.timed)
         workloads = self._workloads(failure)
+        source = self.admitted.source if self.admitted else None
+        by_format = format_verdict(context, source, self.scorecard, failure, workloads)
         timings = [each.timing for each in workloads if each.timing]
         return Result(
             verdict=failure.verdict if failure else "correct",
@@ -84,6 +87,7 @@ class _Evaluator:
             backend=self._backend,
             classic_pass=classic.passed if classic else self.scorecard.classic_pass,
             classic=classic,
+            format_verdict=by_format,
             accuracy=self.scorecard.accuracy(),
             inputs=tuple(self.scorecard.inputs),
             eval_mode=self.eval_mode,
@@ -173,7 +177,8 @@ class _Evaluator:
             solution.save_jit_builds()
         if times_all(self.context.job.problem, checker.settings):
             # After one timing that was spoilt, there can be no mean of all.
-            is_timed = all(earlier.timing for earlier in self.passed)
+            pairs = zip(self.context.workloads, self.passed, strict=False)
+            is_timed = workload.timed and all(row.timing for each, row in pairs if each.timed)
         else:
             is_timed = is_last
         self.timing = None
@@ -233,7 +238,8 @@ class _Evaluator:
         context, reference, settings = self.context, checker.reference, checker.settings
         gpu = context.host.machine.device.gpu
         share = self.launches.own_time_share if self.launches else None
-        count = len(context.workloads) if times_all(context.job.problem, settings) else 1
+        timed = sum(each.timed for each in context.workloads)
+        count = timed if times_all(context.job.problem, settings) else 1
         others = load_baselines(context.for_only(workload), reference)
         with _closing(others.values()), context.workers.lock.held():
             base = reference.draw("the timed inputs", "timed")

@@ -244,7 +244,7 @@ class Benchmark:
         if gpu is None or not gpu.peak_bandwidth_gb_s or self._checker.settings.world_size > 1:
             return
         declared = self._base.least_bytes
-        moved = declared or self._base.inputs.nbytes + packed_bytes(
+        moved = declared or self._base.read_bytes + packed_bytes(
             returned_tree(self._reference.calls[-1].outputs)
         )
         floor_us = (moved - 2 * gpu.l2_bytes) / gpu.peak_bandwidth_gb_s / 1000

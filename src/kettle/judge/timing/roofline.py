@@ -86,7 +86,7 @@ def floor_of(host: Host, settings: Settings, draw: Draw, survey: protocol.Survey
         peak_tflops = ceilings.half_tflops or peak_tflops
     elif settings.precision == "tf32":
         peak_tflops = ceilings.tf32_tflops or peak_tflops
-    least_bytes = draw.least_bytes or draw.inputs.nbytes + survey.other_bytes
+    least_bytes = draw.least_bytes or draw.read_bytes + survey.other_bytes
     times_us = {
         "launch": ceilings.launch_floor_us,
         "memory": least_bytes / ceilings.dram_gb_s / 1e3,

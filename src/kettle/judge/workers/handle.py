@@ -7,7 +7,8 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -72,11 +73,12 @@ class Setup:
     limits: Limits = field(default_factory=Limits)
     world_size: int | None = None  # None: no process group
     wrapper: Wrapper | None = None
+    readable: tuple[Path, ...] = ()  # the files of the models that the problem names
 
     def suits(self, wanted: "Setup") -> bool:
         """The limits on time are the judge's to keep, so they may differ."""
         times = {"run_s": wanted.limits.run_s, "build_s": wanted.limits.build_s}
-        return Setup(self.limits.model_copy(update=times), self.world_size, self.wrapper) == wanted
+        return replace(self, limits=self.limits.model_copy(update=times)) == wanted
 
 
 @dataclass(eq=False)
@@ -103,6 +105,7 @@ class WorkerHandle:
             env=_environment(device, setup.world_size or 1),
             ranks=setup.world_size,
             wrapper=setup.wrapper,
+            readable=setup.readable,
             program=(os.path.normpath(sys.executable), "-P", "-m", "kettle.worker.main"),
         )
         first = Channel(self._process.connection, setup.limits.message_bytes)

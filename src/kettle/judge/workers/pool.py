@@ -14,6 +14,7 @@ import torch
 from kettle.judge import hardware
 from kettle.judge.device_lock import DeviceLock, building
 from kettle.judge.workers.handle import Setup, WorkerHandle
+from kettle.problems.hub import models_of, readable_paths
 from kettle.problems.source import communicates
 from kettle.records.job import Job
 from kettle.records.job_record import JobFailed
@@ -44,7 +45,8 @@ class WorkerPool:
             raise JobFailed("harness_error", "sandbox_incomplete", message)
         # A problem that communicates gets a process group even for one rank, where it can.
         grouped = has_loopback and (ranks > 1 or communicates(job.problem))
-        self._setup = Setup(job.settings.limits, ranks if grouped else None)
+        models = tuple(path for name in models_of(job.problem) for path in readable_paths(name))
+        self._setup = Setup(job.settings.limits, ranks if grouped else None, readable=models)
 
     def get_ready(self) -> None:
         """Between jobs, when nobody is waiting: start the next job's workers, and clean up."""

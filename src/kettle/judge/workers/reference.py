@@ -11,8 +11,15 @@ from kettle.judge.context import JobContext
 from kettle.judge.draws import OWN_INPUTS, Draw
 from kettle.judge.workers.blame import blame_reference
 from kettle.judge.workers.handle import Fault, ReplyT, WorkerHandle
+from kettle.judge.workers.needs import (
+    blob_names,
+    check_runnable,
+    data_files,
+    model_advice,
+    model_folders,
+)
 from kettle.judge.workers.side import Recipe, Side
-from kettle.problems.files import copy_file, declared_files
+from kettle.problems.files import copy_file
 from kettle.records.job import Workload
 from kettle.records.job_record import JobFailed
 from kettle.wire import protocol
@@ -33,12 +40,17 @@ class Reference(Side):
         classic: bool = False,
         worker: WorkerHandle | None = None,
     ) -> None:
+        check_runnable(context.job, workload)
+        self.workload = workload
         self._load = protocol.Load(
             role="problem",
             format=context.job.problem.format,
             source=workload.source,
             precision=context.settings.precision,
             size=workload.sizes_key,
+            files=context.job.problem.files,
+            blobs=blob_names(workload),
+            models=model_folders(context.job.problem),
             classic=classic,
         )
         super().__init__(context, worker)
@@ -55,7 +67,7 @@ class Reference(Side):
         if "ModuleNotFoundError" in str(failed):
             advice = "If that package is your own, name it with --readable, or readable= in Python."
             return JobFailed(failed.failure.verdict, failed.failure.reason, f"{failed}\n{advice}")
-        return failed
+        return model_advice(self._context.job.problem, failed)
 
     def try_asking(
         self, request: protocol.Request, expected: type[ReplyT], doing: str
@@ -86,7 +98,7 @@ class Reference(Side):
         """In the same worker, which imports the problem anew. This side is of no use afterwards."""
         if workload.source == self._load.source and not self.worker.holds_much_memory:
             with contextlib.suppress(JobFailed, OSError):  # some files can be imported only once
-                for name in declared_files(workload.source):
+                for name in data_files(self.workload):
                     (self.worker.scratch / name).unlink()
                 return Reference(self._context, workload, worker=self.worker)
         self.worker.close()
@@ -114,7 +126,9 @@ class Reference(Side):
             nominal=nominal,
         )
         drawn = self.ask(request, protocol.Drawn, "in get_inputs")
-        return Draw(label, self.worker.copy(drawn.tree), drawn.fixed, drawn.least_bytes)
+        return Draw(
+            label, self.worker.copy(drawn.tree), drawn.fixed, drawn.least_bytes, drawn.buffer_bytes
+        )
 
     def survey(self, draw: Draw) -> protocol.Surveyed:
         inputs, doing = self.give(draw), "on its own inputs"
@@ -184,7 +198,7 @@ class Reference(Side):
         self.worker.serve, self._usable = self._serve, True
         context = self._context
         limit_bytes = context.settings.limits.scratch_bytes
-        for name, digest in declared_files(self._load.source).items():
+        for name, digest in data_files(self.workload).items():
             try:
                 copy_file(name, digest, context.host.cache_dir, self.worker.scratch, limit_bytes)
             except (UsageError, FileExistsError) as error:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import NamedTuple, TypeVar
 
-from kettle.backends.table import BACKENDS, detect_backend
+from kettle.backends.table import BACKENDS
 from kettle.common.extras import install_command
 from kettle.compiler.builder import Built
 from kettle.compiler.errors import BuildLimitError, CompileError
@@ -14,6 +14,7 @@ from kettle.compiler.request import BuildRequest
 from kettle.judge.context import JobContext
 from kettle.judge.workers.blame import blame_solution, describe_limit
 from kettle.judge.workers.handle import Fault, WorkerHandle
+from kettle.judge.workers.needs import backend_of, model_folders, shared_files, unmet_need
 from kettle.judge.workers.side import JitCache, Side
 from kettle.problems.formats.table import FORMATS
 from kettle.problems.source import clean_solution
@@ -45,6 +46,8 @@ class Solution(Side):
             format=self._context.job.problem.format,
             source=self._source,
             precision=self._context.settings.precision,
+            files=shared_files(self._context.job.problem),
+            models=model_folders(self._context.job.problem),
             classic=classic,
         )
         self._jit_cache.restore(self)
@@ -69,6 +72,8 @@ class Solution(Side):
             self._jit_cache.save(self)
 
     def blame(self, fault: Fault, doing: str, *, loading: bool) -> JobFailed:
+        if fault.raised and (lack := unmet_need(self._source, self._context, fault.raised.text)):
+            return lack
         if self.build_error and fault.raised:  # whatever it raised then, this is the likely cause
             message = self.build_error
             if fault.raised.cause != "build":
@@ -186,7 +191,7 @@ def admit(job: Job, machine: Machine) -> Admitted:
         message = f"The solution has {size:,} bytes; the limit is {limit:,} (source_bytes)."
         raise JobFailed("compile_error", "source_limit", message)
     source = clean_solution(job.solution, FORMATS[job.problem.format].entry_name)
-    backend = detect_backend(source)
+    backend = backend_of(source, job.problem, machine)
     if backend is None:
         return Admitted(source, None, None)
     interpreted = backend.is_interpreted(machine.device.kind)

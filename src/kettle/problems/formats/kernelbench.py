@@ -1,6 +1,7 @@
 """KernelBench's format, with PopcornBench's variants and sizes: one Python file with `Model`.
 
-The format `function` is the same file with `run` in its place.
+The format `function` is the same file with `run` in its place, and `hub` one that loads a
+Hugging Face model, as those of level 4 do.
 """
 
 import ast
@@ -14,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from kettle.common.syntax import try_parse
+from kettle.problems import hub
 from kettle.problems.files import link_files
 from kettle.problems.formats.format import (
     LIMIT_BYTES,
@@ -54,7 +56,9 @@ def _is_problem(path: Path) -> bool:
 
 
 def format_of(source: str) -> str:
-    return FUNCTION.name if _is_function(source) else KERNELBENCH.name
+    if _is_function(source):
+        return FUNCTION.name
+    return HUB.name if hub.named_models(source) else KERNELBENCH.name
 
 
 def _is_function(source: str) -> bool:
@@ -112,7 +116,7 @@ def _workloads(problem: Problem) -> dict[str, Workload]:
     return entries | {name: Workload(name=name, source=files[name]) for name in files}
 
 
-def _module_parts(module: ModuleType, sizes_key: str | None) -> Parts:
+def module_parts(module: ModuleType, sizes_key: str | None) -> Parts:
     _resize(module, sizes_key)
     return _parts(module, module.Model, module.get_init_inputs)
 
@@ -150,7 +154,7 @@ KERNELBENCH = Format(
     read=_read,
     workloads=_workloads,
     definitions=("Model", "get_inputs", "get_init_inputs"),
-    parts=_module_parts,
+    parts=module_parts,
 )
 FUNCTION = replace(
     KERNELBENCH,
@@ -161,3 +165,4 @@ FUNCTION = replace(
     entry_name=RUN,
     is_function=True,
 )
+HUB = replace(KERNELBENCH, name=hub.FORMAT, find=FUNCTION.find, parts=None)

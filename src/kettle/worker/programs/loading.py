@@ -7,7 +7,7 @@ import linecache
 import re
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -22,7 +22,8 @@ from kettle.worker.programs.extensions import BuildFailed
 from kettle.worker.programs.popcorn import Popcorn
 
 _CAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_FILES = ("problem.py", "solution.py")
+# In the scratch folder, for a side that has several files.
+PROBLEM_FOLDER, SOLUTION_FOLDER = "problem-files", "solution-files"
 _CUDA_ADVICE = re.compile(
     r"^(CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE|Search for `cuda"
     r"|Exception raised from|frame #).*\n?",
@@ -46,6 +47,17 @@ def allow_imports_from(folders: Iterable[Path]) -> None:
             sys.path.append(str(links))
         else:
             sys.path.append(str(folder))
+
+
+def lay_out(name: str, files: Mapping[str, str]) -> Path:
+    """Write them to a folder from which they can be imported."""
+    folder = Path.home() / name
+    for path, text in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text, encoding="utf-8")
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    return folder
 
 
 def import_source(name: str, source: str, popcorn: Popcorn, needs: tuple[str, ...]) -> ModuleType:
@@ -81,9 +93,7 @@ def place(tensor: torch.Tensor, device: torch.device, precision: Precision) -> t
 def describe(error: BaseException, *, device_usable: bool) -> Raised:
     """The error at the file's own lines, without kettle's or torch's frames."""
     frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename in [str(Path.home() / name) for name in _FILES]
+        frame for frame in traceback.extract_tb(error.__traceback__) if _is_given(frame.filename)
     ]
     places = [_place(frame.filename, frame.lineno, frame.line) for frame in frames]
     summary = "".join(traceback.format_exception_only(error)).strip()
@@ -100,11 +110,12 @@ def describe(error: BaseException, *, device_usable: bool) -> Raised:
         if error.filename and error.lineno:
             places.append(_place(error.filename, error.lineno, error.text))
     elif jit := next((jit for jit in JITS if names.intersection(jit.build_errors)), None):
-        cause, path = "build", Path.home() / "solution.py"
-        if (number := jit.error_line(error, path)) and (
-            line := linecache.getline(str(path), number)
-        ):
-            places.append(_place(path.name, number, line))
+        cause, home = "build", Path.home()
+        for path in (*home.glob("solution.py"), *home.glob(f"{SOLUTION_FOLDER}/**/*.py")):
+            if (number := jit.error_line(error, path)) and (
+                line := linecache.getline(str(path), number)
+            ):
+                places.append(_place(path.name, number, line))
         if error.__cause__ is not None and str(error.__cause__) not in summary:
             summary += "\n" + "".join(traceback.format_exception_only(error.__cause__)).strip()
     elif isinstance(error, MemoryError) or re.search("out of memory|can't allocate mem", summary):
@@ -116,6 +127,13 @@ def describe(error: BaseException, *, device_usable: bool) -> Raised:
     summary = _CUDA_ADVICE.sub("", summary).replace(f"{Path.home()}/", "").strip()
     text = well_formed("\n".join([summary[:_MAX_TEXT], *places[-5:]]))
     return Raised.model_validate({"cause": cause, "text": text, "device_usable": device_usable})
+
+
+def _is_given(file: str) -> bool:
+    """Whether it is the problem's or the solution's own."""
+    path, home = Path(file), Path.home()
+    folders = (home / PROBLEM_FOLDER, home / SOLUTION_FOLDER)
+    return path.parent == home or any(map(path.is_relative_to, folders))
 
 
 def _place(file: str, number: int | None, line: str | None) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
@@ -12,11 +11,10 @@ from torch import nn
 from torch._ops import OpOverload
 
 from kettle.common.text import well_formed
-from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Precision
 from kettle.wire import protocol
 from kettle.wire.calls import returned_part
-from kettle.wire.elements import identical, spread_sample
+from kettle.wire.elements import bits, identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import (
     TensorNode,
@@ -30,11 +28,12 @@ from kettle.wire.tree import (
     tensor_nodes,
     unflatten,
 )
+from kettle.worker.formats.table import load_problem
 from kettle.worker.layouts import overlapping, without_repeats
 from kettle.worker.link import Link
-from kettle.worker.programs.loading import import_source, place, working_type
+from kettle.worker.programs.loading import place, working_type
 from kettle.worker.programs.popcorn import Popcorn
-from kettle.worker.programs.program import Program, constructor_of, seed_everything, seed_generators
+from kettle.worker.programs.program import Program, seed_everything, seed_generators
 from kettle.worker.reference.choices import ChoosingMode, Policy, leaves_a_choice
 from kettle.worker.reference.flops import count_operations
 from kettle.worker.reference.following import find_choices
@@ -69,10 +68,7 @@ class LoadedProblem:
         self._policy: Policy | None = None  # among ties, while the last call is judged
         self._draws_on_device = device.type != "cpu"
         seed_everything(0, device)  # tensors that the file draws at import are its constants
-        form = FORMATS[request.format]
-        module = import_source("problem", request.source, self._popcorn, form.definitions)
-        parts = form.parts(module, request.size)
-        self.parts = replace(parts, reference=constructor_of(form, parts.reference))
+        self.parts = load_problem(request, self._popcorn, device)
 
     def draw_arguments(self, seed: int) -> protocol.InArena:
         seed_everything(seed, self._device)
@@ -98,7 +94,13 @@ class LoadedProblem:
             tree=tree,
             fixed=tuple(sorted(overlapping(tree, fixed).union(self._unwritten.blank_inputs))),
             least_bytes=int(least_bytes(self._placed(drawn))) if least_bytes else None,
+            buffer_bytes=self._buffer_bytes(drawn),
         )
+
+    def _buffer_bytes(self, drawn: Values) -> int:
+        scratch = set(self.parts.scratch_inputs)
+        pairs = zip(argument_positions(drawn.tree), drawn.tensors, strict=True)
+        return sum(t.nbytes for position, t in pairs if position in scratch and not bits(t).any())
 
     def survey(self, program: Program, tree: Tree) -> protocol.Surveyed:
         if any(map(nn.parameter.is_lazy, program.state.parameters())):
@@ -195,12 +197,13 @@ class LoadedProblem:
         return after, protocol.Chosen(tree=self._link.store(outputs), certain=found.certain)
 
     def run_check(self, program: Program, request: protocol.RunCheck) -> protocol.Checked:
-        assert self.parts.check is not None
+        check = self.parts.format_check if request.by_format else self.parts.check
+        assert check is not None
         if request.of_reference:
             spare = self.as_last_called(program).copied()
             self._answer = self._run(spare, request.inputs, request.random_seed)
         inputs = unflatten(self._link.take(request.inputs, self._device))
-        complaint = self.parts.check(inputs, _as_returned(self._take_answer()))
+        complaint = check(inputs, _as_returned(self._take_answer()))
         if not isinstance(complaint, str | None):
             kind = type(complaint).__name__
             raise TypeError(f"check must return None or say what is wrong, but gave a {kind}")
