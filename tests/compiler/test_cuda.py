@@ -95,6 +95,14 @@ def test_a_mistake_is_reported_without_the_stock_build(builder, old, new, expect
     assert expected in caught.value.explain(f'source = """\n{source}\n"""')
 
 
+def test_a_name_that_cub_lacks_and_a_refused_architecture_need_no_stock_build(builder):
+    source = SOURCE.replace("cuda_fp16.h", "cub/version.cuh>\n#include <cub/util_type.cuh")
+    with pytest.raises(CompileError, match='has no member "Tensor"'):  # a name that torch has
+        build_fast(builder, cuda_request(source.replace("= 1;", "= cub::Tensor();")))
+    with pytest.raises(CompileError, match="Leave out -arch"):
+        build_fast(builder, cuda_request(SOURCE, extra_cuda_cflags=("-arch=sm_20",)))
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

@@ -43,6 +43,7 @@ def test_device_code_gets_line_information_unless_it_is_built_for_debugging():
 
 def test_usual_flags_share_a_precompiled_header():
     usual = [("",), ("-O2",), ("-O3", "-fopenmp", "-Wall", "-DTILE=8"), ("-march=native",)]
+    usual += [("-ffast-math", "-DNDEBUG", "-fno-strict-aliasing")]
     needs = {tuple(header_flags(cuda_flags(extra_cflags=flags).main)) for flags in usual}
     assert len(needs) == 1
 

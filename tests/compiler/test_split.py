@@ -37,7 +37,9 @@ def squeezed(text):
 
 def halves(source):
     split = Split(code_tokens(source))
-    return device_unit(split.device_half(), (), False), host_unit("cuda.cu", split.host_half(), [])
+    return device_unit("cuda.cu", split.device_half(), (), False), host_unit(
+        "cuda.cu", split.host_half(), []
+    )
 
 
 def texts(source):

@@ -89,10 +89,10 @@ def test_a_solution_cannot_fake_it(executor, backend, old, new):
     assert result.verdict == "compile_error", result.message
 
 
-def test_load_builds_on_the_time_for_building(executor):
+def test_what_load_builds_in_the_worker_is_on_the_time_for_building(executor):
     build = """
 open("own.cpp", "w").write("int own;")
-torch.utils.cpp_extension.load("own", ["own.cpp"], is_python_module=False)
+torch.utils.cpp_extension.load("own", ["own.cpp"], extra_ldflags=["-L."], is_python_module=False)
 """
     steps = []
     result = grade(executor, "cpp", lambda source: source + build, steps)

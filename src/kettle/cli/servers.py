@@ -71,12 +71,14 @@ def serve_command(
     require_extra("serve", "kettle serve")
     from kettle.common.text import visible
     from kettle.executor.opening import open_executor
+    from kettle.executor.warming import warm
     from kettle.serve.http import server as http_server
 
     token = http_server.read_token()
     with http_server.bind(host, port, token) as listener, open_executor(**dict(placement)) as pool:
         for name, count in asyncio.run(http_server.check_devices(pool, allow_unconfined)).items():
             typer.echo(f"{visible(name)}: {count} at a time", err=True)
+        warm(pool)
         server = http_server.Server(pool, settings, max_pending, token)
         typer.echo(http_server.url_of(listener))
         server.run([listener])

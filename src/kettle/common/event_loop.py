@@ -30,6 +30,11 @@ def wait_for(work: Coroutine[Any, Any, T]) -> T:
             ended.wait(_WIND_DOWN_S)
 
 
+def start(work: Coroutine[Any, Any, object]) -> None:
+    """Run it on that loop, and wait for nothing."""
+    asyncio.run_coroutine_threadsafe(work, _loop_of(os.getpid()))
+
+
 @cache
 def _loop_of(process: int) -> asyncio.AbstractEventLoop:
     """One for each process, since a forked child has none of its parent's threads."""

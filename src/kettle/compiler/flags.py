@@ -11,6 +11,10 @@ from kettle.compiler.request import BuildRequest
 # Host code beside CUDA only checks arguments and launches, so it all shares one level, and with it
 # one precompiled header. Plain C++ is the thing being timed, and gets exactly what it asked for.
 GLUE_LEVEL = "-O1"
+# The header flags of all glue, and of the C++ that the prompt asks for.
+USUAL = ([GLUE_LEVEL], ["-O3", "-march=native"])
+# In glue, -DNDEBUG takes effect only after the precompiled header.
+LATE_NDEBUG = "-DKETTLE_NDEBUG"
 
 _TAKES_A_VALUE = {"-D", "-U", "-I"}
 _CHANGES_THE_STAGES = re.compile(
@@ -26,6 +30,11 @@ _NVCC_CHANGES_THE_STAGES = re.compile(
 _NO_MATTER_TO_HEADERS = re.compile(
     r"-[IlLW]|-w$|-fopenmp$|-fPIC$|-fdiagnostics|-[DU](?:__CUDA_NO_|_USE_MATH|(?!_|NDEBUG))"
 )
+# What glue may do without. The compiler is free to ignore -ffast-math, and -O1 assumes no aliasing.
+_ONLY_TUNES = re.compile(
+    r"-O.*|-g|-m(?:arch|tune)=native|-m64|-pthread"
+    r"|-f(?:unroll-loops|fast-math|no-math-errno|tree-vectorize|no-strict-aliasing)"
+)
 
 
 @dataclass(frozen=True)
@@ -34,11 +43,12 @@ class Flags:
     host: list[str]  # g++, for the host half of cuda.cu
     device: list[str]  # nvcc
     link: list[str]
+    as_given: list[str]  # g++, for a main.cpp that is compiled as the stock build would
 
 
 def sort_flags(request: BuildRequest, capability: tuple[int, int] | None) -> Flags:
     includes = [f"-I{path.strip()}" for path in request.extra_include_paths if path.strip()]
-    main = [*includes, *_words(request.extra_cflags)]
+    main = as_given = [*includes, *_words(request.extra_cflags)]
     device = [*includes, *_words(request.extra_cuda_cflags)] if request.cuda_sources else []
     host = _host_flags(device)
     refused = [flag for flag in main + host if _CHANGES_THE_STAGES.match(flag)]
@@ -50,7 +60,7 @@ def sort_flags(request: BuildRequest, capability: tuple[int, int] | None) -> Fla
         device = [*line_flags(request), *device]
         if not any("arch" in flag for flag in request.extra_cuda_cflags):
             device = [*_arch_flags(arch_list(request, capability)), *device]
-    return Flags(main, host, device, _words(request.extra_ldflags))
+    return Flags(main, host, device, _words(request.extra_ldflags), as_given)
 
 
 def line_flags(request: BuildRequest) -> list[str]:
@@ -120,5 +130,5 @@ def _host_flags(nvcc_flags: list[str]) -> list[str]:
 
 
 def _as_glue(flags: list[str]) -> list[str]:
-    tuning = re.compile(r"-O|-g$|-m(?:arch|tune)=native$|-funroll-loops$")
-    return [GLUE_LEVEL, *(flag for flag in flags if not tuning.match(flag))]
+    kept = (flag for flag in flags if not _ONLY_TUNES.fullmatch(flag))
+    return [GLUE_LEVEL, *(LATE_NDEBUG if flag == "-DNDEBUG" else flag for flag in kept)]

@@ -1,4 +1,4 @@
-"""The arguments of one `load_inline` call, and the files that the stock build writes of them."""
+"""The arguments of a `load_inline` or a `load`, and the files that the stock build has of them."""
 
 import re
 
@@ -8,6 +8,8 @@ from kettle.records.base import Record
 
 MAIN = "main.cpp"
 CUDA = "cuda.cu"
+# Further files are main2.cpp, cuda2.cu and so on.
+ANY_FILE = r"main\d*\.cpp|cuda\d*\.cu"
 
 _ANY_NAME = "extension"
 
@@ -26,9 +28,32 @@ class BuildRequest(Record):
     with_pytorch_error_handling: bool = True
     no_implicit_headers: bool = False
     arch_list: str | None = None  # TORCH_CUDA_ARCH_LIST, where the solution set it
+    from_files: bool = False  # as for `load`: each source is compiled by itself, as it is
+
+
+def is_cuda(file: str) -> bool:
+    return file.endswith(".cu")
+
+
+def number_of(file: str) -> str:
+    """Empty for the first of its kind."""
+    return re.sub(r"\D", "", file)
 
 
 def stock_sources(request: BuildRequest) -> dict[str, str]:
+    sources = _files(request) if request.from_files else _inline_sources(request)
+    return {name: re.sub(r"\r\n?", "\n", text) for name, text in sources.items()}
+
+
+def _files(request: BuildRequest) -> dict[str, str]:
+    return {
+        name.replace(".", f"{number}.") if number > 1 else name: text
+        for name, texts in ((MAIN, request.cpp_sources), (CUDA, request.cuda_sources))
+        for number, text in enumerate(texts, 1)
+    }
+
+
+def _inline_sources(request: BuildRequest) -> dict[str, str]:
     implicit = not request.no_implicit_headers
     main = ["#include <torch/extension.h>"] * implicit + list(request.cpp_sources)
     if request.functions is not None:
@@ -42,7 +67,7 @@ def stock_sources(request: BuildRequest) -> dict[str, str]:
     if request.cuda_sources:
         headers = ["torch/types.h", "cuda.h", "cuda_runtime.h"] * implicit
         sources[CUDA] = "\n".join([*(f"#include <{h}>" for h in headers), *request.cuda_sources])
-    return {name: re.sub(r"\r\n?", "\n", text) for name, text in sources.items()}
+    return sources
 
 
 def without_name(request: BuildRequest) -> BuildRequest:

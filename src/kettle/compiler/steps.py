@@ -18,6 +18,8 @@ from kettle.compiler.toolchain import NATIVE, Toolchain
 from kettle.sandbox.command import Command, Runner
 from kettle.sandbox.usage import out_of_memory_kills
 
+_SHARED_TIMEOUT_S = 600.0
+
 
 @dataclass(frozen=True)
 class BuildStep:
@@ -34,6 +36,7 @@ class BuildStep:
     readable: Sequence[Path] = ()  # cached folders that hold no solution's code
     env: Mapping[str, str] = field(default_factory=dict)
     essence: str | None = None  # stands for `texts` in the key, where their layout is no matter
+    same_as: "BuildStep | None" = None  # a slower way to the same products, whose key this takes
 
 
 class StepFailed(Exception):
@@ -58,6 +61,7 @@ class StepRunner:
     toolchain: Toolchain
 
     def key(self, step: BuildStep) -> str:
+        step = step.same_as or step
         texts = step.texts if step.essence is None else step.essence
         inputs = (step.programs, step.products, texts, step.copies, step.readable, step.env)
         return make_key(self.toolchain.identity, inputs)
@@ -96,6 +100,18 @@ class StepRunner:
                 return self.cache.publish(key, [scratch / name for name in step.products])
             except NotAFileError as error:
                 raise StepFailed(f"error: the build wrote no plain file {error}") from error
+
+    def make_once(self, step: BuildStep) -> Path:
+        """For what solutions share: of all the processes that want it, one makes it."""
+        with self.cache.lock(self.key(step), _SHARED_TIMEOUT_S):
+            try:
+                return self.make(step, time.monotonic() + _SHARED_TIMEOUT_S)
+            except BuildLimitError as error:
+                cause = f"The {error.limit} limit is too low to build what all solutions share."
+                raise MachineError(cause) from error
+
+    def find(self, step: BuildStep) -> Path | None:
+        return self.cache.find(self.key(step))
 
     def _check_disk(self) -> None:
         # Asked of the disk, not read from the output, which a solution can forge.

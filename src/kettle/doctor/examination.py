@@ -90,7 +90,7 @@ def _try_examples(grader: Grader, machine: Machine) -> Iterator[Check]:
         if not (installed and backend.runs_on(machine.device.kind)):
             continue
         name = f"{backend.name} example"
-        result = asyncio.run(grader.run(example_job(backend, "evaluate"), Result))
+        result = asyncio.run(grader.run(example_job(backend, "evaluate", warms=True), Result))
         if result.failure:
             cause = " ".join(result.failure.message.split("`kettle doctor`.")[-1].split())
             remedy = "Mend what else has failed here, or else what this message names."

@@ -18,6 +18,7 @@ from kettle.common.event_loop import wait_for
 from kettle.common.extras import require_extra
 from kettle.executor.grader import Grader
 from kettle.executor.opening import shared_executor
+from kettle.executor.warming import warm
 from kettle.problems.arguments import (
     PathLike,
     Paths,
@@ -84,6 +85,7 @@ class KernelEnv(gymnasium.Env[list[Json], Action]):
         self._executor = shared_executor(device, readable, scheduler=scheduler)
         self._machine = wait_for(self._executor.machine())
         self._plan = resolve(plan, self._machine, self._problems)
+        warm(self._executor, self._plan.backend)
         self._out = None if out is None else RunFolder(Path(out).absolute())
         self._episode: Episode | None = None
 

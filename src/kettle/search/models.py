@@ -12,10 +12,12 @@ from kettle.agent.episode import Episode
 from kettle.agent.model import Gate, Halted, ModelClient
 from kettle.agent.plan import Plan
 from kettle.agent.prompts import Prompts
+from kettle.agent.providers.table import find_provider
 from kettle.agent.retries import RetryingClient
 from kettle.common.errors import UsageError
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
+from kettle.executor.warming import warm
 from kettle.records.events import (
     EpisodeEnded,
     EpisodeResumed,
@@ -156,6 +158,8 @@ async def play_episode(
             plan = replace(plan, briefing=await briefings.of(problem, plan, executor, progress))
         started = plan.first_event(problem, machine, path.parent.name, sample)
         log = EpisodeLog.begin(path, started, observer)
+    if (provider := find_provider(plan.model.spec)) is None or provider.is_paid:  # else no wait
+        warm(executor, log.started.backend)
     episode = Episode(log, Grader(executor), Prompts(plan.prompts), progress)
     await episode.play(RetryingClient(model, plan.budget, plan.model.prices, gate))
     assert log.ended, "it plays to the end"

@@ -29,13 +29,13 @@ def in_macros_too(
     return edit([edit_macro(token) for token in tokens])
 
 
-def give_kernels_linkage(tokens: Sequence[Token]) -> list[Token]:
+def give_kernels_linkage(tokens: Sequence[Token], namespace: str) -> list[Token]:
     """The host half must be able to link to every kernel."""
     result = []
     texts = [token.text for token in tokens]
     for index, token in enumerate(tokens):
         if token.text == "namespace" and texts[index + 1 : index + 2] == ["{"]:
-            result += [inserted("inline", token), token, inserted("anonymous", token)]
+            result += [inserted("inline", token), token, inserted(namespace, token)]
         elif not (
             token.text in ("static", "inline")
             and "__global__" in texts[max(0, index - 2) : index + 3]

@@ -14,6 +14,8 @@ WIDEST = "torch/extension.h"
 EXTENSION = frozenset([WIDEST, "torch/torch.h"])
 WHOLE_API = EXTENSION | {"torch/all.h"}
 INSIDE_EXTENSION = frozenset(["pybind11/pybind11.h", "pybind11/stl.h", "torch/python.h"])
+# Parts of torch/extension.h that are small, and that code leans on without including them.
+LEANED_ON = ("cmath", "math.h", "cfloat", "unistd.h")
 
 _TORCH = re.compile(r"(?:torch|ATen|c10|THC|pybind11|caffe2)/|Python\.h")
 _TORCH_FOR_KERNELS = re.compile(
@@ -79,8 +81,14 @@ def headers_of(tokens: Iterable[Token]) -> list[str]:
 
 def leading_headers(tokens: Sequence[Token]) -> list[str]:
     """Those that come before anything that could change their meaning."""
-    end = next((i for i, token in enumerate(tokens) if not header_of(token)), len(tokens))
-    return headers_of(tokens[:end])
+    leading, depth = [], 0
+    for token in tokens:
+        if (header := header_of(token)) and not depth:
+            leading.append(header)
+        elif token.kind == "directive" or token.text == "using":
+            break
+        depth += (token.text == "{") - (token.text == "}")
+    return leading
 
 
 def is_torch(header: str) -> bool:
@@ -93,6 +101,10 @@ def is_host_only(header: str) -> bool:
 
 def is_device_only(header: str) -> bool:
     return bool(_ONLY_FOR_NVCC.fullmatch(header))
+
+
+def is_cutlass(header: str) -> bool:
+    return header.startswith(("cutlass/", "cute/"))
 
 
 def is_slow_standard(header: str) -> bool:

@@ -42,10 +42,11 @@ def _uses_torch(names: Iterable[str]) -> bool:
 
 
 class Split:
-    def __init__(self, tokens: Sequence[Token]) -> None:
+    def __init__(self, tokens: Sequence[Token], namespace: str = "anonymous") -> None:
+        """`namespace` is the name that its anonymous ones get."""
         self._tokens = tokens
         self._expanded_names = 0
-        self._all = parse(in_macros_too(tokens, give_kernels_linkage))
+        self._all = parse(in_macros_too(tokens, lambda t: give_kernels_linkage(t, namespace)))
         self._declaring: defaultdict[str, list[Declaration]] = defaultdict(list)
         for d in self._all:
             for name in d.names:
@@ -54,7 +55,7 @@ class Split:
         self._device = {id(d) for d in self._all if self._is_device_code(d)}
         functions = [d for d in self._all if d.kind == "function"]
         kernels = [d for d in functions if "__global__" in self._qualifiers(d)]
-        self._kernels = {name for kernel in kernels for name in kernel.names}
+        self.kernels = {name for kernel in kernels for name in kernel.names}
         self._functions = {name for function in functions for name in function.names}
         self.has_templates = any(
             "template" in d.mentions and "__global__" in self._expanded(d.mentions)
@@ -91,7 +92,7 @@ class Split:
                 twin = f"kettle_symbol_{name}"
                 text = f"extern decltype(kettle_type_{name})& {twin}; static auto& {name} = {twin};"
                 tokens.append(inserted(text, d.tokens[-1]))
-        return in_macros_too(tokens, lambda t: rewrite_launches(t, self._kernels, self._functions))
+        return in_macros_too(tokens, lambda t: rewrite_launches(t, self.kernels, self._functions))
 
     def bodies(self, on_device: bool) -> list[range]:
         """The lines of the functions that one half has exactly as they were written."""
@@ -143,7 +144,7 @@ class Split:
             elif token.text == "__managed__":
                 raise NeedsStockBuild("a __managed__ variable")
         host = [d for d in self._all if id(d) not in self._device]
-        only_kernels = self._kernels - {n for d in host if d.kind == "function" for n in d.names}
+        only_kernels = self.kernels - {n for d in host if d.kind == "function" for n in d.names}
         for d in host:
             if d.body and self._expanded(d.mentions) & _SPACES:
                 raise NeedsStockBuild("device code inside a host function")

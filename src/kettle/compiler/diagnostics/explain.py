@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from kettle.compiler.diagnostics.hints import ARGUMENTS, hint
+from kettle.compiler.diagnostics.hints import argument_of, hint
+from kettle.compiler.diagnostics.origins import origin_of
 from kettle.compiler.diagnostics.parsing import Diagnostic
 from kettle.compiler.diagnostics.source_lines import LineFinder
 
@@ -16,7 +17,9 @@ def explain(diagnostics: list[Diagnostic], sources: Mapping[str, str], solution:
     # The first error on a line causes the others there.
     firsts: dict[object, Diagnostic] = {}
     for diagnostic in diagnostics:
-        firsts.setdefault((diagnostic.file, diagnostic.line or diagnostic.message), diagnostic)
+        origin = origin_of(sources.get(diagnostic.file or "", ""), diagnostic.line or 1)
+        place = origin or (diagnostic.file, diagnostic.line or diagnostic.message)
+        firsts.setdefault(place, diagnostic)
     lines = []
     fixes: set[str] = set()
     for diagnostic in list(firsts.values())[:_MOST_ERRORS]:
@@ -36,9 +39,11 @@ def _describe(diagnostic: Diagnostic, sources: Mapping[str, str], solution: str)
     notes = [f"  {without_paths(note)}" for note in diagnostic.notes[:_MOST_NOTES]]
     if diagnostic.file not in sources or diagnostic.file is None or diagnostic.line is None:
         return [message, *notes]
-    source, argument = sources[diagnostic.file], ARGUMENTS[diagnostic.file]
+    source, argument = sources[diagnostic.file], argument_of(diagnostic.file)
     quoted = "".join(source.split("\n")[diagnostic.line - 1 : diagnostic.line]).strip()
-    if line := LineFinder(solution, source).find(diagnostic.line):
+    if origin := origin_of(source, diagnostic.line):
+        place = "{}, line {}".format(*origin)
+    elif line := LineFinder(solution, source).find(diagnostic.line):
         place = f"line {line} ({argument})"
     else:
         place = "the binding of `functions`" if quoted.startswith("m.def(") else argument

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
+from kettle.common.extras import install_command
+from kettle.compiler.diagnostics.origins import origin_of
 from kettle.compiler.diagnostics.parsing import Diagnostic, unknown_name
-from kettle.compiler.request import CUDA, MAIN
-
-ARGUMENTS = {MAIN: "cpp_sources", CUDA: "cuda_sources"}
+from kettle.compiler.request import MAIN, is_cuda
 
 _MOST_CHARS = 2000  # the patterns take more than linear time
 _HEADERS = {
@@ -78,14 +78,22 @@ _MESSAGES = {
         "The compiler may have crashed or run out of memory. Unroll and instantiate less, and "
         "remove unusual flags."
     ),
+    r'namespace "cub\S*" has no member "(?:Max|Min|Sum)"': (
+        "CUDA 13 removed these from CUB. Use cuda::maximum<>{}, cuda::minimum<>{} or "
+        "cuda::std::plus<>{}, from <cuda/functional>."
+    ),
+    r"Unsupported gpu architecture": (
+        "Leave out -arch, -gencode and TORCH_CUDA_ARCH_LIST: the build is for the GPU that is "
+        "present."
+    ),
     r"target specific option mismatch": "Add -march=native to extra_cflags.",
     r"unrecognized command.line option": "extra_cflags go to g++; nvcc's go in extra_cuda_cflags.",
     r"C\+\+\d+ or later": "Remove the -std flag: PyTorch sets the standard that it needs.",
     r"\"#\" not expected|stray '#'": "A directive such as #pragma must have a line of its own.",
     r"no entry point": "Pass `functions`, or write PYBIND11_MODULE(TORCH_EXTENSION_NAME, m).",
     r"^(?!ld).*No such file or directory": (
-        "Only the headers of the system, CUDA and PyTorch can be included; put your own code in "
-        "the source strings."
+        "Only the headers of the system, CUDA, PyTorch and CUTLASS can be included, and those that "
+        "the solution brings. Put your own code in the source strings."
     ),
     r"missing (?:terminating \"|closing quote)": (
         'Python may have turned a \\n into a line break: write the source as r"""...""".'
@@ -93,11 +101,21 @@ _MESSAGES = {
 }
 
 
+def argument_of(file: str) -> str:
+    return "cuda_sources" if is_cuda(file) else "cpp_sources"
+
+
 def hint(diagnostic: Diagnostic, sources: Mapping[str, str]) -> str | None:
     source = sources.get(diagnostic.file or "", "")
     line = "".join(source.split("\n")[(diagnostic.line or 1) - 1 :][:1])[:_MOST_CHARS]
     unknown = unknown_name(diagnostic)
-    if diagnostic.file == MAIN and re.search(r"<<<|\b__(?:global|device)__\b", line):
+    origin = origin_of(source, diagnostic.line or 1)
+    if re.match(r"(?:cutlass|cute)/\S+: No such file", diagnostic.message):
+        return f"Check its name. kettle finds CUTLASS after: {install_command('cutlass')}"
+    by_gcc = diagnostic.file and not is_cuda(diagnostic.file)
+    if by_gcc and re.search(r"<<<|\b__(?:global|device)__\b", line):
+        if origin:
+            return "g++ compiles .cpp files. Kernels and their launches belong in a .cu file."
         return "g++ compiles cpp_sources. Kernels and their launches belong in cuda_sources."
     if unknown and line.startswith("m.def(") and diagnostic.file == MAIN:
         return (
@@ -112,6 +130,7 @@ def hint(diagnostic: Diagnostic, sources: Mapping[str, str]) -> str | None:
         for name in [*(unknown[1:] if unknown else ()), *map("".join, scoped)]:
             for pattern, header in _HEADERS.items():
                 if re.fullmatch(pattern, name) and header not in source:
-                    return f"Add `#include <{header}>` to {ARGUMENTS[diagnostic.file]}."
+                    place = origin[0] if origin else argument_of(diagnostic.file)
+                    return f"Add `#include <{header}>` to {place}."
     text = " ".join([diagnostic.message, *diagnostic.notes])[:_MOST_CHARS]
     return next((fix for pattern, fix in _MESSAGES.items() if re.search(pattern, text)), None)

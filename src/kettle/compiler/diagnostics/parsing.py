@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from kettle.compiler.request import CUDA, MAIN
+from kettle.compiler.request import ANY_FILE
 
 _PLACE = r"(?P<file>[^\s:()][^:()\n]*)(?::(?P<line>\d+)(?::\d+)?|\((?P<nvcc_line>\d+)\))"
 _LOCATED = re.compile(
@@ -21,8 +21,8 @@ _TOOL_ERROR = re.compile(
     r"|.*?(?P<link>(?:multiple definition of|undefined reference to) `.*?')"
 )
 _OWN_PLACE = re.compile(
-    rf"(?:^|[ /])(?P<file>{MAIN}|{CUDA}):(?P<line>\d+)"
-    rf'|at line (?P<nvcc_line>\d+) of "?(?:.*/)?(?P<nvcc_file>{CUDA})'
+    rf"(?:^|[ /])(?P<file>{ANY_FILE}):(?P<line>\d+)"
+    rf'|at line (?P<nvcc_line>\d+) of "?(?:.*/)?(?P<nvcc_file>{ANY_FILE})'
 )
 _SUMMARY = re.compile(r"ld returned|assembly aborted|errors? detected in the comp")
 _DETAIL = re.compile(r"\s+(?:argument|operand) types are: .*|\s+(?:function|variable) \".*")
@@ -31,7 +31,7 @@ _DETAIL = re.compile(r"\s+(?:argument|operand) types are: .*|\s+(?:function|vari
 @dataclass
 class Diagnostic:
     message: str
-    file: str | None = None  # main.cpp or cuda.cu
+    file: str | None = None  # as the build names it, such as cuda.cu
     line: int | None = None
     header: str | None = None  # where it is in a header that this line leads to
     notes: list[str] = field(default_factory=list)
@@ -81,7 +81,7 @@ def _as_error(level: re.Match[str]) -> str:
 
 def _place(located: re.Match[str], context: tuple[str, int] | None) -> Diagnostic:
     file = located["file"].rsplit("/", 1)[-1]
-    if file in (MAIN, CUDA):
+    if re.fullmatch(ANY_FILE, file):
         return Diagnostic(located["text"], file, int(located["line"] or located["nvcc_line"]))
     if located["text"].startswith("assembler: "):  # at a line of a temporary file
         return Diagnostic(located["text"])

@@ -10,7 +10,6 @@ from kettle.compiler.cxx.lexer import Token, directive_tokens
 from kettle.compiler.cxx.tokens import unmatched_bracket
 from kettle.compiler.diagnostics.parsing import Diagnostic, unknown_name
 from kettle.compiler.errors import NeedsStockBuild
-from kettle.compiler.request import CUDA
 
 _CERTAIN_ANYWHERE = re.compile(
     r"No such file or directory|unrecognized command.line option|C\+\+\d+ or later"
@@ -27,7 +26,8 @@ _SUSPECT = re.compile(
     # torch converts its half types to CUDA's for nvcc alone, and overloads them in many headers.
     r"|^(?=.*\b(?:Half|BFloat16)\b(?! ?\*))(?=.*(?:'.*(?:__half|__nv_bfloat16)|no instance of))"
 )
-_SELF_CONTAINED = {"std", "nvcuda", "cooperative_groups"}
+_SUSPECT_BESIDE_TORCH = re.compile(r"kettle|KETTLE|pybind11|incomplete|internal compiler error")
+_SELF_CONTAINED = {"std", "nvcuda", "cooperative_groups", "cub", "thrust", "cute", "cutlass"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class UnitContext:
     intact: Sequence[range] | None  # the lines that are as they were written; None for all
     dropped_names: set[str]
     header_names: Callable[[], Names]  # slow the first time
+    has_torch: bool = False  # nvcc read the file whole, and all of torch's types
 
     def could_know(self, name: str, scope: str | None = None) -> bool:
         """Whether the stock build might have found the name, in this namespace if one is given."""
@@ -56,8 +57,8 @@ def certain_errors(diagnostics: list[Diagnostic], context: UnitContext | None) -
     return list(takewhile(lambda diagnostic: _is_certain(diagnostic, context), diagnostics))
 
 
-def unmatched(tokens: Sequence[Token]) -> list[Diagnostic]:
-    """An open quote or bracket in cuda.cu, which then cannot be split."""
+def unmatched(file: str, tokens: Sequence[Token]) -> list[Diagnostic]:
+    """An open quote or bracket in a .cu file, which then cannot be split."""
     quotes = (t for t in tokens if t.kind in ("string", "char"))
     token = next((t for t in quotes if len(t.text) < 2 or t.text[-1] not in "\"'"), None)
     message = "missing closing quote"
@@ -69,7 +70,7 @@ def unmatched(tokens: Sequence[Token]) -> list[Diagnostic]:
     conditional = any(words and words[0].text.startswith("if") for words in directives)
     if conditional or any(map(unmatched_bracket, directives)):
         raise NeedsStockBuild("brackets that may match only after preprocessing")
-    return [Diagnostic(message, CUDA, token.line)]
+    return [Diagnostic(message, file, token.line)]
 
 
 def _is_certain(diagnostic: Diagnostic, context: UnitContext | None) -> bool:
@@ -88,6 +89,9 @@ def _is_certain(diagnostic: Diagnostic, context: UnitContext | None) -> bool:
         outermost = re.findall(r"(?<![\w:])(\w+)::|namespace (?:\w+ *= *)?(\w+) *;", line)
         qualifiers = {"".join(groups) for groups in outermost}
         return bool(qualifiers) and not any(context.could_know(q) for q in qualifiers)
+    if context.has_torch:
+        in_ours = diagnostic.header in ("stand_in.h", "bridge.h")
+        return not (in_ours or _SUSPECT_BESIDE_TORCH.search(text))
     if _SUSPECT.search(text) or diagnostic.header:
         return False
     return context.intact is None or any(diagnostic.line in lines for lines in context.intact)

@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kettle.compiler.cxx import header_names
-from kettle.compiler.fast.shared import HEADER, SharedParts
+from kettle.compiler.fast.shared import HEADER, SharedParts, header_texts
 from kettle.compiler.fast.symbols import LIST_SYMBOLS, SYMBOLS_FILE
 from kettle.compiler.fast.units import Unit
-from kettle.compiler.request import CUDA
+from kettle.compiler.flags import Flags
+from kettle.compiler.request import is_cuda
 from kettle.compiler.steps import BuildStep, native, to_file
 
 OBJECT = "part.o"
@@ -24,41 +25,33 @@ class Recipes:
     shared: SharedParts
     name: str
     with_cuda: bool
+    flags: Flags
 
-    def host(self, unit: Unit, flags: list[str]) -> BuildStep:
-        """Builds the precompiled header that the step needs, if it is not there yet."""
-        support = native("stand_in.h", "bridge.h")
-        programs = [to_file([*LIST_SYMBOLS, OBJECT], SYMBOLS_FILE)] if unit.file == CUDA else []
-        if unit.file == CUDA:
-            defaults = self.shared.steps.toolchain.nvcc_defaults
-            flags = [*(flag for flag in defaults if flag.startswith("-D")), *flags]
-            support |= native("host.h")
-        argv = [*self.shared.compiler(self.with_cuda), *self._name_macro(unit), *flags]
-        readable = []
-        if unit.precompiled:
-            readable = [self.shared.header(unit.precompiled, flags)]
-            argv += ["-fopenmp", "-include", str(readable[0] / HEADER)]
-        if self.with_cuda:
-            # Unoptimised, such a function happens to return; at the glue's level it may not.
-            argv.append("-Werror=return-type")
-        return BuildStep(
-            programs=[[*argv, *_PLAIN_DIAGNOSTICS, "-c", "unit.cpp", "-o", OBJECT], *programs],
-            products=[OBJECT, SYMBOLS_FILE] if programs else [OBJECT],
-            texts=support | {"unit.cpp": unit.text()},
-            readable=readable,
-            essence=repr((support, unit.text(keep_lines="-g" in flags))),
-        )
+    def host(self, unit: Unit) -> BuildStep:
+        """With its headers as text."""
+        texts = header_texts(unit.precompiled) if unit.precompiled else {}
+        return self._host(unit, Path(), texts)
 
-    def device(self, unit: Unit, flags: list[str]) -> BuildStep:
-        argv = [*self._nvcc(flags), *self._name_macro(unit)]
-        if self.shared.steps.toolchain.cuda_version >= 12080:
+    def quickest_host(self, unit: Unit) -> BuildStep:
+        """With a precompiled header, which it may build first."""
+        plain = self.host(unit)
+        if not unit.precompiled or (self.shared.backlog and self.shared.steps.find(plain)):
+            return plain
+        if not (folder := self.shared.header(unit.precompiled, self._host_flags(unit))):
+            return plain
+        return replace(self._host(unit, folder, {}), readable=[folder], same_as=plain)
+
+    def device(self, unit: Unit) -> BuildStep:
+        argv = [*self._nvcc(self.flags.device), *self._name_macro(unit)]
+        if self.shared.steps.toolchain.cuda_version >= 12080 and unit.is_half:
             argv.append("-static-global-template-stub=false")
+        support = ("stand_in.h", "bridge.h") * unit.uses_stand_in
         return BuildStep(
             programs=[
-                [sys.executable, "-IS", "nvcc_overlapped.py", *argv, "-c", CUDA, "-o", OBJECT]
+                [sys.executable, "-IS", "nvcc_overlapped.py", *argv, "-c", unit.file, "-o", OBJECT]
             ],
             products=[OBJECT],
-            texts=native("nvcc_overlapped.py") | {CUDA: unit.text()},
+            texts=native("nvcc_overlapped.py", *support) | {unit.file: unit.text()},
         )
 
     def names(self, header: str, by_nvcc: bool) -> BuildStep:
@@ -76,13 +69,13 @@ class Recipes:
             texts={"header.cu": f"#include <{header}>\n", "scan.py": script},
         )
 
-    def link(self, objects: Sequence[Path], flags: list[str]) -> BuildStep:
+    def link(self, objects: Sequence[Path]) -> BuildStep:
         toolchain = self.shared.steps.toolchain
         names = ["c10", "torch_cpu", "torch", "torch_python"]
         names += ["c10_cuda", "torch_cuda"] if self.with_cuda else []
         stubs = self.shared.stubs(names)
         copies = {f"{index}.o": file for index, file in enumerate(objects)}
-        argv = [*toolchain.compiler, *copies, "-shared", *flags, f"-L{stubs}"]
+        argv = [*toolchain.compiler, *copies, "-shared", *self.flags.link, f"-L{stubs}"]
         argv += [f"-L{toolchain.torch / 'lib'}", "-Wl,--push-state,--no-as-needed"]
         argv += [*(f"-l{name}" for name in names), "-Wl,--pop-state"]
         if self.with_cuda:
@@ -93,6 +86,29 @@ class Recipes:
             copies=copies,
             readable=[stubs],
         )
+
+    def _host(self, unit: Unit, header_folder: Path, header: dict[str, str]) -> BuildStep:
+        flags, is_half = self._host_flags(unit), is_cuda(unit.file)
+        support = header | native("stand_in.h", "bridge.h", *["host.h"] * is_half)
+        programs = [to_file([*LIST_SYMBOLS, OBJECT], SYMBOLS_FILE)] if is_half else []
+        argv = [*self.shared.compiler(self.with_cuda), *self._name_macro(unit), *flags]
+        if unit.precompiled:
+            argv += ["-fopenmp", "-include", str(header_folder / HEADER)]
+        if self.with_cuda and not unit.as_written:
+            # Unoptimised, such a function happens to return; at the glue's level it may not.
+            argv.append("-Werror=return-type")
+        return BuildStep(
+            programs=[[*argv, *_PLAIN_DIAGNOSTICS, "-c", "unit.cpp", "-o", OBJECT], *programs],
+            products=[OBJECT, SYMBOLS_FILE] if programs else [OBJECT],
+            texts=support | {"unit.cpp": unit.text()},
+            essence=repr((support, unit.text(keep_lines="-g" in flags))),
+        )
+
+    def _host_flags(self, unit: Unit) -> list[str]:
+        if not is_cuda(unit.file):
+            return self.flags.as_given if unit.as_written else self.flags.main
+        defaults = self.shared.steps.toolchain.nvcc_defaults
+        return [*(flag for flag in defaults if flag.startswith("-D")), *self.flags.host]
 
     def _name_macro(self, unit: Unit) -> list[str]:
         used = "TORCH_EXTENSION_NAME" in unit.text()

@@ -1,22 +1,17 @@
 """What all solutions share, built on first use: precompiled headers and the prebuilt binding."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kettle.common.errors import MachineError
 from kettle.compiler.cxx import includes
-from kettle.compiler.errors import BuildLimitError
-from kettle.compiler.flags import header_flags
+from kettle.compiler.fast.backlog import Backlog
+from kettle.compiler.flags import USUAL, header_flags
 from kettle.compiler.steps import BuildStep, StepFailed, StepRunner, native
 
-TIMEOUT_S = 600.0
 HEADER = "precompiled.h"
 ONCE = " (once)"  # ends each line of progress about a shared part
-
-# Parts of torch/extension.h that are small, and that code leans on without including them.
-_ALSO_PRECOMPILED = ("cmath", "math.h", "cfloat", "unistd.h")
 
 
 @dataclass(frozen=True)
@@ -24,7 +19,9 @@ class SharedParts:
     steps: StepRunner
     progress: Callable[[str], None]
     indexed: set[tuple[bool, bool]]  # each `with_cuda` and `by_nvcc` that an earlier build indexed
-    _announced: set[str] = field(default_factory=set)  # two units may wait for one header
+    backlog: Backlog | None  # None: wait for each header
+    missed: list[BuildStep] = field(default_factory=list)  # the headers that it did without
+    _announced: set[str] = field(default_factory=set)
 
     def compiler(self, with_cuda: bool) -> list[str]:
         toolchain = self.steps.toolchain
@@ -45,28 +42,41 @@ class SharedParts:
             raise MachineError(f"The C++ compiler does not work: {str(failure)[:300]}") from None
         return "other" not in (entry / "check.txt").read_text()
 
-    def header(self, headers: Sequence[str], flags: list[str]) -> Path:
-        """The folder of a precompiled header that suits these flags."""
-        with_cuda = includes.CONTEXT in headers
-        needed = [f for f in header_flags(flags) if f != self.steps.toolchain.standard]
-        lines = includes.include_lines([*headers, *_ALSO_PRECOMPILED])
+    def header(self, headers: Sequence[str], flags: list[str]) -> Path | None:
+        """The folder of a precompiled header that suits these flags; None to go without.
+
+        Precompiling takes three times as long as reading the headers once.
+        """
+        step = self._precompiling(headers, flags)
+        if entry := self.steps.find(step):
+            return entry
+        if self.backlog:
+            smaller = self.steps.find(self._precompiling(headers[:1], flags))
+            if smaller or not (self._needed(flags) in USUAL or self.backlog.was_cut_short(step)):
+                self.missed.append(step)
+                return smaller
+        shown = " ".join(self._needed(flags)) or "-O0"
+        return self.once(step, f"Precompiling {headers[-1]} for {shown}")
+
+    def _needed(self, flags: list[str]) -> list[str]:
+        return [flag for flag in header_flags(flags) if flag != self.steps.toolchain.standard]
+
+    def _precompiling(self, headers: Sequence[str], flags: list[str]) -> BuildStep:
+        with_cuda, needed = includes.CONTEXT in headers, self._needed(flags)
         if with_cuda:
             # cuBLAS brings in the half types, which read these macros.
             needed += [flag for flag in flags if flag[2:].startswith("__CUDA_NO_")]
-            lines.insert(1, '#include "host.h"')
         compiler = self.steps.toolchain.compiler
         plugin = [*compiler, "-shared", "-fPIC", "instantiate.cpp", "-o", "instantiate.so"]
         argv = [*self.compiler(with_cuda), "-fopenmp", *needed, "-x", "c++-header", HEADER]
-        texts = native("host.h") if with_cuda else {}
-        texts[HEADER] = "\n".join([*lines, "#pragma kettle instantiate\n"])
+        texts = header_texts(headers)
+        texts[HEADER] += "#pragma kettle instantiate\n"
         with_plugin_if_it_works = '"$@" -fplugin=./instantiate.so 2>/dev/null || exec "$@"'
-        step = BuildStep(
+        return BuildStep(
             programs=[plugin, ["/bin/sh", "-c", with_plugin_if_it_works, "sh", *argv]],
             products=[*texts, f"{HEADER}.gch"],
             texts=texts | native("instantiate.cpp"),
         )
-        shown = " ".join(flag for flag in needed if not flag.startswith("-D__"))
-        return self.once(step, f"Precompiling {headers[-1]} for {shown or '-O0'}")
 
     def binding(self) -> Path:
         argv = [*self.compiler(False), "-O1", "-fvisibility=hidden", "-c", "binding.cpp"]
@@ -81,15 +91,22 @@ class SharedParts:
         return self.once(BuildStep(programs, files, {"empty.cpp": ""}))
 
     def once(self, step: BuildStep, announcement: str | None = None) -> Path:
-        key = self.steps.key(step)
-        if entry := self.steps.cache.find(key):
+        if entry := self.steps.find(step):
             return entry
-        if announcement and announcement not in self._announced:
-            self._announced.add(announcement)
-            self.progress(announcement + ONCE)
-        with self.steps.cache.lock(key, TIMEOUT_S):
-            try:
-                return self.steps.make(step, time.monotonic() + TIMEOUT_S)
-            except BuildLimitError as error:
-                cause = f"The {error.limit} limit is too low to build what all solutions share."
-                raise MachineError(cause) from error
+        if announcement:
+            self.announce(announcement + ONCE)
+        return self.steps.make_once(step)
+
+    def announce(self, line: str) -> None:
+        if line not in self._announced:  # two units may wait for one header
+            self._announced.add(line)
+            self.progress(line)
+
+
+def header_texts(headers: Sequence[str]) -> dict[str, str]:
+    lines = includes.include_lines([*headers, *includes.LEANED_ON])
+    texts = {}
+    if includes.CONTEXT in headers:
+        lines.insert(1, '#include "host.h"')
+        texts = native("host.h")
+    return texts | {HEADER: "\n".join(lines) + "\n"}

@@ -8,7 +8,7 @@ from pathlib import Path
 from kettle.compiler.cxx.declarations import parse
 from kettle.compiler.cxx.tokens import code_tokens
 from kettle.compiler.diagnostics.parsing import Diagnostic
-from kettle.compiler.request import MAIN
+from kettle.compiler.request import is_cuda
 
 LIST_SYMBOLS = ["nm", "--demangle", "--extern-only"]
 SYMBOLS_FILE = "symbols.txt"
@@ -55,7 +55,8 @@ def unloadable(
     symbols: Sequence[Symbol], sources: Mapping[str, str], module_name: str | None
 ) -> list[Diagnostic]:
     """A shared library links with symbols undefined, and fails only when it is loaded."""
-    declarations = parse(code_tokens(sources[MAIN]))
+    texts = [text for file, text in sources.items() if not is_cuda(file)]
+    declarations = [d for text in texts for d in parse(code_tokens(text))]
     prototypes = {n for d in declarations if d.kind == "function" and not d.body for n in d.names}
     defined = {symbol.name: symbol.text for symbol in symbols if symbol.defined}
     faults = []

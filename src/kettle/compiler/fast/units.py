@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kettle.compiler.cxx import includes
 from kettle.compiler.cxx.lexer import Token
 from kettle.compiler.cxx.tokens import identifiers, render
 from kettle.compiler.errors import NeedsStockBuild
-from kettle.compiler.request import CUDA
+from kettle.compiler.flags import LATE_NDEBUG
+from kettle.compiler.request import is_cuda, number_of
 
 _BEYOND_THE_STAND_IN = re.compile(
     r"\b(?:py|pybind11) ?:: ?(?!(?:arg|module_?)\b)|namespace (?:py|pybind11) ?(?:::|;)"
@@ -16,6 +17,7 @@ _BEYOND_THE_STAND_IN = re.compile(
     r"|include ?[<\"]pybind11/(?!pybind11\.h|stl\.h)|PYBIND11_(?!MODULE)|include ?[<\"]torch/csrc/"
 )
 _C_HEADERS = ("cassert", "cfloat", "climits", "cstdint", "cstdio")
+_STAND_IN = '#include "stand_in.h"'
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Unit:
     dropped: tuple[str, ...]  # the includes that it does without
     precompiled: tuple[str, ...] = ()  # the headers that come before the prelude
     uses_stand_in: bool = False
+    is_half: bool = False  # its kernels are launched from another unit
+    as_written: bool = False  # so that each of its errors is the stock build's too
 
     def text(self, keep_lines: bool = True) -> str:
         return "\n".join([*self.prelude, f'#line 1 "{self.file}"', render(self.tokens, keep_lines)])
@@ -36,7 +40,7 @@ def host_unit(file: str, tokens: Sequence[Token], flags: list[str]) -> Unit:
     headers, leading = includes.headers_of(tokens), set(includes.leading_headers(tokens))
     names = identifiers(tokens)
     prelude: list[str] = []
-    dropped = [h for h in headers if file == CUDA and includes.is_device_only(h)]
+    dropped = [h for h in headers if is_cuda(file) and includes.is_device_only(h)]
 
     precompiled: tuple[str, ...] = ()
     if leading & {includes.TYPES, *includes.WHOLE_API}:
@@ -47,11 +51,30 @@ def host_unit(file: str, tokens: Sequence[Token], flags: list[str]) -> Unit:
             tokens = [t for t in tokens if not re.match(r"#\s*pragma\s+omp\b", t.text)]
             if "-fopenmp-simd" in flags or re.search(r"[\"(]\s*omp\b", render(tokens)):
                 raise NeedsStockBuild("OpenMP pragmas without -fopenmp")
-    if file == CUDA:
+    if is_cuda(file):
         prelude.append('#include "host.h"')
         prelude += includes.include_lines(includes.called_for(includes.HALF_TYPES, names))
         prelude += includes.empty_namespaces(dropped)
 
+    if LATE_NDEBUG in flags:
+        prelude += ["#define NDEBUG 1", "#include <assert.h>"]
+    return _without_extension_h(Unit(file, prelude, tokens, tuple(dropped), precompiled))
+
+
+def unsplit_unit(file: str, tokens: Sequence[Token]) -> Unit:
+    """A .cu file that nvcc reads with torch's types, but without the larger half of its headers."""
+    prelude = includes.include_lines([includes.TYPES, *includes.LEANED_ON])
+    unit = _without_extension_h(Unit(file, prelude, tokens, ()))
+    if not unit.dropped:
+        return Unit(file, [], tokens, (), as_written=True)
+    lines = [line for line in unit.prelude if unit.uses_stand_in or line != _STAND_IN]
+    return replace(unit, prelude=lines)
+
+
+def _without_extension_h(unit: Unit) -> Unit:
+    tokens, prelude, dropped = unit.tokens, list(unit.prelude), list(unit.dropped)
+    headers, leading = includes.headers_of(tokens), set(includes.leading_headers(tokens))
+    names = identifiers(tokens)
     beyond = _BEYOND_THE_STAND_IN.search(render(tokens, keep_lines=False))
     if leading & includes.WHOLE_API and not beyond:
         dropped += leading & includes.WHOLE_API
@@ -60,13 +83,13 @@ def host_unit(file: str, tokens: Sequence[Token], flags: list[str]) -> Unit:
     if stands_in:
         dropped += [h for h in headers if h in includes.WHOLE_API | includes.INSIDE_EXTENSION]
         prelude += includes.include_lines(includes.called_for({r"Py[A-Z_]\w+": "Python.h"}, names))
-        prelude.append('#include "stand_in.h"')
+        prelude.append(_STAND_IN)
     kept = [token for token in tokens if includes.header_of(token) not in dropped]
     binds = stands_in and "PYBIND11_MODULE" in names
-    return Unit(file, prelude, kept, tuple(dropped), precompiled, binds)
+    return replace(unit, prelude=prelude, tokens=kept, dropped=tuple(dropped), uses_stand_in=binds)
 
 
-def device_unit(tokens: Sequence[Token], instances: Sequence[str], whole: bool) -> Unit:
+def device_unit(file: str, tokens: Sequence[Token], instances: Sequence[str], whole: bool) -> Unit:
     """The device half; or, `whole`, a file whose host code has no use for torch either."""
     headers = includes.headers_of(tokens)
     names = identifiers(tokens) | set(re.findall(r"\w+", " ".join(instances)))
@@ -86,6 +109,7 @@ def device_unit(tokens: Sequence[Token], instances: Sequence[str], whole: bool) 
     kept = [token for token in tokens if includes.header_of(token) not in dropped]
     if instances:
         # Taking an address instantiates a kernel just as launching it does.
-        text = f"void* kettle_instances[] = {{{', '.join(f'(void*){i}' for i in instances)}}};"
+        addresses = ", ".join(f"(void*){instance}" for instance in instances)
+        text = f"void* kettle_instances{number_of(file)}[] = {{{addresses}}};"
         kept.append(Token("directive", text, -1, kept[-1].line + 1))
-    return Unit(CUDA, prelude, kept, tuple(dropped))
+    return Unit(file, prelude, kept, tuple(dropped), is_half=not whole)

@@ -1,4 +1,4 @@
-"""Runs torch's own `load_inline` on arguments.json, and names the library as it is told to."""
+"""Runs torch's `load_inline` or `load` on arguments.json, and names the library as it is told."""
 
 import json
 import sys
@@ -15,7 +15,8 @@ def keep(name: str, folder: str, is_python_module: bool) -> None:
 if __name__ == "__main__":
     vars(cpp_extension)["_import_module_from_library"] = keep
     arguments = json.loads(Path("arguments.json").read_bytes())
+    build = cpp_extension.load if "sources" in arguments else cpp_extension.load_inline
     try:
-        cpp_extension.load_inline(**arguments, build_directory=str(Path.cwd()))
+        build(**arguments, build_directory=str(Path.cwd()))
     except (RuntimeError, ValueError) as error:
         sys.exit(str(error))

@@ -20,6 +20,7 @@ from kettle.common.errors import KettleError, UsageError
 from kettle.common.units import ratio
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
+from kettle.executor.warming import warm
 from kettle.problems.catalog import builtin_problems, find_problem, find_problems
 from kettle.problems.formats.table import FORMATS
 from kettle.problems.source import clean_solution, read_source
@@ -193,6 +194,7 @@ class McpSession:
         plan = replace(self._plan, backend=backend or self._plan.backend, start=start)
         named = {"backend_required": plan.backend is not None}
         plan = resolve(plan, machine, [problem])
+        warm(self._executor, plan.backend)
         self._folder.join(plan.run_record(machine))
         id_ = self._folder.new_episode(problem.name)
         plan = replace(plan, model=ModelConfig(spec=f"mcp/{self.client[:80]}"), briefing=briefing)

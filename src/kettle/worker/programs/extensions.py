@@ -1,6 +1,8 @@
 """Sends a solution's builds to the judge, and follows what they load."""
 
+import contextlib
 import importlib.util
+import inspect
 import os
 import shutil
 import tempfile
@@ -12,10 +14,12 @@ import torch
 from torch.utils import cpp_extension
 
 from kettle.backends.backend import Hooks
+from kettle.compiler.cxx.local_includes import CannotInline
 from kettle.compiler.request import BuildRequest
 from kettle.wire import protocol
 from kettle.worker.link import Link
 from kettle.worker.programs.jit import install_hooks
+from kettle.worker.programs.source_files import reading_files, with_own_headers
 from kettle.worker.tracing.own_calls import OwnCalls
 
 Sources = str | Iterable[str] | None
@@ -39,10 +43,15 @@ class Extensions:
         stock_load, run_ninja = cpp_extension.load, cpp_extension._run_ninja_build
 
         def load(*arguments: Any, **options: Any) -> object:
-            return self._noting_what_is_new(lambda: stock_load(*arguments, **options))
+            given = inspect.signature(stock_load).bind(*arguments, **options).arguments
+            try:
+                request = _request_of_files(**given)
+            except CannotInline:
+                return self._noting_what_is_new(lambda: stock_load(*arguments, **options))
+            return self._load(request)
 
         def build(*arguments: Any, **options: Any) -> None:
-            """`load` builds in this process, but on the time for building."""
+            """What the judge cannot be sent is built here, but on the time for building."""
             started()
             try:
                 run_ninja(*arguments, **options)
@@ -93,7 +102,12 @@ class Extensions:
             no_implicit_headers=no_implicit_headers,
             arch_list=os.environ.get("TORCH_CUDA_ARCH_LIST") or None,
         )
-        # Some solutions call this in every forward.
+        with contextlib.suppress(CannotInline):  # the compiler will name what it does not find
+            request = with_own_headers(request)
+        return self._load(request)
+
+    def _load(self, request: BuildRequest) -> object:
+        # Some solutions ask for it in every forward.
         key = request.model_dump_json()
         if key not in self._loaded:
             self._loaded[key] = self._noting_what_is_new(lambda: self._build(request))
@@ -125,6 +139,21 @@ class Extensions:
         operators = set(torch._C._dispatch_get_all_op_names()) - before
         self._own_calls.follow_extension(loaded, operators)
         return loaded
+
+
+def _request_of_files(name: str, sources: Sources, **options: Any) -> BuildRequest:
+    """Given the arguments of `load`."""
+    if options.get("is_standalone") or options.get("with_sycl"):
+        raise CannotInline
+    lists = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags", "extra_include_paths")
+    request = BuildRequest(
+        name=name,
+        cpp_sources=(),
+        with_cuda=options.get("with_cuda"),
+        is_python_module=options.get("is_python_module", True),
+        arch_list=os.environ.get("TORCH_CUDA_ARCH_LIST") or None,
+    ).model_copy(update={key: tuple(map(str, _as_tuple(options.get(key)))) for key in lists})
+    return reading_files(request, [Path(source).resolve() for source in _as_tuple(sources)])
 
 
 def _as_tuple(value: Sources) -> tuple[str, ...]:

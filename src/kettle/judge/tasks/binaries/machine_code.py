@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kettle.compiler.diagnostics.source_lines import LineFinder
-from kettle.compiler.request import CUDA, BuildRequest, stock_sources
+from kettle.compiler.request import BuildRequest, is_cuda, stock_sources
 from kettle.judge.tasks.binaries.listings import Instruction, Resources, SourcePlace
 from kettle.records.analysis import Excerpt, KernelCode
 
@@ -135,8 +135,10 @@ class SolutionLines:
 
     def __init__(self, solution: str, extension: BuildRequest | None = None) -> None:
         self._texts = re.split(r"\r\n?|\n", solution)
-        self._cuda = stock_sources(extension).get(CUDA, "") if extension else ""
-        self._finder = LineFinder(solution, self._cuda)
+        sources = stock_sources(extension) if extension else {}
+        sources = {file: text for file, text in sources.items() if is_cuda(file)}
+        self._cuda = "\n".join(sources.values())
+        self._finders = {file: LineFinder(solution, text) for file, text in sources.items()}
         self._searched_s = 0.0
 
     def mentions(self, name: str) -> bool:
@@ -147,9 +149,9 @@ class SolutionLines:
         for file, line in places:
             if file == _SOLUTION_FILE and 1 <= line <= len(self._texts):
                 return line
-            if file == CUDA and self._searched_s < _SEARCH_BUDGET_S:
+            if file in self._finders and self._searched_s < _SEARCH_BUDGET_S:
                 start = time.thread_time()
-                found = self._finder.find(line)
+                found = self._finders[file].find(line)
                 self._searched_s += time.thread_time() - start
                 if found:
                     return found
