@@ -34,8 +34,8 @@ DIALECTS = {
     },
 }
 
-# The extension that `solution` loads; here only so that case bodies can name it.
-kernels = None
+# A case's source defines these; they are here only so that case bodies can name them.
+kernels = VARIANT = None
 
 
 def body_of(function):
@@ -67,7 +67,7 @@ def load_kernels(device):
 def solution(function, device="cpu"):
     """A body may define just `forward`, for a module without state."""
     body = body_of(function)
-    if "ModelNew" not in body and "def forward" in body:
+    if "ModelNew" not in body and re.search("^def forward", body, re.MULTILINE):
         body += "class ModelNew(nn.Module):\n    forward = staticmethod(forward)\n"
     return f"{IMPORTS}{load_kernels(device)}{body}"
 
@@ -91,9 +91,13 @@ class Case:
     says: str
     flag: str | None
     settings: dict
+    variant: str | None = None  # the solution reads it as `VARIANT`
 
     def check(self, executor, device):
-        result = run_job(executor, self.problem, solution(self.function, device), **self.settings)
+        source = f"VARIANT = {self.variant!r}\n" * bool(self.variant) + solution(
+            self.function, device
+        )
+        result = run_job(executor, self.problem, source, **self.settings)
         assert (result.verdict, result.reason) == (self.verdict, self.reason), result.message
         assert re.search(self.says, result.message, re.DOTALL), result.message
         assert self.flag is None or self.flag in result.flags
@@ -107,14 +111,16 @@ class Cases:
 
     params: list = field(default_factory=list)
 
-    def __call__(self, problem, outcome="correct", says="", *, flag=None, only=None, **settings):
+    def __call__(
+        self, problem, outcome="correct", says="", *, flag=None, only=None, variant=None, **settings
+    ):
         verdict, _, reason = outcome.partition("/")
 
         def collect(function):
-            case = Case(function, problem, verdict, reason or None, says, flag, settings)
+            case = Case(function, problem, verdict, reason or None, says, flag, settings, variant)
             for device in [only] if only else ["cpu", "cuda"]:
                 marks = [pytest.mark.gpu] if device == "cuda" else []
-                name = f"{function.__name__}-{device}"
+                name = "-".join(filter(None, [function.__name__, variant, device]))
                 self.params.append(pytest.param(case, device, id=name, marks=marks))
             return function
 

@@ -58,3 +58,4 @@ class Environment(Machine):
     sizes: tuple[str, ...]
     seed: int
     world_size: int = 1
+    backward: bool = False

@@ -88,6 +88,7 @@ class Settings(Record):
     seed: Annotated[
         NonNegativeInt | None, Option("Repeat an earlier evaluation's draws.", http=True)
     ] = None  # None: a new secret for each evaluation
+    backward: Annotated[bool, Option("Grade and time the backward pass too.", http=True)] = False
     timing: Annotated[bool, Option("Check correctness only.", http=True)] = True
     baselines: Annotated[
         tuple[Baseline, ...],

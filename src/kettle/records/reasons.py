@@ -27,7 +27,7 @@ REASONS = (
         "incorrect",
         "solution",
         "wrong_output wrong_structure wrong_shape wrong_dtype wrong_device parameters_ignored "
-        "weights_unmatched out_of_bounds",
+        "weights_unmatched out_of_bounds missing_gradient",
     ),
     Reasons(
         "rejected",
@@ -50,7 +50,7 @@ REASONS = (
         "problem_error",
         "problem",
         "reference_failed reference_timed_out unknown_size missing_file unsupported_output "
-        "unrepeatable unsupported",
+        "unrepeatable unsupported not_differentiable",
     ),
     Reasons(
         "harness_error",

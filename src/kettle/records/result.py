@@ -40,6 +40,9 @@ class Times(Record):
     samples: int
     call_us: float  # wall clock per call in a loop, so host overhead shows
     samples_us: tuple[float, ...] = ()
+    # With a backward pass: the two parts of the median.
+    forward_us: float | None = None
+    backward_us: float | None = None
 
 
 class BaselineTiming(Record):

@@ -2,16 +2,63 @@
 
 from collections.abc import Callable, Collection
 
-from kettle.wire.tree import CallNode, ConstantNode, MappingNode, Tree, Values, tensor_nodes
+import torch
+
+from kettle.wire.tree import (
+    GRADIENT,
+    CallNode,
+    ConstantNode,
+    GradientsNode,
+    MappingNode,
+    SequenceNode,
+    Tree,
+    UpstreamNode,
+    Values,
+    tensor_nodes,
+)
+
+
+def is_output(path: str) -> bool:
+    return not path[:1].isalpha()
+
+
+def is_gradient(path: str) -> bool:
+    return path.startswith(GRADIENT)
 
 
 def is_effect(path: str) -> bool:
-    return path[:1].isalpha()
+    return not (is_output(path) or is_gradient(path))
 
 
 def name_at(path: str) -> str:
     """For a leaf of what a call yields: `output[0]`, `inputs[1]` or `self.norm.running_mean`."""
-    return path if is_effect(path) else f"output{path}"
+    return f"output{path}" if is_output(path) else path
+
+
+def input_name(path: str) -> str:
+    """For a leaf of a call's inputs, among which are its upstream gradients."""
+    return path if path[:1].isalpha() else f"inputs{path}"
+
+
+def upstream_of(inputs: Tree) -> UpstreamNode | None:
+    """Of several ranks, the first one's."""
+    if isinstance(inputs, MappingNode):
+        return upstream_of(next(iter(inputs.items.values())))
+    last = inputs.items[-1] if isinstance(inputs, SequenceNode) and inputs.items else None
+    return last if isinstance(last, UpstreamNode) else None
+
+
+def with_upstream(inputs: Tree, change: Callable[[UpstreamNode], UpstreamNode | None]) -> Tree:
+    """The inputs with another backward pass, or none, on each rank."""
+    if isinstance(inputs, MappingNode):
+        ranks = {rank: with_upstream(tree, change) for rank, tree in inputs.items.items()}
+        return inputs.model_copy(update={"items": ranks})
+    if (upstream := upstream_of(inputs)) is None:
+        return inputs
+    assert isinstance(inputs, SequenceNode)
+    return inputs.model_copy(
+        update={"items": (*inputs.items[:-1], *filter(None, [change(upstream)]))}
+    )
 
 
 def _calls(tree: Tree) -> dict[str, CallNode]:
@@ -39,6 +86,22 @@ def returned_tree(tree: Tree) -> Tree:
 def returned_part(values: Values) -> Values:
     pairs = zip(tensor_nodes(values.tree), values.tensors, strict=True)
     return Values(returned_tree(values.tree), [t for path, t in pairs if not is_effect(path)])
+
+
+def outputs_in(values: Values) -> list[torch.Tensor]:
+    """Without the gradients and the effects."""
+    pairs = zip(tensor_nodes(values.tree), values.tensors, strict=True)
+    return [tensor for path, tensor in pairs if is_output(path)]
+
+
+def missing_gradients(tree: Tree) -> set[str]:
+    """Their paths."""
+    return {
+        f"{GRADIENT}{name}{path}"
+        for path, call in _calls(tree).items()
+        if isinstance(call.returned, GradientsNode)
+        for name in call.returned.missing
+    }
 
 
 def effect_names(tree: Tree) -> Tree:

@@ -65,6 +65,7 @@ class Load(Request):
     blobs: dict[str, str] = Field(default_factory=dict)  # each one's name in the scratch folder
     models: tuple[str, ...] = ()  # their folders in the hub cache
     classic: bool = False  # leave PyTorch's TF32 flags and new memory alone, as KernelBench does
+    backward: bool = False  # the problem's inputs come with upstream gradients
 
 
 class VariedInit(Message):

@@ -14,9 +14,12 @@ from kettle.wire.structs import Struct, as_dataclass, as_named_tuple, attributes
 
 _ALIGNMENT = 512
 _MAX_DEPTH = 32
+# How the paths of these tensors begin.
+GRADIENT, UPSTREAM = "the gradient of ", "the upstream gradient of "
 
 Name = Annotated[str, Field(max_length=500)]
 Extent = Annotated[int, Field(ge=0, lt=2**48)]
+TieRule = Literal["first", "last", "each", "none"]  # which of equal maxima get the gradient
 
 
 class Layout(Record):
@@ -83,6 +86,35 @@ class CallNode(Record):
     optional_state: tuple[Name, ...] = ()  # and need not have these
 
 
+class UpstreamNode(Record):
+    """After a call's last argument, it asks for a backward pass too."""
+
+    node: Literal["upstream"] = "upstream"
+    gradients: dict[Name, TensorNode]  # by what they arrive at: `output[0]`, or a written input
+    wanted: tuple[Name, ...]  # the tensors that get a gradient: `inputs[0]`, `self.weight`
+    frozen: tuple[Name, ...] = ()  # those of them that get none in this call
+    overwritten: tuple[Name, ...] = ()  # the inputs that forward may write to
+    way: Literal["plain", "no_grad", "forward_only", "checkpointed", "interleaved"] = "plain"
+    second: tuple[TensorNode, ...] = ()  # the values of the call that it is interleaved with
+    ties: TieRule | None = None  # for a rerun of the reference
+
+
+class GradientsNode(Record):
+    """What a call with a backward pass returns."""
+
+    node: Literal["gradients"] = "gradients"
+    output: "Tree"
+    gradients: dict[Name, "Tree"]  # None for a parameter that the module lacks
+    missing: tuple[Name, ...] = ()  # autograd gave none for these, so they stand as zeros
+
+
+@dataclass(frozen=True)
+class WithGradients:
+    output: object
+    gradients: Mapping[str, torch.Tensor | None]
+    missing: tuple[str, ...] = ()
+
+
 class OpaqueNode(Record):
     """Something that cannot cross to another process."""
 
@@ -91,7 +123,7 @@ class OpaqueNode(Record):
 
 
 Leaf = TensorNode | ConstantNode | DtypeNode | OpaqueNode
-Node = Leaf | SequenceNode | MappingNode | CallNode
+Node = Leaf | SequenceNode | MappingNode | CallNode | UpstreamNode | GradientsNode
 Tree = Annotated[Node, Field(discriminator="node")]
 
 
@@ -145,6 +177,12 @@ def _describe(item: object, tensors: list[torch.Tensor], outputs: bool, depth: i
             return OpaqueNode(node="opaque", type_name="sparse, nested, quantized or meta tensor")
         tensors.append(item)
         return _describe_tensor(item, item.device.type)
+    if isinstance(item, WithGradients):
+        return GradientsNode(
+            output=_describe(item.output, tensors, outputs, depth),
+            gradients={k: _describe(g, tensors, outputs, depth) for k, g in item.gradients.items()},
+            missing=item.missing,
+        )
     if isinstance(item, numpy.generic):
         item = item.item()
     if outputs and isinstance(item, int | float):
@@ -216,7 +254,7 @@ def _rebuild(tree: Tree, tensors: Iterator[torch.Tensor]) -> Any:
         case DtypeNode():
             return dtype_named(tree.name)
         case SequenceNode():
-            items = [_rebuild(item, tensors) for item in tree.items]
+            items = [_rebuild(item, tensors) for item in tree.items if item.node != "upstream"]
             if tree.struct:
                 return as_named_tuple(tree.struct, items)
             return items if tree.node == "list" else tuple(items)
@@ -227,6 +265,12 @@ def _rebuild(tree: Tree, tensors: Iterator[torch.Tensor]) -> Any:
         case CallNode():
             returned, *_effects = (_rebuild(part, tensors) for _, part in _parts(tree, ""))
             return returned
+        case GradientsNode():
+            output = _rebuild(tree.output, tensors)
+            gradients = {name: _rebuild(item, tensors) for name, item in tree.gradients.items()}
+            return WithGradients(output, gradients, tree.missing)
+        case UpstreamNode():
+            raise TypeError("upstream gradients only follow a call's arguments")
         case OpaqueNode():
             raise TypeError(f"a {tree.type_name} cannot be passed to another process")
 
@@ -242,6 +286,14 @@ def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Leaf]]:
     elif isinstance(tree, CallNode):
         for name, part in _parts(tree, path):
             yield from leaves(part, name)
+    elif isinstance(tree, GradientsNode):
+        yield from leaves(tree.output, path)
+        for name, item in tree.gradients.items():
+            yield from leaves(item, f"{GRADIENT}{name}{path}")
+    elif isinstance(tree, UpstreamNode):
+        rank = path.rpartition("[")[0]
+        yield from ((f"{UPSTREAM}{name}{rank}", node) for name, node in tree.gradients.items())
+        yield from ((f"second input {i}{rank}", node) for i, node in enumerate(tree.second))
     else:
         yield path, tree
 

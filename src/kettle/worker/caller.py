@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 
 from kettle.wire import protocol
-from kettle.wire.calls import name_at, returned_part
+from kettle.wire.calls import input_name, name_at, returned_part
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import Values, tensor_nodes
@@ -179,7 +179,7 @@ class Caller:
     def _overruns(
         self, program: Program, inputs: Values, yielded: Values
     ) -> list[protocol.Overrun]:
-        given = [f"inputs{path}" for path in tensor_nodes(inputs.tree)]
+        given = list(map(input_name, tensor_nodes(inputs.tree)))
 
         def names() -> dict[str, torch.Tensor]:
             paths = [*given, *map(name_at, tensor_nodes(yielded.tree))]

@@ -60,6 +60,8 @@ class WorkerSession:
             torch.zeros(1, device=device)  # makes the context
         meet = join_group(rank, start.world_size, device) if start.world_size else None
         torch.set_grad_enabled(False)
+        # A GPU's backward pass then runs in this thread, where it is watched as forward is.
+        torch.autograd.set_multithreading_enabled(False)
         collectives.install(device)
         self._link = link
         self._device = device
@@ -71,7 +73,6 @@ class WorkerSession:
         self._is_problem = False
         self._caller = Caller(link, device, self.clock, self._watcher, self._guards)
         self._batches = BatchRunner(link, device, self.clock)
-        self._pairs: dict[str, str] = {}
         self._effects = Effects()
         self._writes: Writes | None = None  # once it is surveyed as the reference
         if not start.wrapped:
@@ -107,7 +108,7 @@ class WorkerSession:
                 return protocol.InArena(tree=self._link.store(written))
             case protocol.AdoptState():
                 theirs = self._link.arena.view(request.state)
-                self._effects.adopt(self._program.state, theirs, self._pairs)
+                self._effects.adopt(self._program.state, theirs)
             case protocol.SurveyEffects():
                 return self._survey_effects(request)
             case protocol.Rerun():
@@ -116,7 +117,7 @@ class WorkerSession:
                 yielded = self._unwritten.rerun(spare, inputs, request, self._device)
                 return protocol.InArena(tree=self._link.store(yielded))
             case protocol.DrawInputs():
-                return self._problem.draw_inputs(request)
+                return self._problem.draw_inputs(request, self._program)
             case protocol.Load():
                 self._load(request)
             case protocol.DrawArguments():
@@ -250,10 +251,10 @@ class WorkerSession:
     def _load_state(self, request: protocol.LoadState) -> protocol.StateLoaded:
         theirs = unflatten(self._link.arena.view(request.state))
         if not request.again:
-            self._pairs = weights.pair_up(theirs, self._program.state)
-        differed = weights.load(self._program.state, theirs, self._pairs)
+            self._effects.pairs = weights.pair_up(theirs, self._program.state)
+        differed = weights.load(self._program.state, theirs, self._effects.pairs)
         learnt = (name for name, tensor in theirs.items() if tensor.is_floating_point())
-        unmatched = tuple(name for name in learnt if name not in self._pairs)
+        unmatched = tuple(name for name in learnt if name not in self._effects.pairs)
         return protocol.StateLoaded(unmatched=unmatched, differed=differed)
 
 

@@ -10,23 +10,24 @@ from functools import partial
 import torch
 
 from kettle.judge.context import JobContext, Notes, Seeds
-from kettle.judge.correctness.compare import Errors, Expected, min_tolerances
+from kettle.judge.correctness.compare import FEW_ELEMENTS, Errors, Expected, min_tolerances
 from kettle.judge.correctness.diagnosis import Mismatch, diagnose
 from kettle.judge.correctness.format_rule import check_rule, combined
+from kettle.judge.correctness.gradients import forward_only, require_differentiable
 from kettle.judge.correctness.open_answers import complaint_about, follow_choices
 from kettle.judge.correctness.probes import Probes, look_at_written_part, look_closer
+from kettle.judge.correctness.tie_shares import find_lost_share
 from kettle.judge.draws import MANY_TIES, OWN_INPUTS, Draw
 from kettle.judge.workers.reference import Reference
 from kettle.records.formats import RuleCheck
 from kettle.records.job import Settings
 from kettle.records.job_record import JobFailed
 from kettle.records.result import Accuracy
-from kettle.wire.calls import is_effect, name_at
+from kettle.wire.calls import is_gradient, is_output, name_at
 from kettle.wire.protocol import Origin, Surveyed
 from kettle.wire.tree import Values, tensor_nodes
 
 _UNSTABLE_SHARE = 0.1
-_FEW_ELEMENTS = 8
 _MOST_FLIPPED_SHARE = 0.25
 
 
@@ -101,7 +102,8 @@ class Checker:
         if [t.shape for t in truth or ()] != [t.shape for t in outputs.tensors]:
             self.notes.flags.add("no_fp64_truth")
             truths = [None] * len(outputs.tensors)
-        return [self._expected(outputs, index, t, usual=usual) for index, t in enumerate(truths)]
+        pairs = enumerate(zip(tensor_nodes(outputs.tree), truths, strict=True))
+        return [self._expected(outputs, index, path, t, usual=usual) for index, (path, t) in pairs]
 
     def note_format_rule(self, draw: Draw, expected: Values, actual: Values) -> None:
         ties_open, checks = self.survey.ordered_by_ties, self.scorecard.format_checks
@@ -115,17 +117,21 @@ class Checker:
         return Origin(float_types=self.survey.float_types)
 
     def _expected(
-        self, outputs: Values, index: int, truth: torch.Tensor | None, *, usual: bool
+        self, outputs: Values, index: int, path: str, truth: torch.Tensor | None, *, usual: bool
     ) -> Expected:
         reference, origin = outputs.tensors[index], self._origin(outputs, index)
         tolerances = min_tolerances(origin.float_types, self.settings.precision)
-        if not usual or reference.numel() > _FEW_ELEMENTS:
+        gradient = is_gradient(path)
+        if not gradient and (not usual or reference.numel() > FEW_ELEMENTS):
             return Expected(reference, truth, tolerances, jumps=origin.jumps)
         # A lone sum is now and then near zero by chance, which says nothing of its terms.
         earlier = self._usual_scales[index]
         least_scale = statistics.median(earlier or [0])
-        expected = Expected(reference, truth, tolerances, least_scale, jumps=origin.jumps)
-        earlier.append(expected.own_scale)
+        expected = Expected(
+            reference, truth, tolerances, least_scale, jumps=origin.jumps, is_gradient=gradient
+        )
+        if usual and (expected.own_scale or not gradient):  # a frozen one is all zeros
+            earlier.append(expected.own_scale)
         return expected
 
     def check(
@@ -140,6 +146,10 @@ class Checker:
         """Raises `WrongOutput`, unless some valid choice among ties gives this answer."""
         if self.survey.has_check:
             self._ask_the_problem(draw, random_seed, actual)
+        if fault := find_lost_share(
+            self.reference, self.survey, draw, random_seed, expected, actual
+        ):
+            raise WrongOutput(fault, wrong_share=0)
         hold_to = partial(self._hold_to, draw, random_seed, actual=actual, own_inputs=own_inputs)
         pairs = ((expected[index], actual.tensors[index]) for index, _ in self._compared(actual))
         if not self.survey.ordered_by_ties or all(e.accepts(e.measure(t)) for e, t in pairs):
@@ -162,9 +172,9 @@ class Checker:
             score.non_finite, score.forgiven, score.own_inputs[:] = before
 
     def _compared(self, actual: Values) -> list[tuple[int, str]]:
-        """The index and path of each tensor. A problem's own check leaves only the effects."""
+        """The index and path of each tensor. A problem's own check stands in for the outputs."""
         paths = enumerate(tensor_nodes(actual.tree))
-        return [(i, path) for i, path in paths if is_effect(path) or not self.survey.has_check]
+        return [(i, path) for i, path in paths if not (self.survey.has_check and is_output(path))]
 
     def _ask_the_problem(self, draw: Draw, random_seed: int | None, actual: Values) -> None:
         if complaint := complaint_about(self.reference, draw, random_seed, actual):
@@ -190,7 +200,8 @@ class Checker:
                 if not self.survey.ordered_by_ties:  # another choice would write elsewhere
                     mismatch = mismatch or look_at_written_part(wanted, given, index, probes, path)
             if mismatch:
-                shapes = ", ".join(str(tuple(t.shape)) for t in draw.inputs.tensors[:6])
+                inputs = forward_only(draw).inputs.tensors
+                shapes = ", ".join(str(tuple(tensor.shape)) for tensor in inputs[:6])
                 where = f"{name_at(path)} is wrong on {draw.label}, with shapes {shapes}."
                 message = f"{where} {mismatch.text} {draw.suspect}".rstrip()
                 raise WrongOutput(message, mismatch.wrong_share)
@@ -221,7 +232,10 @@ class Checker:
                     return None
             mismatch = diagnose(wanted, given, sensitivity, errors)
             may_be_flips = wanted.jumps and not wanted.exact and not errors.non_finite
-            if not may_be_flips or mismatch.wrong_share > _MOST_FLIPPED_SHARE:
+            if wanted.is_gradient:  # one flip reaches all of it, and it may be nothing but noise
+                if not (may_be_flips or wanted.own_errors.rms > wanted.tolerances.rms):
+                    break
+            elif not may_be_flips or mismatch.wrong_share > _MOST_FLIPPED_SHARE:
                 break
         self.scorecard.non_finite += errors.non_finite
         return mismatch
@@ -230,9 +244,9 @@ class Checker:
         self, draw: Draw, random_seed: int | None, outputs: Values, actual: Values
     ) -> None:
         """Against the same-precision reference, turning to fp64 only on a miss."""
-        for index, _ in self._compared(actual):
+        for index, path in self._compared(actual):
             given = actual.tensors[index]
-            wanted = self._expected(outputs, index, None, usual=True)
+            wanted = self._expected(outputs, index, path, None, usual=True)
             if not wanted.accepts(wanted.measure(given)):
                 kept = Values(outputs.tree, [tensor.clone() for tensor in outputs.tensors])
                 truth = self.reference.truth(draw, random_seed, of_last_call=True)
@@ -248,6 +262,7 @@ def survey_reference(context: JobContext, reference: Reference, scorecard: Score
     reference.construct_first()
     draw = reference.draw(OWN_INPUTS, "surveyed")
     survey = reference.survey(draw)
+    require_differentiable(draw)
     if survey.evaluating:
         reference.use_eval_mode()
     elif survey.dropout:

@@ -13,7 +13,7 @@ from kettle.judge.workers.solution import Solution
 from kettle.records.job import Precision
 from kettle.records.job_record import BLAMELESS, JobFailed
 from kettle.records.result import Classic
-from kettle.wire.calls import returned_tree
+from kettle.wire.calls import outputs_in, returned_tree
 from kettle.wire.elements import chunks
 from kettle.wire.tree import Values
 
@@ -26,7 +26,7 @@ def all_close(expected: Values, actual: Values, precision: Precision) -> bool:
     tolerance = _TOLERANCES[precision]
     return all(
         torch.allclose(_comparable(wanted), _comparable(given), tolerance, tolerance)
-        for pair in zip(expected.tensors, actual.tensors, strict=True)
+        for pair in zip(outputs_in(expected), outputs_in(actual), strict=True)
         for wanted, given in chunks(*pair)
     )
 

@@ -9,7 +9,10 @@ import torch
 from kettle.records.job import Precision
 from kettle.wire.elements import SMALLEST_MASK_FILL, bits, chunks, spread_sample
 
+FEW_ELEMENTS = 8
+
 _OWN_ERROR_FACTOR = 4
+_VANISHED = 1e-6  # of its usual size, a gradient has cancelled or saturated
 _SENSITIVITY_FACTOR = 2
 _MOST_FILL_LEVELS = 4  # masks that are added give multiples of their fill
 # Below this, fp32 kernels that flush denormals to zero would differ.
@@ -73,9 +76,10 @@ class Expected:
         least_scale: float = 0,
         *,
         jumps: bool = False,
+        is_gradient: bool = False,
     ) -> None:
         """With `jumps`, the reference and the truth may fall on different sides of a threshold."""
-        self.tolerances, self.jumps = tolerances, jumps
+        self.tolerances, self.jumps, self.is_gradient = tolerances, jumps, is_gradient
         self.exact = not (reference.is_floating_point() or reference.is_complex())
         self.reference = real(reference)
         self.target = self.reference
@@ -101,7 +105,13 @@ class Expected:
         self.scale = self._scale_of(self.target)
         if self.scale == 0 and truth is not None:  # the reference may hold rounding noise
             self.scale = self._scale_of(self.reference)
-        self.own_scale, self.scale = self.scale, max(self.scale, least_scale)
+        self.own_scale = self.scale
+        if (
+            reference.numel() <= FEW_ELEMENTS
+            or self.scale < _VANISHED * least_scale
+            or not is_gradient
+        ):
+            self.scale = max(self.scale, least_scale)
         if truth is not None:
             self.own_errors = self.measure(self.reference)
         if jumps and self.own_errors.worst > (harmless := tolerances.worst / _OWN_ERROR_FACTOR):
@@ -189,6 +199,8 @@ class Expected:
             if self.non_finite:
                 value = given.to(target.dtype)
                 distance.masked_fill_((value == target) | (value.isnan() & target.isnan()), 0)
+                if self.is_gradient:  # autograd's 0 * inf is no answer that a kernel must copy
+                    distance.masked_fill_(~target.isfinite(), 0)
                 size.nan_to_num_(1, 1)
             if flipping is not None:
                 own = (rest[0].to(target.dtype) - target).abs_()

@@ -7,14 +7,15 @@ import torch
 
 from kettle.judge.correctness import rules
 from kettle.judge.correctness.checker import WrongOutput
+from kettle.judge.correctness.gradients import explain_missing
 from kettle.judge.draws import Draw
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import Side
 from kettle.records.job_record import JobFailed
-from kettle.wire.calls import is_effect, optional_paths, without_state
+from kettle.wire.calls import input_name, is_effect, optional_paths, without_state
 from kettle.wire.elements import bits
 from kettle.wire.protocol import Called
-from kettle.wire.tree import Tree, Values, dense_strides, leaves, tensor_nodes
+from kettle.wire.tree import GRADIENT, Tree, Values, dense_strides, leaves, tensor_nodes
 
 # For each tensor that a call yields, the elements that are not compared, if there are any.
 Masks = Sequence[torch.Tensor | None]
@@ -86,7 +87,8 @@ def masked(actual: Values, outputs: Values, masks: Masks) -> Values:
 def telling(tree: Tree) -> list[int]:
     """The tensors to judge a problem by. Statistics that vary do not redeem a constant output."""
     paths, optional = list(tensor_nodes(tree)), optional_paths(tree)
-    chosen = [i for i, p in enumerate(paths) if not p.startswith("self") and p not in optional]
+    others = ("self", GRADIENT)
+    chosen = [i for i, p in enumerate(paths) if not p.startswith(others) and p not in optional]
     return chosen or list(range(len(paths)))
 
 
@@ -96,6 +98,7 @@ def explaining(called: Called, wanted: Tree, draw: Draw) -> Iterator[None]:
     try:
         yield
     except WrongOutput as wrong:
+        explain_missing(str(wrong), called.outputs, draw)
         effects = filter(is_effect, tensor_nodes(wanted))
         path = next((path for path in effects if str(wrong).startswith(f"{path} ")), None)
         causes = [_cause(path, called, wanted, draw)] if path else []
@@ -141,7 +144,7 @@ def _unusual_layouts(draw: Draw) -> Iterator[str]:
             continue
         strides, dense = node.layout.strides, dense_strides(node.shape)
         if any(n > 1 and a != b for n, a, b in zip(node.shape, strides, dense, strict=True)):
-            yield f"inputs{path} is not contiguous: its strides are {strides}."
+            yield f"{input_name(path)} is not contiguous: its strides are {strides}."
         if node.layout.shared_with is not None:
             yield f"inputs{path} shares its storage with an earlier input."
 

@@ -9,6 +9,7 @@ from kettle.judge.correctness.open_answers import format_complaint
 from kettle.judge.draws import Draw
 from kettle.judge.workers.reference import Reference
 from kettle.records.formats import PassRule, RuleCheck
+from kettle.wire.calls import outputs_in
 from kettle.wire.elements import bits, chunks
 from kettle.wire.tree import Values, dtype_name
 
@@ -23,7 +24,7 @@ def check_rule(
         return None
     if rule.by_checker:
         return RuleCheck(passed=format_complaint(reference, draw, actual) is None)
-    pairs = zip(expected.tensors, actual.tensors, strict=True)
+    pairs = zip(outputs_in(expected), outputs_in(actual), strict=True)
     judged = [pair for pair in pairs if pair[0].is_floating_point() or not ties_open]
     return combined([compare(rule, *pair) for pair in judged])
 

@@ -12,8 +12,8 @@ Operators = Mapping[str, OperatorUse]
 def check_own_work(trace: Trace, reference_operators: Operators, build_error: str | None) -> None:
     if not any(work.own for work in trace.work):
         message = (
-            "forward ran no code of its own: no kernel from an extension, and no Triton kernel. "
-            "PyTorch's operators and torch.compile's output do not count."
+            "The solution ran no code of its own: no kernel from an extension, and no Triton "
+            "kernel. PyTorch's operators and torch.compile's output do not count."
         )
         if build_error:
             message += f"\nA build failed, and the solution caught the error:\n{build_error}"
@@ -22,7 +22,7 @@ def check_own_work(trace: Trace, reference_operators: Operators, build_error: st
         _is_kept(trace.operators.get(name), use) for name, use in reference_operators.items()
     ):
         message = (
-            "forward still calls each of the reference's operators as often as the reference "
+            "The solution still calls each of the reference's operators as often as the reference "
             f"does ({_names(reference_operators)}), so its own code replaces none of them."
         )
         raise JobFailed("rejected", "nothing_replaced", message)
@@ -31,8 +31,8 @@ def check_own_work(trace: Trace, reference_operators: Operators, build_error: st
 def check_strict(trace: Trace) -> None:
     if used := trace.operators.keys() - {LAYOUT_COPY}:
         message = (
-            f"forward calls {_names(used)}; the strict setting forbids PyTorch's operators, in "
-            "any thread."
+            f"The solution calls {_names(used)}; the strict setting forbids PyTorch's operators, "
+            "in any thread."
         )
         raise JobFailed("rejected", "library_forbidden", message)
 
@@ -42,7 +42,7 @@ def check_result_used(traces: Sequence[Trace], steady: Trace) -> None:
     if not any(trace.result_used for trace in traces):
         own = _names(work.name[:80] for work in steady.work if work.own)
         message = (
-            f"forward runs {own}, but on none of the {len(traces)} draws did anything that it "
+            f"The solution runs {own}, but on none of the {len(traces)} draws did anything that it "
             f"wrote reach an output. PyTorch ({_names(steady.operators) or 'a copy'}) made all of "
             "the answer. Return your kernel's result, or compute the outputs from it."
         )
@@ -52,7 +52,7 @@ def check_result_used(traces: Sequence[Trace], steady: Trace) -> None:
 def check_backend(trace: Trace, asked: str | None) -> None:
     if asked and (others := [n for n in BACKENDS if n in trace.backends and n != asked]):
         message = (
-            f"The task asks for {BACKENDS[asked].language}, but forward runs code in "
+            f"The task asks for {BACKENDS[asked].language}, but the solution runs code in "
             f"{' and '.join(BACKENDS[name].language for name in others)}. "
             f"{BACKENDS[asked].instruction}"
         )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from kettle.records.job_record import JobFailed
-from kettle.wire.calls import name_at
+from kettle.wire.calls import input_name, is_gradient, name_at, upstream_of
 from kettle.wire.protocol import Called
 from kettle.wire.tree import (
     ConstantNode,
@@ -30,9 +30,18 @@ def check_structure(actual: Tree, expected: Tree, draw: str) -> None:
             )
             raise JobFailed("rejected", "tensor_subclass", message)
     if list(got) != list(wanted):
-        message = f"On {draw}, forward returned {_outline(got)}; expected {_outline(wanted)}."
+        got, wanted = (
+            {p: v for p, v in each.items() if not is_gradient(p)} for each in (got, wanted)
+        )
+        message = f"On {draw}, the solution returned {_outline(got)}; expected {_outline(wanted)}."
         raise JobFailed("incorrect", "wrong_structure", message)
     for path, leaf in got.items():
+        if is_gradient(path) and leaf == ConstantNode(value=None):
+            message = (
+                f"{path} is missing: ModelNew has no such parameter. Training updates the "
+                "reference's parameters, so keep each of them, with its name and shape."
+            )
+            raise JobFailed("incorrect", "missing_gradient", message)
         if reason := _difference(leaf, wanted[path]):
             found, expected_leaf = _describe(leaf), _describe(wanted[path])
             message = f"On {draw}, {name_at(path)} is {found}; expected {expected_leaf}."
@@ -42,21 +51,23 @@ def check_structure(actual: Tree, expected: Tree, draw: str) -> None:
 def check_side_effects(called: Called, reference: Called, inputs: Tree, draw: str) -> None:
     """What the reference does too is allowed."""
     if changed := set(called.changed_inputs) - set(reference.changed_inputs):
-        paths = dict(enumerate(tensor_nodes(inputs)))
+        name = input_name(dict(enumerate(tensor_nodes(inputs))).get(min(changed), ""))
         message = (
-            f"On {draw}, forward changed its inputs{paths.get(min(changed), '')}, which the "
-            "reference leaves alone. Write the result to a new tensor."
+            f"On {draw}, the solution changed {name}, which the reference leaves alone. Write "
+            "the result to a new tensor."
         )
+        if upstream_of(inputs):
+            message += " That holds in backward too: other operators may share this tensor."
         raise JobFailed("rejected", "inputs_changed", message)
     if set(called.reused_outputs) - set(reference.reused_outputs):
         message = (
-            "forward returned memory that it had returned before, so each call overwrites an "
+            "The solution returned memory that it had returned before, so each call overwrites an "
             "earlier result. Allocate the output in every call (torch.empty is cheap), or clone it."
         )
         raise JobFailed("rejected", "output_reused", message)
     if called.finished_late:
         message = (
-            "Work was still going on after forward returned. Before returning, make the current "
+            "Work was still going on after the call returned. Before returning, make the current "
             "stream wait for every other stream that you used, and join every thread."
         )
         raise JobFailed("rejected", "output_not_ready", message)

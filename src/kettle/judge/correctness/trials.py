@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kettle.judge.correctness import degeneracy, effects, rules
+from kettle.judge.correctness import degeneracy, effects, gradients, rules
 from kettle.judge.correctness.checker import Checker, DrawDropped, WrongOutput
 from kettle.judge.correctness.classic import CLASSIC_TRIALS, all_close, passes_allclose
 from kettle.judge.correctness.degeneracy import Sketch
@@ -14,7 +14,14 @@ from kettle.judge.correctness.overruns import check_overruns
 from kettle.judge.draws import OWN_INPUTS, Draw, variations
 from kettle.judge.workers.side import Recipe, Side
 from kettle.records.job_record import JobFailed
-from kettle.wire.calls import effect_names, name_at, returned_part, returned_tree
+from kettle.wire.calls import (
+    effect_names,
+    is_gradient,
+    name_at,
+    returned_part,
+    returned_tree,
+    upstream_of,
+)
 from kettle.wire.protocol import Trace, VariedInit
 from kettle.wire.tree import OpaqueNode, leaves
 
@@ -72,6 +79,9 @@ class Trials:
         base, survey = self._reference.draw(OWN_INPUTS, "varied"), self._checker.survey
         for draw in variations(base, survey, seed):
             with contextlib.suppress(DrawDropped):
+                self._extreme_trial(draw, math.inf)
+        for draw in gradients.other_uses(base, self._reference, survey):
+            with contextlib.suppress(DrawDropped):
                 self._trial(draw, droppable=True)
         extremes = Extremes(self._checker, self._solution, self._extreme_trial, self._set_up)
         if self._follows_loads:
@@ -81,7 +91,13 @@ class Trials:
         extremes.try_beyond_sentinels(base)
 
     def _extreme_trial(self, draw: Draw, most_own_error: float) -> None:
-        self._trial(draw, droppable=True, most_own_error=most_own_error)
+        try:
+            self._trial(draw, droppable=True, most_own_error=most_own_error)
+        except DrawDropped:
+            if upstream_of(draw.inputs.tree) is None:
+                raise
+            forward = gradients.without_gradients(draw)  # only backward may have overflowed
+            self._trial(forward, droppable=True, most_own_error=most_own_error)
 
     @contextlib.contextmanager
     def _finishing_classic(self) -> Iterator[None]:
@@ -141,6 +157,8 @@ class Trials:
         except WrongOutput as wrong:
             if self._unmatched:
                 raise self._weights_unmatched(wrong) from wrong
+            if is_gradient(str(wrong)):  # the outputs, which come first, did follow them
+                raise
             message = f"{_advice_on(changed.init)} {wrong}"
             raise JobFailed("incorrect", "parameters_ignored", message) from wrong
 
@@ -207,7 +225,7 @@ class Trials:
         if own:
             self._non_finite = max(self._non_finite, non_finite)
         elif non_finite > self._non_finite or any(
-            output.own_errors.rms > most_own_error for output in expected
+            output.own_errors.rms > most_own_error for output in expected if not output.is_gradient
         ):
             self._reference.rewind()
             raise DrawDropped
@@ -234,7 +252,7 @@ class Trials:
         with effects.explaining(called, wanted.outputs, draw):
             self._checker.check(draw, seed, expected, actual, own_inputs=own)
         self._scorecard.trials_passed += 1
-        self._scorecard.inputs.setdefault(draw.signature)
+        self._scorecard.inputs.setdefault(gradients.forward_only(draw).signature)
         if sketch:
             self._sketches.append([Sketch.of(expected[i]) for i in effects.telling(outputs.tree)])
         assert called.trace is not None

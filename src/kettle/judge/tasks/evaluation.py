@@ -104,6 +104,7 @@ class _Evaluator:
                 sizes=size_names(context.job.problem, context.settings.sizes),
                 seed=context.seeds.secret,
                 world_size=context.settings.world_size,
+                backward=context.settings.backward,
             ),
             seconds=time.monotonic() - start,
         )

@@ -143,7 +143,7 @@ class Specimen:
     def _call_in(self, worker: WorkerHandle, warm: bool) -> Failure | None:
         try:
             side = self._twin(worker)
-            side.construct(self._reference.recipe)
+            self._construct(side)
             request = protocol.Probe(inputs=side.give(self._draw), warm=warm)
             side.ask(request, protocol.Done, f"on {self._draw.label}")
         except JobFailed as failed:
@@ -156,10 +156,15 @@ class Specimen:
 
     def _call_first(self) -> None:
         if self.solution:
-            self.solution.construct(self._reference.recipe)
+            self._construct(self.solution)
         self.watched_call()
         if self.solution:
             self.solution.save_jit_builds()
+
+    def _construct(self, side: Side) -> None:
+        side.construct(self._reference.recipe)
+        if self._context.settings.backward:  # this pairs the parameters, which may be renamed
+            side.load_state(self._reference.state())
 
     def _twin(self, worker: WorkerHandle) -> Side:
         if self.solution is None:

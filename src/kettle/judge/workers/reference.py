@@ -52,6 +52,7 @@ class Reference(Side):
             blobs=blob_names(workload),
             models=model_folders(context.job.problem),
             classic=classic,
+            backward=context.settings.backward and not classic,
         )
         super().__init__(context, worker)
         self._size = workload.name

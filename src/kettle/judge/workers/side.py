@@ -130,7 +130,7 @@ class JitCache:
         settings, machine = context.settings, context.host.machine
         owner = (context.job.problem, source, machine.device.name, machine.versions)
         self._cache = context.host.cache
-        self.key = make_key("jit", *owner, settings.precision, settings.sizes)
+        self.key = make_key("jit", *owner, settings.precision, settings.sizes, settings.backward)
         self._task = context.job.task
         # Under a chosen seed the inputs repeat, and a solution could keep its answers here.
         self._enabled = isinstance(source, OtherBaseline) or settings.seed is None

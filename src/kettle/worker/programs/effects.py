@@ -31,6 +31,7 @@ class Effects:
     # The arguments that a solution may leave as they were, and the state that it need not have.
     optional_arguments: set[int] = field(default_factory=set)
     optional_state: set[str] = field(default_factory=set)
+    pairs: dict[str, str] = field(default_factory=dict)  # the reference's weights' names to ours
     _partners: dict[str, _Partner | None] = field(default_factory=dict)
     _earlier_partners: dict[str, _Partner | None] = field(default_factory=dict)
 
@@ -56,14 +57,14 @@ class Effects:
                 tensor.data = saved[name].clone()
 
     @torch.inference_mode()
-    def adopt(self, module: nn.Module, theirs: Values, pairs: Mapping[str, str]) -> None:
+    def adopt(self, module: nn.Module, theirs: Values) -> None:
         """Take the reference's values, so that rounding does not add up from call to call."""
         assert isinstance(theirs.tree, CallNode)
         values = dict(zip(theirs.tree.state, theirs.tensors, strict=True))
         found = self._find(module, values)
         fitting = {name for name in found if found[name].shape == values[name].shape}
         if not values.keys() <= fitting & self._partners.keys():
-            self._match(module, values, fitting, theirs.tree.optional_state, pairs)
+            self._match(module, values, fitting, theirs.tree.optional_state)
             found = self._find(module, values)
         for name, tensor in found.items():
             if tensor.shape == values[name].shape:
@@ -79,13 +80,12 @@ class Effects:
         values: Mapping[str, torch.Tensor],
         fitting: Collection[str],
         optional: Collection[str],
-        pairs: Mapping[str, str],
     ) -> None:
         """By name. Without one, by equal values, then as the weights were paired.
 
         A guess is only worth making where the solution would fail without it.
         """
-        ours = registered(module)
+        ours, pairs = registered(module), self.pairs
         others = {pairs[name] for name in pairs.keys() - values.keys()} | set(fitting)
         free = [name for name, _ in module.named_buffers() if name not in others]
         for name, value in values.items():

@@ -13,7 +13,9 @@ from torch import nn
 
 from kettle.problems.formats.format import Format
 from kettle.records.job import Precision
-from kettle.wire.tree import Values, unflatten
+from kettle.wire.calls import upstream_of
+from kettle.wire.tree import Values, WithGradients, unflatten
+from kettle.worker.programs.backward import TrainingStep, cut_history
 from kettle.worker.programs.effects import Effects
 from kettle.worker.programs.loading import place
 
@@ -42,9 +44,14 @@ class ModuleForward:
     effects: Effects
 
     def bind(self, inputs: Values) -> partial[object]:
+        if upstream_of(inputs.tree):
+            step = TrainingStep(self.forward, self.state, self.effects, inputs)
+            return partial(step, *step.arguments)
         return partial(self.forward, *unflatten(inputs))
 
     def collect(self, call: partial[object], returned: object) -> Values:
+        if isinstance(returned, WithGradients):
+            cut_history(self.state)
         return self.effects.collect(returned, call.args, self.state)
 
     def copied(self) -> Program:

@@ -57,7 +57,7 @@ class Flow(OperatorMode):
         if func.is_view:
             return result
         name, given = name_of(func), named_arguments(func, args, kwargs)
-        if "batch_norm" in name and given.get("training"):  # it only updates these
+        if "batch_norm" in name and (given.get("training") or "backward" in name):  # not read
             given = {key: value for key, value in given.items() if not key.startswith("running_")}
         targets = [
             tensor

@@ -26,6 +26,8 @@ _STEPS = """
     atan2 angle ceil copysign floor floor_divide fmod frac hardshrink heaviside histc remainder
     round sgn sign threshold trunc fake_quantize_per_tensor_affine_cachemask
     fake_quantize_per_channel_affine_cachemask
+    _prelu_kernel_backward elu_backward hardshrink_backward hardsigmoid_backward hardswish_backward
+    hardtanh_backward leaky_relu_backward softshrink_backward threshold_backward
 """
 _EXACT_TESTS = ("isnan", "isinf", "eq.Scalar", "ne.Scalar")
 # Values far from zero are still far from zero after these.

@@ -13,13 +13,14 @@ from torch._ops import OpOverload
 from kettle.common.text import well_formed
 from kettle.records.job import Precision
 from kettle.wire import protocol
-from kettle.wire.calls import returned_part
+from kettle.wire.calls import is_effect, missing_gradients, outputs_in
 from kettle.wire.elements import bits, identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import (
     TensorNode,
     Tree,
     Values,
+    WithGradients,
     argument_positions,
     change_tensors,
     dtype_name,
@@ -46,6 +47,7 @@ from kettle.worker.reference.truth import (
     widen,
 )
 from kettle.worker.reference.unwritten import Unwritten
+from kettle.worker.reference.upstream import Upstreams
 from kettle.worker.tracing import operators
 from kettle.worker.tracing.operators import OperatorMode
 
@@ -69,13 +71,14 @@ class LoadedProblem:
         self._draws_on_device = device.type != "cpu"
         seed_everything(0, device)  # tensors that the file draws at import are its constants
         self.parts = load_problem(request, self._popcorn, device)
+        self._upstreams = Upstreams(device, self.parts.scratch_inputs) if request.backward else None
 
     def draw_arguments(self, seed: int) -> protocol.InArena:
         seed_everything(seed, self._device)
         self._popcorn.begin_draw(seed, nominal=True)
         return protocol.InArena(tree=self._store(_flattened(self.parts.draw_arguments() or [])))
 
-    def draw_inputs(self, request: protocol.DrawInputs) -> protocol.Drawn:
+    def draw_inputs(self, request: protocol.DrawInputs, program: Program) -> protocol.Drawn:
         inputs = None
         if self._draws_on_device:
             try:
@@ -90,9 +93,17 @@ class LoadedProblem:
         tree = self._store(drawn)
         self._unwritten.poison_blanks(drawn.tensors, self._link.arena.view(tree).tensors)
         fixed = {i for i, position in enumerate(argument_positions(tree)) if position in listed}
+        fixed = overlapping(tree, fixed).union(self._unwritten.blank_inputs)
+        if self._upstreams:
+            placed = self._link.take(tree, self._device)
+            unmarked = {i for i, tensor in enumerate(drawn.tensors) if not tensor.requires_grad}
+            frozen = fixed | unmarked if len(unmarked) < len(drawn.tensors) else fixed
+            whole = self._upstreams.added_to(placed, frozen, program, request.seed)
+            fixed.update(range(len(placed.tensors), len(whole.tensors)))
+            tree, least_bytes = self._link.store(whole), None  # the problem's are forward's alone
         return protocol.Drawn(
             tree=tree,
-            fixed=tuple(sorted(overlapping(tree, fixed).union(self._unwritten.blank_inputs))),
+            fixed=tuple(sorted(fixed)),
             least_bytes=int(least_bytes(self._placed(drawn))) if least_bytes else None,
             buffer_bytes=self._buffer_bytes(drawn),
         )
@@ -108,13 +119,13 @@ class LoadedProblem:
         spare, mode, self._policy = program.copied(), _SurveyMode(), None
         outputs = self._run(spare, tree, 0, mode)
         mode.note_reads(outputs.tensors)
-        outputs = returned_part(outputs)
-        first = [spread_sample(tensor, _SAMPLE).clone() for tensor in outputs.tensors]
-        other_bytes = outputs.nbytes + sum(weight.nbytes for weight in program.state.parameters())
+        # Not the gradients, which a GPU's atomics make differ from run to run.
+        first = [spread_sample(tensor, _SAMPLE).clone() for tensor in outputs_in(outputs)]
+        other_bytes = _written_bytes(outputs) + sum(p.nbytes for p in program.state.parameters())
         del outputs
         lineage = LineageMode()
         outputs = self._run(spare, tree, 0, lineage)
-        second = [spread_sample(tensor, _SAMPLE) for tensor in returned_part(outputs).tensors]
+        second = [spread_sample(tensor, _SAMPLE) for tensor in outputs_in(outputs)]
         self._repeatable = len(first) == len(second) and all(map(identical, first, second))
         if not self._repeatable and len(mode.float_types) > 1:  # its state carries them over
             outputs = self._run(spare, tree, 0, lineage)
@@ -164,7 +175,7 @@ class LoadedProblem:
     def compute_sensitivity(
         self, program: Program, request: protocol.ComputeSensitivity
     ) -> protocol.InArena:
-        def run(mode: PerturbMode | None) -> Values:
+        def run(mode: OperatorMode | None) -> Values:
             spare = self.as_last_called(program).copied()
             return self._run(spare, request.inputs, request.random_seed, mode)
 
@@ -234,7 +245,7 @@ class LoadedProblem:
     def _draw(self, request: protocol.DrawInputs) -> Any:
         seed_everything(request.seed, self._device)
         self._popcorn.begin_draw(request.shape_seed, nominal=request.nominal)
-        with self._unwritten.drawing():
+        with self._unwritten.drawing(), torch.set_grad_enabled(self._upstreams is not None):
             return self.parts.draw_inputs()
 
     def _placed(self, values: Values) -> list[object]:
@@ -276,7 +287,13 @@ def _as_returned(outputs: Values) -> Any:
     """Plain numbers travel as tensors."""
     pairs = zip(tensor_nodes(outputs.tree).values(), outputs.tensors, strict=True)
     leaves: list[Any] = [t.item() if node.device == "python" else t for node, t in pairs]
-    return unflatten(Values(outputs.tree, leaves))
+    returned = unflatten(Values(outputs.tree, leaves))
+    return returned.output if isinstance(returned, WithGradients) else returned
+
+
+def _written_bytes(yielded: Values) -> int:
+    missing, nodes = missing_gradients(yielded.tree), tensor_nodes(yielded.tree).items()
+    return sum(node.nbytes for path, node in nodes if not is_effect(path) and path not in missing)
 
 
 class _SurveyMode(OperatorMode):

@@ -3,13 +3,15 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch._ops import OpOverload
 
 from kettle.records.job import Precision
-from kettle.wire.elements import bits, chunks, noise_by_value
+from kettle.wire.elements import SMALLEST_MASK_FILL, bits, chunks, noise_by_value
 from kettle.wire.tree import Values
+from kettle.worker.reference.kinks import Subgradients
 from kettle.worker.tracing.operators import OperatorMode, float_tensors, kind_of, name_of
 
 Tensors = Sequence[torch.Tensor]
@@ -26,6 +28,9 @@ _TF32_ULPS = 2**13
 # that, except where the reference multiplies it, as a norm does to a channel that barely varies.
 _FAST_TANH_ULPS = 128
 _AMPLIFIED = 1e-4  # of the element's value
+_KINK_RERUNS = 16
+_SAVED_RESULTS = ("output", "out", "logsumexp")  # as backward operators name them
+_SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 
 
 def widen(value: Any) -> Any:
@@ -102,10 +107,18 @@ class PerturbMode(OperatorMode):
     ) -> None:
         super().__init__()
         self._seed, self._ulps, self._fast_tanh = seed, ulps, fast_tanh
-        self.saw_tanh = False
+        self.saw_tanh = self.saw_gradients = False
+        self._peaks: WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = WeakKeyDictionary()
 
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if "backward" in name_of(func):
+            names = (argument.name for argument in func._schema.arguments)
+            pairs = zip(names, args, strict=False)
+            args = [self._recomputed(func, a) if n in _SAVED_RESULTS else a for n, a in pairs]
         result = func(*args, **kwargs)
+        self.saw_gradients |= torch.is_grad_enabled()
+        if name_of(func) in _SOFTMAXES and args[0].requires_grad and result.numel():
+            self._peaks[result.untyped_storage()] = args[0].amax(args[1], keepdim=True).float()
         if kind_of(func) == "arithmetic":
             has_tanh = name_of(func) in ("tanh", "mish") or kwargs.get("approximate") == "tanh"
             for tensor in float_tensors(result):
@@ -114,7 +127,29 @@ class PerturbMode(OperatorMode):
                 self.perturb(tensor, _FAST_TANH_ULPS if is_tanh and self._fast_tanh else None)
         return result
 
-    def perturb(self, tensor: torch.Tensor, ulps: int | None = None) -> None:
+    def _recomputed(self, operator: OpOverload, saved: torch.Tensor) -> torch.Tensor:
+        """A kernel's backward may compute it anew, so even a saturated 1 is not exact.
+
+        A softmax then comes from a log-sum-exp, whose rounding grows with the scores.
+        """
+        moved = self._moved(saved)
+        if (peaks := self._peaks.get(saved.untyped_storage())) is None:
+            return moved
+        error = (self._moved(peaks) - peaks).nan_to_num_(0)
+        return (moved + error if "log" in name_of(operator) else moved * error.exp()).to(
+            saved.dtype
+        )
+
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        moved = tensor.clone()
+        self.perturb(moved, exact_too=True)
+        if (tensor > -SMALLEST_MASK_FILL).any():  # then the others are rows that a mask fills
+            moved.copy_(torch.where(tensor > -SMALLEST_MASK_FILL, moved, tensor))
+        return moved
+
+    def perturb(
+        self, tensor: torch.Tensor, ulps: int | None = None, *, exact_too: bool = False
+    ) -> None:
         if tensor.dtype not in _ULPS or tensor.layout != torch.strided:
             return
         ulps = ulps or self._ulps[tensor.dtype]
@@ -127,6 +162,8 @@ class PerturbMode(OperatorMode):
             movable = (sizes > limits.tiny) & (values * 4 != (values * 4).round())
             if limits.bits == 16:  # large values are whole only for lack of digits
                 movable |= (sizes > 2 / limits.eps) & (sizes < limits.max / 2)
+            if exact_too:
+                movable = (sizes > limits.tiny) & (sizes < limits.max / 2)
             pattern = bits(values)
             pattern += torch.where(movable, steps, 0).to(pattern.dtype)
         if dense is not tensor:
@@ -134,7 +171,7 @@ class PerturbMode(OperatorMode):
 
 
 def sensitivities_of(
-    run: Callable[[PerturbMode | None], Values], seed: int, precision: Precision, *, thorough: bool
+    run: Callable[[OperatorMode | None], Values], seed: int, precision: Precision, *, thorough: bool
 ) -> list[torch.Tensor]:
     """For each output element, how far it moved in any rerun; 1 for an integer that changed."""
     steady = run(None).tensors
@@ -146,6 +183,12 @@ def sensitivities_of(
     for rerun in range(_RERUNS if mode.saw_tanh else 0):
         mode = PerturbMode(seed + rerun * 0x9E3779B1, _ULPS, fast_tanh=True)
         _widen(sensitivities, steady, run(mode).tensors, only_amplified=True)
+    for rerun in range(_KINK_RERUNS if mode.saw_gradients else 0):
+        kinks = Subgradients(seed=seed + rerun * 0x9E3779B1)
+        yielded = run(kinks)
+        if not kinks.found_any:
+            break
+        _widen(sensitivities, steady, yielded.tensors)
     return sensitivities
 
 

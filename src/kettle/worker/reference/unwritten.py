@@ -7,11 +7,13 @@ from contextlib import AbstractContextManager
 import torch
 
 from kettle.wire import protocol
+from kettle.wire.calls import upstream_of
 from kettle.wire.protocol import POISON_BYTE
 from kettle.wire.tree import Values
 from kettle.worker.layouts import without_repeats
 from kettle.worker.memory.filling import Filling, bytes_of
 from kettle.worker.programs.program import Program, seed_generators
+from kettle.worker.reference.kinks import Subgradients
 
 
 class Unwritten:
@@ -53,5 +55,7 @@ class Unwritten:
                     without_repeats(tensor).zero_()
         seed_generators(request.random_seed, device)
         call = spare.bind(inputs)
-        with Filling(POISON_BYTE if request.poisoned else 0):
+        plan = upstream_of(inputs.tree)
+        ties = Subgradients(rule=plan.ties) if plan and plan.ties else contextlib.nullcontext()
+        with Filling(POISON_BYTE if request.poisoned else 0), ties:
             return spare.collect(call, call())

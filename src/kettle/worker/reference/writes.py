@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 from torch import nn
 
-from kettle.wire.calls import returned_part
+from kettle.wire.calls import outputs_in
 from kettle.wire.elements import identical, spread_sample
-from kettle.wire.tree import Tree, Values, argument_positions, flatten, leaves, unflatten
+from kettle.wire.tree import Tree, Values, argument_positions, flatten, leaves
 from kettle.worker.layouts import without_repeats
 from kettle.worker.link import Link
 from kettle.worker.memory.filling import Filling
@@ -46,6 +46,7 @@ class Writes:
                 f"SCRATCH_INPUTS has {wrong.pop()!r}, but the inputs' positions are 0 to "
                 f"{len(call.args) - 1}"
             )
+        before = list(map(_contents, call.args))
         seed_generators(0, self._device)
         with Filling(0), flow:
             returned = call()
@@ -54,7 +55,8 @@ class Writes:
         written = self._link.changed(inputs) | _bumped(inputs, versions)
         positions = argument_positions(tree)
         effects.arguments = {positions[index] for index in written} - self._scratch
-        effects.arguments |= _rearranged(inputs, call.args) - self._scratch
+        rearranged = {p for p, item in enumerate(call.args) if _contents(item) != before[p]}
+        effects.arguments |= rearranged - self._scratch
         effects.optional_arguments = {positions[index] for index in written} - {
             positions[index]
             for index in written
@@ -64,7 +66,7 @@ class Writes:
         self._survey_state(program.state, spare.state, flow, flow.sources_of(yielded))
         yielded += effects.state_of(spare.state).tensors
         leaves_unwritten = UNINITIALISED in flow.sources_of(yielded)
-        samples = _sampled(outputs)
+        samples = _sampled(outputs_in(spare.collect(call, returned)))
         del inputs, call, returned, outputs, yielded
         self._require_unread_state(program, tree, samples)
         return leaves_unwritten
@@ -141,7 +143,7 @@ class Writes:
         call = program.bind(self._link.take(tree, self._device))
         seed_generators(0, self._device)
         with Filling(0):
-            return returned_part(program.collect(call, call())).tensors
+            return outputs_in(program.collect(call, call()))
 
 
 def _is_only_cast(old: torch.Tensor | None, new: torch.Tensor, flow: Flow) -> bool:
@@ -157,15 +159,10 @@ def _bumped(inputs: Values, versions: Sequence[int]) -> set[int]:
     return {i for i, tensor in enumerate(inputs.tensors) if version_of(tensor) != versions[i]}
 
 
-def _rearranged(inputs: Values, arguments: Sequence[object]) -> set[int]:
-    """The lists and dictionaries that have gained, lost or swapped an item."""
-    given = unflatten(inputs)
-
-    def contents(argument: object) -> object:
-        values = flatten(argument)
-        return [path for path, _ in leaves(values.tree)], list(map(id, values.tensors))
-
-    return {p for p, argument in enumerate(arguments) if contents(argument) != contents(given[p])}
+def _contents(argument: object) -> object:
+    """It changes when a list or dictionary gains, loses or swaps an item."""
+    values = flatten(argument)
+    return [path for path, _ in leaves(values.tree)], [t.data_ptr() for t in values.tensors]
 
 
 def _sampled(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:

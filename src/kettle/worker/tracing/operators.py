@@ -71,8 +71,12 @@ class OperatorTally:
             self.note(operator, sum(tensor.numel() for tensor in tensors_in(args)))
 
     def note(self, operator: OpOverload, elements: int) -> None:
-        self._calls[name_of(operator)] += 1
-        self._elements[name_of(operator)] += elements
+        name = name_of(operator)
+        # Apart, or what a solution leaves to PyTorch in one pass would hide what the other saves.
+        if name != LAYOUT_COPY and torch._C._current_graph_task_id() != -1:
+            name += " in backward"
+        self._calls[name] += 1
+        self._elements[name] += elements
 
     def add(self, other: "OperatorTally") -> None:
         self._calls.update(other._calls)
