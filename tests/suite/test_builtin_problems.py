@@ -31,7 +31,7 @@ def call(name, size=None):
 
 def test_the_suites_are_whole():
     counts = {suite: len(find_problems(suite)) for suite in ("collectives", "distributed", "core")}
-    assert counts == {"collectives": 10, "distributed": 6, "core": 12}
+    assert counts == {"collectives": 10, "distributed": 6, "core": 20}
     assert {problem.level for problem in find_problems("core")} == {1, 2, 3}
 
 

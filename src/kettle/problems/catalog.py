@@ -14,6 +14,14 @@ from kettle.problems.source import declared_value, read_source
 from kettle.records.job import Problem
 
 SUITE = Path(__file__).resolve().parents[1] / "suite"
+# Variants of one operation share the solution that is named after the first.
+_SOLVED_AS = {
+    "core/geglu_gate": "swiglu_gate",
+    "core/geglu_tanh_gate": "swiglu_gate",
+    "core/layer_norm_residual": "layer_norm",
+    "core/rms_norm_residual": "rms_norm",
+    "core/rotary_query_key": "rotary_embedding",
+}
 
 
 def find_problems(
@@ -56,7 +64,8 @@ def builtin_problems() -> list[Problem]:
 def shipped_solution(problem: Problem, backend: str) -> str | None:
     """The tuned solution of a built-in problem. It is known by its text, as names can clash."""
     for entry in _builtin_entries():
-        path = entry.path.parent / "solutions" / f"{entry.path.stem}.{backend}.py"
+        stem = _SOLVED_AS.get(entry.name, entry.path.stem)
+        path = entry.path.parent / "solutions" / f"{stem}.{backend}.py"
         if path.is_file() and read_source(entry.path, LIMIT_BYTES) == problem.source:
             return read_source(path, LIMIT_BYTES)
     return None
