@@ -193,13 +193,16 @@ class LayerNorm(torch.autograd.Function):
         rows, width = statistics.shape[0], x.shape[-1]
         tall, block, warps = tiling(width, BACKWARD_PER_THREAD)
         sms = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
-        programs = min((rows + tall - 1) // tall, sms * PROGRAMS_PER_SM)
+        most = sms * PROGRAMS_PER_SM
+        programs = min((rows + tall - 1) // tall, most)
         grad_x, partials = torch.empty_like(x), None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         if grad_weight is not None or grad_bias is not None:
-            allocate = statistics.new_zeros if width > block else statistics.new_empty
-            partials = allocate((programs, 2, width))
+            if width > block:
+                partials = statistics.new_zeros((programs, 2, width))
+            else:  # a size that followed the rows would make torch.compile compile again
+                partials = statistics.new_empty((most, 2, width))
         if grad_total is not None:
             grad_total = grad_total.contiguous()
         # Each further stage keeps a tile of every input in shared memory.

@@ -179,11 +179,15 @@ class RMSNorm(torch.autograd.Function):
         rows, width = rstds.numel(), x.shape[-1]
         tall, block, warps = tiling(width, BACKWARD_PER_THREAD)
         sms = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
-        programs = min((rows + tall - 1) // tall, sms * PROGRAMS_PER_SM)
+        most = sms * PROGRAMS_PER_SM
+        programs = min((rows + tall - 1) // tall, most)
         grad_x, grad_weight, partials = torch.empty_like(x), None, None
         if ctx.needs_input_grad[1]:
-            allocate = rstds.new_zeros if width > block else rstds.new_empty
-            grad_weight, partials = torch.empty_like(weight), allocate((programs, width))
+            grad_weight = torch.empty_like(weight)
+            if width > block:
+                partials = rstds.new_zeros((programs, width))
+            else:  # a size that followed the rows would make torch.compile compile again
+                partials = rstds.new_empty((most, width))
         if grad_total is not None:
             grad_total = grad_total.contiguous()
         # Each further stage keeps a tile of every input in shared memory.
