@@ -15,10 +15,11 @@ from jinja2 import (
 )
 
 from kettle.agent.code_block import fenced
+from kettle.agent.solution_kinds import solution_kind
 from kettle.backends.table import BACKENDS
 from kettle.common.errors import UsageError
 from kettle.problems.formats.table import FORMATS
-from kettle.problems.workloads import size_names, times_all
+from kettle.problems.workloads import select_workloads, size_names, times_all
 from kettle.records.device import Machine
 from kettle.records.events import Budget, StartingPoint, ToolFinished
 from kettle.records.job import Problem, Settings
@@ -51,9 +52,14 @@ class Prompts:
         start: StartingPoint | None = None,
     ) -> tuple[str, str]:
         """The system prompt and the task."""
+        form = FORMATS[problem.format]
         values: dict[str, object] = {
             "problem": problem,
-            "is_function": FORMATS[problem.format].is_function,
+            "format": form,
+            "kind": solution_kind(form, BACKENDS[backend]),
+            "format_notes": form.notes(problem) if form.notes else "",
+            "workloads": select_workloads(problem, settings.sizes) if form.benchmark else [],
+            "is_function": form.is_function,
             "backend": backend,
             "language": BACKENDS[backend].language,
             "instruction": BACKENDS[backend].instruction,

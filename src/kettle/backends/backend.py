@@ -53,6 +53,11 @@ class Backend:
         kernel, _, method = self.example.partition("class ModelNew(torch.nn.Module):\n")
         return kernel + textwrap.dedent(method).replace("forward(self, ", "run(")
 
+    @property
+    def native_example(self) -> str | None:
+        """The C++ inside the example, where that is all of its kernel."""
+        return None if self.jit else self.example.partition('r"""\n')[2].partition('"""')[0]
+
     def is_interpreted(self, device: str) -> bool:
         return device != self.device and bool(self.jit and self.jit.interpreter)
 

@@ -19,10 +19,10 @@ class Offers(NamedTuple):
 LocalPlacement = Annotated["Placement", Offers(("device", "readable"))]
 JsonFlag = Annotated[bool, typer.Option("--json", help="One JSON document on stdout.")]
 ProblemArgument = Annotated[
-    str, typer.Argument(metavar="PROBLEM", help="A problem file, or a built-in name.")
+    str, typer.Argument(metavar="PROBLEM", help="A problem's file or folder, or a built-in name.")
 ]
 SolutionArgument = Annotated[
-    Path, typer.Argument(metavar="SOLUTION", help="A file that defines ModelNew or run.")
+    Path, typer.Argument(metavar="SOLUTION", help="A solution's file or folder.")
 ]
 
 

@@ -32,6 +32,7 @@ def problems_command(
 
     from kettle.common.text import visible
     from kettle.problems.catalog import builtin_problems
+    from kettle.problems.formats.table import FORMATS
     from kettle.problems.workloads import named_workloads
 
     if path is None and selection.model_fields_set:
@@ -40,7 +41,7 @@ def problems_command(
     checks = _check_all(problems, settings, placement, show=not as_json) if check else []
     if as_json:
         rows = [
-            problem.model_dump(include={"name", "level", "number", "variant"})
+            problem.model_dump(include={"name", "level", "number", "variant", "format"})
             | {"sizes": list(named_workloads(problem))}
             | (checks[index].model_dump(mode="json", exclude={"kind"}) if check else {})
             for index, problem in enumerate(problems)
@@ -49,6 +50,10 @@ def problems_command(
     elif check:
         failed = sum(checked.failure is not None for checked in checks)
         typer.echo(f"{len(checks) - failed} of {len(checks)} references pass.")
+    elif len(problems) == 1 and FORMATS[problems[0].format].benchmark:
+        typer.echo(visible(problems[0].name))
+        for name, workload in named_workloads(problems[0]).items():
+            typer.echo(visible(f"  {name}: {workload.values}".rstrip(": ")))
     else:
         width = max(len(problem.name) for problem in problems)
         for problem in problems:

@@ -41,9 +41,15 @@ def _runs(tool: str, unused: tuple[str, ...] = ()) -> Callable[..., Callable[...
 
 
 @_runs("submit_kernel")
-def eval_command(solution: SolutionArgument) -> dict[str, Any]:
-    """Grade one solution file. Exits with 0 if it is correct."""
-    return {"solution": solution}
+def eval_command(
+    solution: SolutionArgument,
+    traces: Annotated[
+        Path | None,
+        typer.Option(help="Add SOL-ExecBench's trace of each workload to this.", metavar="FILE"),
+    ] = None,
+) -> dict[str, Any]:
+    """Grade one solution. Exits with 0 if it is correct."""
+    return {"solution": solution, "traces": traces}
 
 
 @_runs("compile_kernel")
@@ -55,7 +61,7 @@ def compile_command(solution: SolutionArgument) -> dict[str, Any]:
 @_runs("profile_kernel")
 def profile_command(
     solution: Annotated[
-        Path | None, typer.Argument(metavar="SOLUTION", help="A file that defines ModelNew or run.")
+        Path | None, typer.Argument(metavar="SOLUTION", help="A solution's file or folder.")
     ] = None,
     reference: Annotated[
         bool, typer.Option("--reference", help="Profile the problem's own module.")
@@ -115,13 +121,12 @@ def lint_command(
 
     from kettle.common.text import visible
     from kettle.problems.catalog import find_problem
-    from kettle.problems.formats.table import FORMATS
     from kettle.problems.solutions import read_solution
-    from kettle.tools.static_check import check, describe_findings
+    from kettle.tools.static_check import check_solution, describe_findings
 
     source = read_solution(solution, settings.limits.source_bytes)
     found = find_problem(problem)
-    findings = check(source, found.source, settings.precision, FORMATS[found.format].entry_name)
+    findings = check_solution(source, found, settings.precision)
     if as_json:
         typer.echo(json.dumps({"findings": list(map(dataclasses.asdict, findings))}, indent=2))
     else:
@@ -136,6 +141,7 @@ def _run_tool(
     placement: LocalPlacement,
     as_json: bool,
     solution: Path | None = None,
+    traces: Path | None = None,
     **arguments: object,
 ) -> None:
     from kettle.executor.local import LocalExecutor
@@ -149,6 +155,8 @@ def _run_tool(
         from kettle.executor.grader import Grader
         from kettle.problems.catalog import find_problem
         from kettle.problems.solutions import read_solution
+        from kettle.records.job import Job
+        from kettle.records.result import Result
         from kettle.tools.arguments import BadArguments, validate_arguments
         from kettle.tools.table import TOOLS
         from kettle.tools.workbench import Workbench
@@ -160,6 +168,10 @@ def _run_tool(
             given = validate_arguments(TOOLS[tool].arguments, arguments)
         except BadArguments as error:
             raise UsageError(f"Bad option: {error}.") from None
+        if traces:
+            from kettle.cli.traces import check_traceable, write_traces
+
+            check_traceable(traces, found, settings)
         with status_line() as status:
             status("Starting the judge")
             result = asyncio.run(
@@ -170,6 +182,11 @@ def _run_tool(
             typer.echo(result.outcome.model_dump_json(indent=2, ensure_ascii=True))
         else:
             typer.echo(visible(result.text))
+        if traces and solution and isinstance(result.outcome, Result):
+            code = str(arguments["kernel_code"])
+            job = Job(task="evaluate", problem=found, solution=code, settings=settings)
+            writing = write_traces(traces, solution.stem, job, result.outcome, Grader(executor))
+            typer.echo(visible(asyncio.run(writing)), err=True)
     raise typer.Exit(exit_status(result.outcome.failure) or int(not result.ok))
 
 

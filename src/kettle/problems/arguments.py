@@ -21,7 +21,7 @@ def problem_from(problem: Source) -> Problem:
     if isinstance(problem, str) and "\n" in problem:
         source = plain_lines(problem)
         if is_packed(source):
-            return problem_of_files(unpack(source))
+            return problem_of_files(unpack(source, flat=True))
         return Problem(name="problem", source=source, format=format_of(source))
     if not isinstance(problem, str | os.PathLike):
         raise UsageError(

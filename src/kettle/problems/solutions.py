@@ -101,10 +101,12 @@ def pack(files: Mapping[str, str]) -> str:
     return "".join(f"# ==> {path} <==\n{text.rstrip()}\n" for path, text in files.items())
 
 
-def unpack(text: str) -> dict[str, str]:
+def unpack(text: str, *, flat: bool = False) -> dict[str, str]:
+    """With `flat`, each file is known by its name alone."""
     _, *parts = FILE_MARK.split(text.lstrip())
     files: dict[str, str] = {}
-    for path, content in zip(parts[::2], parts[1::2], strict=True):
+    for written, content in zip(parts[::2], parts[1::2], strict=True):
+        path = written.rpartition("/")[2] if flat else written.removeprefix("./")
         if _check_path(path) in files:
             raise UsageError(f"The file {path} is given twice.")
         files[path] = content

@@ -15,8 +15,8 @@ from kettle.records.job import Problem
 
 # PEP 263: a comment on the first line, or on the second after a blank line or another comment.
 _CODING_LINE = re.compile(r"\A((?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*)([-\w.]+)")
-# Starts each file of a solution that has several.
-FILE_MARK = re.compile(r"^(?:#|//) ==> (.+) <==[ \t]*(?:\n|\Z)", re.MULTILINE)
+# Starts each file of a solution that has several, as `tail -v` would.
+FILE_MARK = re.compile(r"^(?:# |// )?==> (.+) <==[ \t]*(?:\n|\Z)", re.MULTILINE)
 
 
 def read_source(path: str | Path, limit_bytes: int) -> str:

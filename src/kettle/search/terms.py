@@ -32,7 +32,8 @@ def templates_digest(folder: Path | None) -> str | None:
 
 
 def problem_terms(problem: Problem, start: StartingPoint | None) -> SweptProblem:
-    sized = (text for pair in sorted(problem.sized_sources.items()) for text in pair)
+    others = problem.sized_sources | problem.files | problem.blobs
+    sized = (text for pair in sorted(others.items()) for text in pair)
     return SweptProblem(
         source=digest(problem.source, *sized),
         start_from=digest(start.source) if start else None,

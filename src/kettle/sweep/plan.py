@@ -16,7 +16,8 @@ from kettle.common.errors import UsageError
 from kettle.common.text import slug
 from kettle.executor.host import select_device
 from kettle.problems.formats.table import FORMATS
-from kettle.problems.source import clean_solution, read_source
+from kettle.problems.solutions import read_solution
+from kettle.problems.source import clean_solution
 from kettle.problems.workloads import select_workloads
 from kettle.records.events import StartingPoint
 from kettle.records.job import Problem, Settings
@@ -192,7 +193,7 @@ class Sweep:
             files = [file for file, matched in matches.items() if matched is problem]
             if len(files) != 1:
                 raise UsageError(f"{path} needs one kernel for {problem.name}, not {len(files)}.")
-            text = read_source(files[0], settings.limits.source_bytes)
+            text = read_solution(files[0], settings.limits.source_bytes)
             source = clean_solution(text, FORMATS[problem.format].entry_name)
             if not source.strip():
                 raise UsageError(f"{files[0]} is empty.")

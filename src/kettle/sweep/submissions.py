@@ -8,7 +8,8 @@ from pathlib import Path
 
 from kettle.backends.table import default_backend, detect_backend
 from kettle.common.errors import UsageError
-from kettle.problems.source import clean_solution, read_source
+from kettle.problems.solutions import read_solution
+from kettle.problems.source import clean_solution
 from kettle.records.device import Machine
 from kettle.records.events import RESUMABLE, Budget, EpisodeEnded, EpisodeStarted
 from kettle.records.job import MIB, Problem, Settings
@@ -161,4 +162,4 @@ def _start(**fields: object) -> EpisodeStarted:
 
 
 def _read_solution(path: Path) -> str:
-    return clean_solution(read_source(path, READ_LIMIT_BYTES))
+    return clean_solution(read_solution(path, READ_LIMIT_BYTES))

@@ -88,11 +88,10 @@ def backend_of(source: str, problem: Problem, machine: Machine) -> Backend | Non
 def unmet_need(source: str, context: JobContext, error: str) -> JobFailed | None:
     """For a solution.json that has failed, and says that it is for another machine.
 
-    It is tried first, since most kernels run on more cards than they name. A model's task names
-    its device, so there is no such excuse for it.
+    It is tried first, since most kernels run on more cards than they name.
     """
     solution = solution_files(source, FORMATS[context.job.problem.format])
-    if not (solution and solution.manifest) or context.job.backend:
+    if not (solution and solution.manifest):
         return None
     spec, device = solution.manifest.spec, context.host.machine.device.name
     for package in filter(None, map(_PACKAGES.get, spec.languages)):

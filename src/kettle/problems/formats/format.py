@@ -64,6 +64,7 @@ class Format:
     shared_as: str | None = (
         None  # solutions may import the problem's files, its source by this name
     )
+    takes_one_argument: bool = False  # all inputs together
     prefers_native: bool = False  # a CUDA solution is a .cu file, and not Python that builds one
     cuda_flags: tuple[str, ...] = ()  # for such a file
     score: Callable[[Problem, Mapping[str, Timing]], Score | None] | None = None

@@ -137,6 +137,7 @@ GPU_MODE = Format(
     entry_name="custom_kernel",
     timed="all",
     is_function=True,
+    takes_one_argument=True,
     shared_as=REFERENCE,
     score=_score,
     notes=_notes,

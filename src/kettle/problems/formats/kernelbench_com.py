@@ -58,12 +58,13 @@ class _Bounds(Document):
 
 
 class _About(Document):
+    world_size: int | None = None
     regime: str = "compute"
     flops_formula: str | float | None = None
     bytes_formula: str | float | None = None
     hardware: tuple[str, ...] = ()
     peak_tflops_key: str = ""
-    tolerance: dict[str, float | _Bounds] | None = None
+    tolerance: dict[str, float | _Bounds | tuple[float, float]] | None = None
     forbidden: tuple[str, ...] | None = None
 
 
@@ -145,8 +146,10 @@ def _workloads(problem: Problem) -> dict[str, Workload]:
         obstacle = "unsupported", message
     bounds = {dtype: (bound, bound) for dtype, bound in _TOLERANCES.items()}
     for dtype, bound in (about.tolerance or {}).items():
-        pair = (bound.atol, bound.rtol) if isinstance(bound, _Bounds) else (bound, bound)
-        bounds[dtype.removeprefix("torch.")] = pair
+        if isinstance(bound, _Bounds):
+            bounds[dtype.removeprefix("torch.")] = bound.atol, bound.rtol
+        elif isinstance(bound, float):
+            bounds[dtype.removeprefix("torch.")] = bound, bound
     rule = PassRule(
         atol=1e-4,
         rtol=1e-4,
@@ -162,7 +165,8 @@ def _workloads(problem: Problem) -> dict[str, Workload]:
             sizes_key=name,
             values=spelled(shape),
             obstacle=obstacle,
-            rule=rule,
+            world_size=about.world_size,
+            rule=None if about.world_size else rule,  # those have another, in their own code
         )
         for name, shape in shapes_in(problem.files[SHAPES]).items()
     }

@@ -10,11 +10,14 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
+from kettle.common.errors import UsageError
 from kettle.common.syntax import parse, try_parse
 from kettle.problems.formats.format import MODEL_NEW
 from kettle.problems.formats.table import FORMATS
+from kettle.problems.replies import defines
+from kettle.problems.solutions import solution_files
 from kettle.problems.source import clean_solution
-from kettle.records.job import Precision
+from kettle.records.job import Precision, Problem
 from kettle.tools.arguments import KernelArguments
 from kettle.tools.phrases import MAX_MESSAGE_CHARS, clip
 from kettle.tools.static_check import clock, includes, interface, own_work, reuse, whole_call
@@ -54,13 +57,43 @@ _MOST_SHOWN = 20
 
 
 async def static_check(bench: Workbench, given: KernelArguments) -> ToolResult:
-    problem, name = bench.problem, FORMATS[bench.problem.format].entry_name
     backend = bench.grader.backend if bench.grader.backend_required else None
     findings = await asyncio.to_thread(
-        check, given.kernel_code, problem.source, bench.settings.precision, name, backend
+        check_solution, given.kernel_code, bench.problem, bench.settings.precision, backend
     )
     ok = all(finding.severity != "error" for finding in findings)
     return ToolResult(ok, describe_findings(findings))
+
+
+def check_solution(
+    source: str, problem: Problem, precision: Precision, backend: str | None = None
+) -> list[Finding]:
+    """Of any kind. The rules read one Python file, so of several only the syntax is checked."""
+    form = FORMATS[problem.format]
+    source, name = clean_solution(source, form.entry_name), form.entry_name
+    try:
+        solution = solution_files(source, form)
+    except UsageError as error:
+        return [Finding(None, "error", "no_model", str(error))]
+    if solution:
+        python = {path: text for path, text in solution.files.items() if path.endswith(".py")}
+        if len(solution.files) > 1 or not python:
+            return [f for path, text in python.items() for f in _syntax_errors(path, text)]
+        source, name = solution.entry_text, solution.entry_name
+    if not form.is_function and defines(source, MODEL_NEW):
+        name = MODEL_NEW
+    findings = check(source, problem.source, precision, name, backend)
+    # There the source does not show the arguments, some of which may be buffers for results.
+    unknown = ("wrong_signature", "input_modified") if form.benchmark and form.is_function else ()
+    return [finding for finding in findings if finding.code not in unknown]
+
+
+def _syntax_errors(path: str, source: str) -> Iterator[Finding]:
+    try:
+        parse(source)
+    except SyntaxError as error:
+        message = f"{path} is not valid Python: {error.msg}."
+        yield Finding(error.lineno or None, "error", "syntax_error", message)
 
 
 def check(

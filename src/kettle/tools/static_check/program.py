@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal, TypeVar
 
 from kettle.common.syntax import last_name
-from kettle.problems.formats.format import RUN
+from kettle.problems.formats.format import MODEL_NEW
 from kettle.tools.static_check.native import NativeSource, native_source
 
 NodeT = TypeVar("NodeT", bound=ast.AST)
@@ -98,7 +98,7 @@ class ParsedProgram:
 
     @property
     def is_function(self) -> bool:
-        return self.model_name == RUN
+        return self.model_name not in (MODEL_NEW, "Model")
 
     def method(self, name: str) -> ast.FunctionDef | None:
         """A function stands for `forward`."""
