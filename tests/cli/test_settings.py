@@ -126,7 +126,7 @@ def test_a_flag_leaves_out_the_unit():
 def test_the_list_of_commands_loads_no_record():
     command = [sys.executable, "-X", "importtime", "-m", "kettle", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
-    assert "Grade one solution file" in done.stdout
+    assert "Grade one solution" in done.stdout
     assert "typer" in done.stderr and "pydantic" not in done.stderr
 
 

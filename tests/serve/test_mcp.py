@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import benchmarks
 from support.episodes import FIXED, PROBLEM, SLOW, UNFINISHED, only_log
 
 from kettle.common.errors import UsageError
@@ -225,6 +226,14 @@ def test_a_call_that_cannot_run_says_why_and_leaves_nothing(session):
                 call(session, tool, **{argument: path})
     session.close()
     assert not Path("out").exists()
+
+
+def test_another_benchmarks_problem_takes_a_folder_as_its_solution(session):
+    benchmarks.write(Path(), benchmarks.GPU_MODE | {"mine/submission.py": "custom_kernel = (\n"})
+    task = call(session, "open_problem", problem="gap_py/task.yml").text
+    assert "def custom_kernel(data):\n    a, b = data\n" in task and "Square the gap" in task
+    assert "- test-1: size=7 (not timed)\n- benchmark-1: size=64\n" in task
+    assert "syntax_error" in call(session, "static_check", kernel_path="mine").text
 
 
 def test_each_problem_and_each_session_adds_its_own_episode(session, executor):

@@ -57,6 +57,11 @@ def find_problem(spec: str) -> Problem:
     return _load(first)
 
 
+def is_benchmark_file(path: Path) -> bool:
+    """Whether it stands for a problem of another benchmark, as a `task.yml` does."""
+    return any(any(form.find(path)) for form in FORMATS.values() if form.benchmark)
+
+
 def builtin_problems() -> list[Problem]:
     return [_load(entry) for entry in _builtin_entries()]
 

@@ -21,9 +21,10 @@ from kettle.common.units import ratio
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
 from kettle.executor.warming import warm
-from kettle.problems.catalog import builtin_problems, find_problem, find_problems
+from kettle.problems.catalog import builtin_problems, find_problem, find_problems, is_benchmark_file
 from kettle.problems.formats.table import FORMATS
-from kettle.problems.source import clean_solution, read_source
+from kettle.problems.solutions import SUFFIXES, read_solution
+from kettle.problems.source import clean_solution
 from kettle.records.base import Record
 from kettle.records.events import SUBMIT, StartingPoint, ToolCall, ToolFinished, ToolSpec
 from kettle.records.job import Problem, Settings
@@ -220,7 +221,7 @@ class McpSession:
         return find_problem(_unless_another_file(name))
 
     def _read(self, name: str) -> str:
-        return read_source(_python_file(name), self._plan.settings.limits.source_bytes)
+        return read_solution(_solution_path(name), self._plan.settings.limits.source_bytes)
 
     def _write_report(self) -> Path:
         return write_report([self._folder.path], self._folder.report)
@@ -260,17 +261,26 @@ def _spec(name: str) -> ToolSpec:
     )
 
 
-def _python_file(name: str) -> Path:
-    """Answers quote the file's lines, so no other kind is read. A pipe would never end."""
+def _solution_path(name: str) -> Path:
+    """Answers quote the files' lines, so only code is read. A pipe would never end."""
     path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 (never raise)
-    if not os.path.isfile(path) or path.resolve().suffix != ".py":  # noqa: PTH113
-        raise UsageError(f"{str(path)[:300]!r} is not an existing .py file.")
-    return path
+    if os.path.isdir(path) or _is_file_of(path, (*SUFFIXES, ".json")):  # noqa: PTH112
+        return path
+    others = "C++ or CUDA file, solution.json or folder"
+    raise UsageError(f"{str(path)[:300]!r} is not an existing .py file, {others}.")
+
+
+def _is_file_of(path: Path, suffixes: tuple[str, ...]) -> bool:
+    """A link must not change its kind, which decides how it is read."""
+    is_file = os.path.isfile(path)  # noqa: PTH113 (never raises)
+    return is_file and path.resolve().suffix == path.suffix and path.suffix in suffixes
 
 
 def _unless_another_file(name: str) -> str:
-    """A folder, a built-in name or a Python file. The catalog would read any file."""
-    location = os.path.expanduser(name)  # noqa: PTH111 (these never raise)
-    if os.path.exists(location) and not os.path.isdir(location):  # noqa: PTH110, PTH112
-        _python_file(name)
-    return name
+    """A folder, a built-in name or a problem's own file. The catalog would read any file."""
+    path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 (never raise)
+    if not os.path.exists(path) or os.path.isdir(path) or _is_file_of(path, (".py",)):  # noqa: PTH110, PTH112
+        return name
+    if _is_file_of(path, (".json", ".jsonl", ".yml", ".yaml")) and is_benchmark_file(path):
+        return name
+    raise UsageError(f"{str(path)[:300]!r} is not an existing .py file.")

@@ -1,0 +1,218 @@
+"""Other benchmarks' problems and solutions, through the judge."""
+
+import asyncio
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import benchmarks
+from support.benchmarks import CASES, KERNEL, MATRIX, grade, manifest, sol, write
+from support.episodes import play
+from support.model_wire import Chat, Say
+
+from kettle.agent.solution_kinds import solution_kind
+from kettle.backends.table import BACKENDS
+from kettle.cli.traces import write_traces
+from kettle.executor.grader import Grader
+from kettle.problems.catalog import find_problem
+from kettle.problems.formats.table import FORMATS
+from kettle.records.job import Job, Settings
+from kettle.report.site import write_report
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+NATIVE = {"cpu": "cpp", "cuda": "cuda"}
+
+
+def both(result):
+    return result.reason or result.verdict, result.format_verdict and result.format_verdict.passed
+
+
+def example(form, device):
+    return solution_kind(FORMATS[form], BACKENDS[NATIVE[device]]).example
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_destinations_arrive_zeroed_in_a_solution_of_several_files(executor_for_device, tmp_path):
+    adding = "from .kernel import gap\ndef fill(b, a, out):\n    gap(a, b, out, add=True)\n"
+    sources = {"fast/kernel.py": KERNEL, "fast/main.py": adding}
+    write(tmp_path, sol() | {"solution.json": manifest(sources, "fast/main.py::fill")})
+    result = grade(executor_for_device, tmp_path, tmp_path / "solution.json")
+    assert both(result) == ("correct", True), result.message
+    assert (result.backend, [row.name for row in result.workloads]) == ("triton", ["1", "2"])
+    assert result.inputs[-1] == ("float32[5, 8]",) * 3
+
+
+def test_the_two_verdicts_can_differ_either_way(executor, tmp_path):
+    close = f"{KERNEL}def run(b, a):\n    return gap(a, b) * (1.005 if len(a) == 3 else SECOND)\n"
+    write(tmp_path, sol())
+    assert both(grade(executor, tmp_path, f"{close}SECOND = 1.005")) == ("wrong_output", True)
+    # kettle stops at the first workload, and their rule fails only at the second.
+    assert both(grade(executor, tmp_path, f"{close}SECOND = 1.1")) == ("wrong_output", False)
+    write(tmp_path, sol([CASES[0] | {"tolerance": {"max_atol": 0, "max_rtol": 1e-9}}]))
+    assert both(grade(executor, tmp_path, close.replace("1.005", "1.000001"))) == ("correct", False)
+
+
+def test_an_error_names_the_file_and_its_line(executor, tmp_path):
+    files = {
+        "solution.py": "from util import run\nrun = run",
+        "util.py": "\ndef run(b, a):\n 1 / 0",
+    }
+    result = grade(executor, write(tmp_path / "p", sol()), write(tmp_path / "s", files))
+    assert result.reason == "exception" and "at util.py, line 3: 1 / 0" in result.message
+
+
+def test_a_kernel_for_another_card_is_not_blamed_for_failing(executor, tmp_path):
+    def reason(*cards):
+        failing = manifest({"kernel.py": "raise OSError"}, target_hardware=cards)
+        return grade(executor, write(tmp_path, sol()), failing).reason
+
+    assert (reason("B200"), reason("B200", "LOCAL")) == ("no_hardware", "load_failed")
+
+
+def test_stored_custom_and_scalar_inputs_reach_the_reference(executor, tmp_path):
+    reference = """
+import torch
+def get_inputs(axes, device):
+    return {"pages": torch.arange(axes["rows"], device=device), "gain": 0.5}
+def run(pages, gain):
+    assert pages.tolist() == [0, 1, 2] and gain == 0.5
+    return pages * gain, len(pages)
+"""
+    stored = {"type": "safetensors", "path": "data/set/blob/pages.safetensors", "tensor_key": "p"}
+    inputs = [
+        {"pages": stored, "gain": {"type": "scalar", "value": 0.5}},
+        {"pages": {"type": "custom"}, "gain": {"type": "custom"}},
+    ]
+    number = {"shape": None, "dtype": "float32"}
+    files = sol(
+        [{"axes": {"rows": 3}, "inputs": each} for each in inputs],
+        inputs={"pages": {"shape": ["rows"], "dtype": "int64"}, "gain": number},
+        outputs={"out": MATRIX | {"shape": ["3"]}, "count": number},
+        reference=reference,
+        custom_inputs_entrypoint="get_inputs",
+    )
+    write(
+        tmp_path, files | {"blob/pages.safetensors": "version https://git-lfs.github.com/spec/v1"}
+    )
+    missing = grade(executor, tmp_path, "", "check_problem").failure
+    assert (missing.verdict, missing.reason) == ("problem_error", "missing_file")
+    assert "pages.safetensors" in missing.message and "git lfs pull" in missing.message
+    save_file({"p": torch.arange(3)}, tmp_path / "blob/pages.safetensors")
+    assert grade(executor, tmp_path, "", "check_problem").failure is None
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_episode_asks_for_an_extension_which_is_timed_and_traced(
+    executor_for_device, tmp_path, device
+):
+    write(tmp_path, benchmarks.flashinfer())
+    problem = find_problem(str(tmp_path / "definitions/elementwise/gap.json"))
+    reply = Say(text=f"Here:\n```cpp\n{example('flashinfer', device)}```")
+    run = tmp_path / "run"
+    played = play(executor_for_device, run, Chat, [reply], problem=problem, tools="one_shot")
+    started, result = played.events[0], played.ended.result
+    assert example("flashinfer", device) in started.system_prompt
+    assert "load_inline" not in started.system_prompt and "- 2: rows=5" in started.user_prompt
+    assert started.problem == problem and both(result) == ("correct", True), result.message
+    page = write_report([run], run / "report")
+    assert any("workload.jsonl" in each.read_text() for each in page.parent.rglob("*.html"))
+    if result.lacks_quiet_timing:
+        pytest.skip("the machine is too busy to time")
+
+    speedups = [timing.speedup for timing in result.timings]
+    assert result.format_verdict.score == pytest.approx(sum(speedups) / 2)
+    job, path = Job(task="evaluate", problem=problem), tmp_path / "traces.jsonl"
+    path.write_text("{}")
+    asyncio.run(write_traces(path, "mine", job, result, Grader(executor_for_device)))
+    kept, *traces = map(json.loads, path.read_text().splitlines())
+    assert (kept, [trace["workload"] for trace in traces]) == ({}, CASES)
+    assert [t["evaluation"]["performance"]["speedup_factor"] for t in traces] == speedups
+
+
+def test_each_workload_gets_its_own_trace_after_a_failure(executor, tmp_path):
+    problem = find_problem(str(write(tmp_path, sol())))
+    source = f"{KERNEL}def run(b, a):\n    return gap(a, b)[:2] if len(a) == 3 else gap(a, b) + 1\n"
+    job = Job(task="evaluate", problem=problem, solution=source, settings=Settings(timing=False))
+    result, path = asyncio.run(executor.submit(job)), tmp_path / "traces.jsonl"
+    asyncio.run(write_traces(path, "mine", job, result, Grader(executor)))
+    first, second = (json.loads(line)["evaluation"] for line in path.read_text().splitlines())
+    assert (first["status"], first["correctness"]) == ("INCORRECT_SHAPE", None)
+    assert (second["status"], second["performance"]) == ("INCORRECT_NUMERICAL", None)
+    assert second["correctness"]["max_absolute_error"] == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_gpu_modes_checker_stands_beside_the_verdict(executor_for_device, tmp_path):
+    task = write(tmp_path, benchmarks.GPU_MODE) / "gap_py"
+    source = f"from task import input_t\n{KERNEL}def custom_kernel(data):\n    return gap(*data)"
+    for factor, expected in [("", ("correct", True)), (" * 1.1", ("wrong_output", False))]:
+        result = grade(executor_for_device, task, source + factor, sizes=["test-1"])
+        assert both(result) == expected, result.message
+        assert "degenerate_problem" not in result.flags  # each draw has a seed of its own
+
+
+def test_a_checker_that_needs_no_reference_decides(executor, tmp_path):
+    either_sign = """
+def check_implementation(data, output):
+    return "" if close(output.abs(), (data[0] - data[1]) ** 2) else "too far"
+"""
+    files = dict(benchmarks.GPU_MODE)
+    files["gap_py/reference.py"] += either_sign
+    task, source = (
+        write(tmp_path, files) / "gap_py",
+        f"{KERNEL}custom_kernel = lambda d: gap(*d) * ",
+    )
+    assert both(grade(executor, task, f"{source}-1", sizes=["test-1"])) == ("correct", True)
+    assert "too far" in grade(executor, task, f"{source}2", sizes=["test-1"]).message
+
+
+def test_what_cannot_run_here_is_never_the_solutions_fault(executor, tmp_path):
+    files = benchmarks.GPU_MODE | benchmarks.flashinfer()
+    files["gap_py/task.yml"] = files["gap_py/task.yml"].replace('"size": 7', '"world_size": 8')
+    write(tmp_path, files)
+    ranks = grade(executor, tmp_path / "gap_py", "")
+    idle = grade(executor, tmp_path / "definitions/elementwise/idle.json", "")
+    assert ranks.verdict == "harness_error" and "--world-size 8" in ranks.message
+    assert idle.verdict == "problem_error" and "has no workloads" in idle.message
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_only_kernelbench_com_takes_a_solution_named_model(executor_for_device, tmp_path):
+    folder = write(tmp_path, benchmarks.KERNELBENCH_COM) / "01_gap"
+    source = (folder / "solution.py").read_text(encoding="utf-8-sig")
+    result = grade(executor_for_device, folder, f"{source}\n# torch.square")
+    assert both(result) == ("correct", False), result.message
+    assert result.inputs == (("float32[3, 8]",), ("float32[2, 16]",))
+    assert result.eval_mode and "degenerate_problem" not in result.flags
+    assert both(grade(executor_for_device, folder, folder, sizes=["1"])) == ("correct", True)
+    (folder / "problem.yaml").unlink()
+    assert grade(executor_for_device, folder / "reference.py", source).reason == "no_model_new"
+
+
+BACKWARD = """
+@triton.jit
+def slope_kernel(x, centre, upstream, out, n, width):
+    i = tl.arange(0, 64)
+    gap = tl.load(x + i, i < n) - tl.load(centre + i % width)
+    tl.store(out + i, 2 * gap * tl.load(upstream + i, i < n), i < n)
+
+def backward(x, centre, upstream):
+    out = torch.empty_like(x)
+    slope_kernel[(1,)](x, centre, upstream, out, x.numel(), len(centre))
+    return out, -out.sum(0)
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_robust_kbench_takes_a_function_for_either_pass(executor_for_device, tmp_path):
+    folder, one = write(tmp_path, benchmarks.ROBUST) / "gap", {"sizes": ["multi-1"]}
+    forward = grade(
+        executor_for_device, folder / "func_forward.py", f"{KERNEL}forward = gap", **one
+    )
+    assert both(forward) == ("correct", True), forward.message
+    task, right = folder / "func_backward.py", KERNEL + BACKWARD
+    backward = grade(executor_for_device, task, right, **one)
+    assert both(backward) == ("correct", True), backward.message
+    wrong = grade(executor_for_device, task, right.replace("-out", "out"), **one)
+    assert both(wrong) == ("wrong_output", False) and "['centre'] is wrong" in wrong.message
