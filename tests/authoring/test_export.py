@@ -133,7 +133,8 @@ def as_its_owner(folder, code):
         "sys.modules['kettle'] = None\n"
         "from test_fast_7_affine import TestKernel\n"
         "outcome = unittest.main(exit=False).result\n"
-        "assert outcome.wasSuccessful() and outcome.testsRun == 2 and not outcome.skipped\n"
+        "assert outcome.wasSuccessful() and outcome.testsRun and not outcome.skipped\n"
+        "counts = TestKernel.exported.counts\ncounts.reset()\n"
         "original, fast = TestKernel.problem.Model(16), TestKernel.exported.ModelNew(16)\n"
         "x = torch.randn(10, 16)\n"
     )
@@ -142,22 +143,25 @@ def as_its_owner(folder, code):
 
 
 USE = """
-with pytest.raises(RuntimeError, match="no backward pass"):
-    fast(x, 2.0)
-with pytest.raises(RuntimeError, match="Missing key"):
-    fast.load_state_dict({"scale": original.scale})
+with pytest.raises(RuntimeError, match="Unexpected key"):  # the kernel's names, and any others
+    fast.load_state_dict({"a": original.scale, "b": original.shift})
 torch.set_grad_enabled(False)
 with warnings.catch_warnings(action="error"):
     fast(x, 2.0)
     original.shift.normal_()
     torch.nn.ModuleDict({"part": fast}).load_state_dict(original.state_dict(prefix="part."))
-    torch.testing.assert_close(fast(x, factor=2.0), original(x, factor=2.0))
-with pytest.raises(TypeError, match="factor"):
+    for rows in (x, x[:1], torch.randn(13, 16)):
+        torch.testing.assert_close(fast(rows, factor=2.0), original(rows, factor=2.0))
+assert (counts.kernel, counts.original) == (4, 0)
+with pytest.warns(UserWarning, match="axis 0 of x was verified only from 1 to 13"):
+    tall = torch.randn(17, 16)  # the kernel would be wrong
+    assert torch.equal(fast(tall, 2.0), original(tall, 2.0))
+with pytest.raises(TypeError, match="gain"):
     fast(x, gain=2.0)
-with pytest.warns(UserWarning, match=r"may be wrong on .*float32\\[1, 16\\]"):
-    fast(x[:1], 2.0)
+with torch.enable_grad():
+    assert fast(x, 2.0).requires_grad
 
-TestKernel.exported.ExportedKernel.forward = lambda self, x, factor: original(x, factor) * 1.001
+TestKernel.exported._kernel.entry.forward = lambda self, x, factor: original(x, factor) * 1.001
 assert TestKernel("test_it_computes_what_the_original_does").run().failures
 """
 
@@ -172,7 +176,7 @@ def test_the_fastest_kernel_that_loads_the_original_state_is_exported(run_with, 
         (module,) = kettle.export(run, "7_Affine.py", out=tmp_path / "out")
     first, second, third = (str(warning.message) for warning in caught)
     assert "sample-0 is left out. It uses kernelbench" in first
-    assert "sample-1 is left out" in second and "state_dict" in second
+    assert "sample-1 is left out" in second and "derive nothing from them" in second
     assert "interpreter" in third
 
     record = Verified.model_validate_json((module.parent / "verified.json").read_text())
@@ -185,18 +189,21 @@ def test_the_fastest_kernel_that_loads_the_original_state_is_exported(run_with, 
 
 
 LOAD_LATE = """
-with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-    fast.half()(x.half(), 2.0)
-with pytest.raises(RuntimeError, match="before its first call"):
+fast, original, x = fast.half(), original.half(), x.half()
+with torch.no_grad():
+    fast(x, 2.0)
     fast.load_state_dict(original.state_dict())
+    torch.testing.assert_close(fast(x, 2.0), original(x, 2.0), rtol=0.01, atol=0.01)
+assert (counts.kernel, counts.original) == (2, 0)
 """
 
 
 @needs_triton
 @pytest.mark.filterwarnings("ignore:.*interpreter")
-def test_a_kernel_that_keeps_a_copy_of_the_weights_refuses_new_ones(run_with, tmp_path):
-    run = run_with(PROBLEM, COPYING_AT_FIRST_CALL, precision="fp16")
-    (module,) = kettle.export(run, out=tmp_path / "out")
+def test_a_kernel_that_keeps_a_copy_of_the_weights_is_built_anew_for_others(run_with, tmp_path):
+    run = run_with(PROBLEM, COPYING_AT_FIRST_CALL, precision="fp16", sizes=("tall",))
+    with pytest.warns(UserWarning, match="derives from its weights"):
+        (module,) = kettle.export(run, out=tmp_path / "out")
     as_its_owner(module.parent, LOAD_LATE)
 
 
@@ -208,10 +215,10 @@ UPDATING_A_SLICE = PROBLEM.model_copy(
     }
 )
 SPOIL_THE_INPUT = """
-def spoiling(self, x, factor, stock=TestKernel.exported.ExportedKernel.forward):
+def spoiling(self, x, factor, stock=TestKernel.exported._kernel.entry.forward):
     return stock(self, x, factor), x.add_(1)
 
-TestKernel.exported.ExportedKernel.forward = lambda *given: spoiling(*given)[0]
+TestKernel.exported._kernel.entry.forward = lambda *given: spoiling(*given)[0]
 assert TestKernel("test_it_computes_what_the_original_does").run().failures
 """
 
@@ -262,9 +269,13 @@ def test_runs_with_nothing_to_export(run_with, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_stored_record_still_opens():
-    record = Verified.model_validate_json((ROOT / "tests/fixtures/verified_v1.json").read_text())
-    assert (record.format_version, record.forward_only) == (1, True)
+def test_stored_records_still_open():
+    old, new = (
+        Verified.model_validate_json((ROOT / f"tests/fixtures/verified_v{n}.json").read_text())
+        for n in (1, 2)
+    )
+    assert (old.format_version, old.forward_only, old.guard) == (1, True, None)
+    assert new.guard.summary() == ["x: float32[a, 16]; a from 1 to 13"]
 
 
 GATED = """\
@@ -312,24 +323,28 @@ def test_the_example_goes_from_a_module_to_a_faster_one(tmp_path, device):
 
 
 @needs_triton
-def test_a_function_is_exported(run_with, tmp_path):
+def test_a_function_is_exported_from_its_file(tmp_path):
     source = (
         "import dataclasses, torch\n@dataclasses.dataclass\nclass Both:\n    b: torch.Tensor\n"
         "def run(a, both):\n    return (a - both.b) ** 2\n"
         "def get_inputs():\n    return [torch.randn(16), Both(torch.randn(16))]\n"
     )
     kernel = BACKENDS["triton"].function_example.replace("(a, b):", "(a, both):\n    b = both.b")
-    run = run_with(Problem(name="gap", source=source, format="function"), kernel)
+    (tmp_path / "gap.py").write_text(source)
+    (tmp_path / "mine.py").write_text(kernel)
 
-    (module,) = kettle.export(run, out=tmp_path / "out", device="cpu")
+    with pytest.warns(UserWarning, match="interpreter"):
+        (module,) = kettle.export(
+            tmp_path / "gap.py", tmp_path / "mine.py", out=tmp_path / "out", device="cpu"
+        )
 
     code = (
         "import sys, unittest, warnings, torch\nsys.modules['kettle'] = None\n"
         "from test_fast_gap import TestKernel as T\n"
         "outcome = unittest.main(exit=False).result\n"
-        "assert outcome.wasSuccessful() and outcome.testsRun == 2 and not outcome.skipped\n"
-        "T.exported.run(torch.ones(16), both=T.problem.Both(torch.ones(16)))\n"
-        "assert not T.exported._Verified.has_warned\n"
+        "assert outcome.wasSuccessful() and outcome.testsRun and not outcome.skipped\n"
+        "T.exported.run(torch.ones(7), both=T.problem.Both(torch.ones(7)))\n"
+        "assert not T.exported.counts.original, T.exported.counts\n"
     )
     done = python("-c", code, cwd=module.parent)
     assert done.returncode == 0, done.stderr

@@ -14,12 +14,14 @@ from support.event_logs import faster, sample
 from kettle.authoring.export import plan_folders
 from kettle.authoring.export.candidates import find_candidates
 from kettle.authoring.export.checks import Checked
-from kettle.authoring.export.folder import write_folder
+from kettle.authoring.export.folder import Verified, write_folder
 from kettle.authoring.new import check_free, write_captured
 from kettle.common.errors import UsageError
 from kettle.records.job import Settings
 from kettle.report.site import write_report
 from kettle.rl.trajectories.export import export_trajectories
+from kettle.runs.episode_log import best_kernels
+from kettle.runs.folder import RunFolder
 from kettle.serve.mcp.session import McpSession
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -114,12 +116,14 @@ def test_an_export_keeps_a_folder_that_has_appeared_since_the_first_check(tmp_pa
     (folder,) = plan_folders({"block": [kernel]}, tmp_path, overwrite=False)
     folder.mkdir()
     (folder / "problem.py").write_text("mine")
-    checked = Checked(module="", result=kernel.result, loads_once=False)
+    record = Verified.model_validate_json((FIXTURES / "verified_v2.json").read_text())
+    (_, log), *_ = RunFolder(FIXTURES / "run_v1").episodes()
+    checked = Checked(best_kernels([log])[0].result, record.guard)
     with pytest.raises(UsageError, match="block exists"):
         write_folder(folder, kernel, checked, overwrite=False)
     assert [file.read_text() for file in tmp_path.rglob("*.*")] == ["mine"]
     write_folder(folder, kernel, checked, overwrite=True)
-    assert (folder / "problem.py").read_text() == kernel.started.problem.source
+    assert (folder / "problem.py").read_text() == kernel.problem.source
 
 
 def test_pages_and_scores_are_utf8_in_an_ascii_locale(tmp_path):

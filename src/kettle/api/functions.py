@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 from kettle.agent.plan import Plan, make_plan
 from kettle.authoring import new as new_problem
 from kettle.authoring.export import export_best, plan_folders
-from kettle.authoring.export.candidates import find_candidates
+from kettle.authoring.export.candidates import find_offers
 from kettle.common.errors import MachineError, UsageError
 from kettle.common.event_loop import wait_for
 from kettle.executor.base import Executor
@@ -197,25 +197,30 @@ def new(
     return file
 
 
+@documents(Settings)
 def export(
-    run: PathLike,
-    problem: str | None = None,
+    run: Source,
+    problem: Source | None = None,
     *,
     out: PathLike,
     overwrite: bool = False,
-    baseline: str | Collection[str] | None = None,
     device: str | None = None,
     readable: Paths = (),
     progress: Callable[[str], None] | None = None,
+    **settings: Any,
 ) -> list[Path]:
-    """Check a run's best kernels again, write them as modules, and return the modules' paths."""
+    """Check a run's best kernels again, write them as modules, and return the modules' paths.
+
+    `export(problem, solution, out=...)` takes one solution, and needs no run.
+    `settings` are the options of `kettle export`:
+    """
 
     def executor_for(kind: str) -> Executor:
         return shared_executor(device or kind, readable)
 
-    given = build(Settings, {"baseline": baseline})
-    run_folder, out_folder = paths_from([run, out])
-    folders = plan_folders(find_candidates(run_folder, problem), out_folder, overwrite=overwrite)
+    given = build(Settings, settings)
+    (out_folder,) = paths_from(out)
+    folders = plan_folders(find_offers(run, problem, given), out_folder, overwrite=overwrite)
     exports = [
         wait_for(
             export_best(candidates, folder, executor_for, progress, given, overwrite=overwrite)

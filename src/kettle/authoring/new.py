@@ -15,6 +15,8 @@ from kettle.records.flags import warnings_for
 from kettle.records.job import Job, Settings
 from kettle.records.result import ProblemCheck
 
+CAPTURED = "as captured by `kettle new`"  # in the docstring of such a problem
+
 
 def check_free(path: Path, *, overwrite: bool) -> None:
     if path.suffix != ".py" or path.is_dir():

@@ -113,12 +113,16 @@ def _capture(
 
 
 def export_command(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    run: Annotated[str, typer.Argument(metavar="RUN|PROBLEM", help="A run folder, or a problem.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a folder for each problem.")],
     placement: Annotated["Placement", Offers(("readable",))],
-    settings: Annotated["Settings", Offers(("baseline",))],
+    settings: Annotated["Settings", Offers(hidden=("classic", "energy", "seed", "stock_build"))],
     problem: Annotated[
-        str | None, typer.Argument(metavar="[PROBLEM]", help="Only this one of its problems.")
+        str | None,
+        typer.Argument(
+            metavar="[PROBLEM|SOLUTION]",
+            help="After a run, only this one of its problems. After a problem, the solution.",
+        ),
     ] = None,
     device: Annotated[
         str | None, typer.Option(metavar="cpu|cuda[:N]", help="By default the run's kind.")
@@ -126,12 +130,12 @@ def export_command(
     overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check a run's best kernels again, and write them as modules that need no kettle."""
+    """Check a solution, or a run's best kernels, and write modules that need no kettle."""
     import asyncio
     import json
 
     from kettle.authoring.export import export_best, plan_folders
-    from kettle.authoring.export.candidates import find_candidates
+    from kettle.authoring.export.candidates import find_offers
     from kettle.cli.progress import status_line
     from kettle.common.text import visible
     from kettle.executor.opening import shared_executor
@@ -141,7 +145,7 @@ def export_command(
         return shared_executor(device or kind, placement.readable)
 
     exports = []
-    folders = plan_folders(find_candidates(run, problem), out, overwrite=overwrite)
+    folders = plan_folders(find_offers(run, problem, settings), out, overwrite=overwrite)
     for folder, candidates in folders.items():
         with status_line() as status:
             export = export_best(
@@ -172,9 +176,11 @@ def _summary(export: "Export") -> str:
 
     if export.record is None:
         return f"{export.problem}: not exported."
-    if (speed := export.record.speed) is None:
-        return f"{export.problem}: {export.module}"
-    return (
-        f"{export.problem}: {export.module}, speedup {ratio(speed.speedup)}, call time "
-        f"{microseconds(speed.call_us)} against {microseconds(speed.original_call_us)}"
-    )
+    assert export.record.guard is not None
+    line = f"{export.problem}: {export.module}"
+    if speed := export.record.speed:
+        line += (
+            f", speedup {ratio(speed.speedup)}, call time {microseconds(speed.call_us)} against "
+            f"{microseconds(speed.original_call_us)}"
+        )
+    return "\n  verified on ".join([line, *export.record.guard.summary()])

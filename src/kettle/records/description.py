@@ -17,3 +17,5 @@ class Description(JobRecord):
     kind: Literal["description"] = "description"
     failure: Failure | None = None
     workloads: tuple[DescribedWorkload, ...] = ()
+    # Of a job with a solution: the problem's first input and the solution's answer, both text.
+    exchange: tuple[str, str] | None = None

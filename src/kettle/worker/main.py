@@ -30,6 +30,8 @@ def preload() -> Entry:
         for value in vars(module).values():
             if isinstance(value, type) and issubclass(value, Record):
                 value.model_rebuild()
+    for module_name in ("facts", "stand_in"):  # only the sources that export extends name them
+        importlib.import_module(f"kettle.worker.exporting.{module_name}")
     importlib.import_module("numpy.random")
     importlib.import_module("_multiprocessing")
     if torch.version.cuda:

@@ -1,17 +1,21 @@
-"""The best kernels of a run, as modules that need no kettle."""
+"""Kernels as modules that need no kettle.
+
+candidates.py finds them, and checks.py grades them again. verification.py establishes a guard, with
+dimensions.py and ladder.py for the sizes. folder.py writes all that down.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kettle.authoring.export.checks import Unfit, verify
+from kettle.authoring.export.checks import Offer, verify
 from kettle.authoring.export.folder import Verified, check_free, module_name, write_folder
+from kettle.authoring.export.verification import Unfit
 from kettle.common.errors import UsageError
 from kettle.common.text import slug
 from kettle.executor.base import Executor, Progress
 from kettle.records.job import Settings
 from kettle.records.result import Result
-from kettle.runs.candidate import Candidate
 
 _MOST_TRIED = 3  # each costs a stock build
 
@@ -26,15 +30,15 @@ class Export:
 
 
 def plan_folders(
-    candidates: dict[str, list[Candidate]], out: Path, *, overwrite: bool
-) -> dict[Path, list[Candidate]]:
+    candidates: dict[str, list[Offer]], out: Path, *, overwrite: bool
+) -> dict[Path, list[Offer]]:
     """A folder for each problem, whose name can be part of a module's."""
 
     def word(text: str) -> str:
         return slug(text.lower(), "_")[-80:].strip("_") or "problem"
 
     short = [word(name.rpartition("/")[2]) for name in candidates]
-    folders: dict[Path, list[Candidate]] = {}
+    folders: dict[Path, list[Offer]] = {}
     for stem, (name, kernels) in zip(short, candidates.items(), strict=True):
         folder = out / (stem if short.count(stem) == 1 else word(name))
         if folder in folders:
@@ -49,7 +53,7 @@ def plan_folders(
 
 
 async def export_best(
-    candidates: list[Candidate],
+    candidates: list[Offer],
     folder: Path,
     executor_for: Callable[[str], Executor],
     progress: Progress | None,
@@ -58,15 +62,15 @@ async def export_best(
     overwrite: bool,
 ) -> Export:
     """Write the fastest that passes the checks. `executor_for` takes the run's kind of device."""
-    name, notes = candidates[0].started.problem.name, []
-    for candidate in candidates[:_MOST_TRIED]:
-        executor = executor_for(candidate.started.machine.device.kind)
+    name, notes = candidates[0].problem.name, []
+    for offer in candidates[:_MOST_TRIED]:
+        executor = executor_for(offer.device_kind)
         try:
-            checked = await verify(candidate, executor, progress or (lambda _: None), given)
+            checked = await verify(offer, executor, progress or (lambda _: None), given)
         except Unfit as unfit:
-            notes.append(f"{name}: a kernel of {candidate.started.episode_id} is left out. {unfit}")
+            notes.append(f"{name}: a kernel of {offer.origin} is left out. {unfit}")
             continue
-        record = write_folder(folder, candidate, checked, overwrite=overwrite)
+        record = write_folder(folder, offer, checked, overwrite=overwrite)
         notes += [f"{name}: {warning}" for warning in record.warnings]
         return Export(
             name, folder / f"{module_name(folder)}.py", record, tuple(notes), checked.result

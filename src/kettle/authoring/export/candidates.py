@@ -1,19 +1,46 @@
-"""The kernels of a run that were found correct, the fastest first."""
+"""The kernels to export: a file, or those of a run that were correct, the fastest first."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from kettle.common.errors import UsageError
+from kettle.authoring.export.checks import Offer
+from kettle.authoring.new import CAPTURED
+from kettle.common.errors import UsageError, spell
+from kettle.problems.arguments import Source, paths_from, problem_from, solution_from
 from kettle.problems.formats.table import FORMATS
 from kettle.problems.source import clean_solution
-from kettle.runs.candidate import Candidate, ranked
+from kettle.problems.workloads import ALL, select_workloads
+from kettle.records.job import Settings
+from kettle.runs.candidate import ranked
 from kettle.runs.episode_log import EpisodeLog, best_kernels
 from kettle.runs.folder import RunFolder
 
 _MOST_LISTED = 10
+_OF_THE_RUN = {"sizes": "size", "precision": "precision", "world_size": "world_size"}
 
 
-def find_candidates(run: Path, problem: str | None) -> dict[str, list[Candidate]]:
+def find_offers(first: Source, second: Source | None, given: Settings) -> dict[str, list[Offer]]:
+    """From a run folder and perhaps one of its problems, or from a problem and a solution."""
+    is_text = isinstance(first, str) and "\n" in first
+    if second is None or (not is_text and RunFolder(paths_from(first)[0]).logs()):
+        if fixed := sorted(given.model_fields_set & set(_OF_THE_RUN)):
+            raise UsageError(
+                f"A run's kernels are exported with the run's own {spell(_OF_THE_RUN[fixed[0]])}. "
+                "To change it, export a problem and a solution."
+            )
+        if second is None and (is_text or Path(first).suffix == ".py"):
+            raise UsageError("Give a solution after the problem, or give a run folder.")
+        return find_candidates(Path(first).expanduser(), None if second is None else str(second))
+    problem = problem_from(first)
+    if not given.sizes and CAPTURED in problem.source:  # its sizes are the user's own calls
+        given = given.model_copy(update={"sizes": (ALL,)})
+    select_workloads(problem, given.sizes)  # refuses an unknown size
+    entry_name = FORMATS[problem.format].entry_name
+    solution = clean_solution(solution_from(second, given.limits), entry_name)
+    origin = "the given text" if "\n" in str(second) else Path(second).name
+    return {problem.name: [Offer(problem, solution, given, origin)]}
+
+
+def find_candidates(run: Path, problem: str | None) -> dict[str, list[Offer]]:
     """By the problem's name; never empty. `problem` is that name, its end, or its file."""
     if not RunFolder(run).logs():
         raise UsageError(f"{run} is not a run folder: it holds no episode.")
@@ -28,16 +55,17 @@ def find_candidates(run: Path, problem: str | None) -> dict[str, list[Candidate]
     return kernels
 
 
-def _best_first(logs: list[EpisodeLog]) -> list[Candidate]:
+def _best_first(logs: list[EpisodeLog]) -> list[Offer]:
     """Each episode's `best` leads, since another kernel's better time may have been luck."""
     bests = best_kernels(logs)
-    distinct: dict[str, Candidate] = {}
+    distinct: dict[str, Offer] = {}
     for each in [*bests, *ranked(each for log in logs for each in log.candidates())]:
         if each.is_correct and each.solution:
-            solution = clean_solution(
-                each.solution, FORMATS[each.started.problem.format].entry_name
-            )
-            distinct.setdefault(solution, replace(each, solution=solution))
+            run = each.started
+            solution = clean_solution(each.solution, FORMATS[run.problem.format].entry_name)
+            kind = run.machine.device.kind
+            offer = Offer(run.problem, solution, run.settings, run.episode_id, kind, run.model)
+            distinct.setdefault(solution, offer)
     return list(distinct.values())
 
 

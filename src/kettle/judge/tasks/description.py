@@ -1,4 +1,4 @@
-"""The describe job: each workload's inputs and floor."""
+"""The describe job: each workload's inputs and floor, or what both sides tell `kettle export`."""
 
 from collections.abc import Iterator
 
@@ -6,14 +6,17 @@ from kettle.judge.context import JobContext
 from kettle.judge.draws import OWN_INPUTS, Draw
 from kettle.judge.timing.roofline import floor_of, try_measuring_ceilings
 from kettle.judge.workers.reference import Reference
+from kettle.judge.workers.solution import Solution, admit
 from kettle.records.description import DescribedWorkload, Description
-from kettle.wire.tree import ConstantNode, TensorNode, leaves
+from kettle.wire.tree import ConstantNode, TensorNode, Tree, leaves
 
 _MOST_INPUTS = 24
 _MAX_CHARS = 200
 
 
 def describe(context: JobContext) -> Description:
+    if context.job.solution:
+        return _exchange(context)
     try_measuring_ceilings(context.host, context.workers, context.notes)
     described = []
     for workload in context.workloads:
@@ -28,6 +31,26 @@ def describe(context: JobContext) -> Description:
             inputs[_MOST_INPUTS:] = [f"and {more} more"]
         described.append(DescribedWorkload(name=workload.name, inputs=tuple(inputs), floor=floor))
     return Description(workloads=tuple(described))
+
+
+def _exchange(context: JobContext) -> Description:
+    reference = Reference(context, context.workloads[-1])
+    solution = Solution(context, admit(context.job, context.host.machine).source)
+
+    def prepare() -> Draw:
+        reference.construct_first()
+        return reference.draw(OWN_INPUTS, "first")
+
+    draw = solution.load_while(prepare)
+    with context.workers.finishing_on_device():
+        solution.construct(reference.recipe)
+        answer = solution.call(draw, "plain").outputs
+    return Description(exchange=(_first_text(draw.inputs.tree), _first_text(answer)))
+
+
+def _first_text(tree: Tree) -> str:
+    constants = (leaf.value for _, leaf in leaves(tree) if isinstance(leaf, ConstantNode))
+    return str(next(constants, ""))
 
 
 def _inputs(draw: Draw) -> Iterator[str]:

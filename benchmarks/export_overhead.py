@@ -1,0 +1,80 @@
+"""What an exported folder's checks and dispatch add to a call: python benchmarks/export_overhead.py
+
+The kernels here do nothing, so that only host time is measured.
+"""
+
+import sys
+import timeit
+from pathlib import Path
+
+import torch
+from torch import nn
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.guards import kernel_for
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TARGET_US = 5
+
+
+class Norm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(64)), 1e-6
+
+    def forward(self, x):
+        return x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(64, 64, bias=False) for _ in range(3))
+        self.act = nn.SiLU()
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+def gated(gate, up):
+    return nn.functional.silu(gate) * up
+
+
+def rotary(q, k, cos, sin, unsqueeze_dim=1):
+    return q * cos.unsqueeze(unsqueeze_dim), k * sin.unsqueeze(unsqueeze_dim)
+
+
+def idle(original):
+    if not isinstance(original, type):
+        return (lambda q, k, cos, sin: (q, k)) if original is rotary else lambda gate, up: gate
+    return type("Idle", (original,), {"forward": lambda self, x: x})
+
+
+def least_us(call):
+    return min(timeit.repeat(call, number=2000, repeat=25)) / 2000 * 1e6
+
+
+@torch.no_grad()
+def added_us(original, shapes):
+    kernel = kernel_for(original, idle(original), lambda: [*map(torch.randn, shapes)])
+    kernel.guard.update(device=DEVICE, any_stream=True)
+    inputs = [torch.randn(shape, device=DEVICE) for shape in shapes]
+    is_module = isinstance(original, type)
+    fast = kernel.around(original().to(DEVICE) if is_module else original)
+    bare = kernel.entry().forward if is_module else kernel.entry
+    added = least_us(lambda: fast(*inputs)) - least_us(lambda: bare(*inputs))
+    assert kernel.counts.kernel and not kernel.counts.original, kernel.counts
+    return added
+
+
+ROWS, HEADS = (2, 8, 64), (2, 4, 8, 64)
+CASES = {
+    "a norm: 1 input, 1 weight": (Norm, [ROWS]),
+    "a gate: 2 inputs": (gated, [ROWS, ROWS]),
+    "rotary embedding: 4 inputs": (rotary, [HEADS, HEADS, ROWS, ROWS]),
+    "an MLP: 1 input, 3 weights, 4 layers": (Mlp, [ROWS]),
+}
+
+if __name__ == "__main__":
+    for name, case in CASES.items():
+        print(f"{name:40}{added_us(*case):5.2f} μs on {DEVICE} (target: under {TARGET_US})")
