@@ -45,16 +45,16 @@ async def establish_guard(
     executor: Executor,
     progress: Progress | None = None,
     *,
-    pinned: Collection[str] = (),
+    varying: Collection[tuple[str, int]] | None = None,
 ) -> Guard:
     """Grades it untimed, on the sizes in `settings` and on others around them.
 
-    The inputs named in `pinned` keep their shapes, as do the axes that must match theirs.
+    With `varying`, only dimensions are tried that include one of these inputs' axes.
     """
     device = (await executor.machine()).device
     untimed = {"timing": False, "classic": False, "energy": False, "baselines": ("eager",)}
     settings = settings.model_copy(update=untimed | {"stock_build": False, "seed": None})
-    verifier = _Verifier(problem, solution, settings, executor, progress, device, pinned)
+    verifier = _Verifier(problem, solution, settings, executor, progress, device, varying)
     return await verifier.run()
 
 
@@ -82,7 +82,7 @@ class _Verifier:
     executor: Executor
     progress: Progress | None
     device: Device
-    pinned: Collection[str]
+    varying: Collection[tuple[str, int]] | None
 
     async def run(self) -> Guard:
         workloads = select_workloads(self.problem, self.settings.sizes)
@@ -151,10 +151,10 @@ class _Verifier:
         return _loosened(wide) if loosened else wide
 
     def _may_vary(self, group: Group, case: Case, loosened: bool) -> bool:
-        inputs = [case.inputs[index] for index, _ in group.axes]
-        return not any(
-            each.name in self.pinned or (each.digest and not loosened) for each in inputs
-        )
+        if not loosened and any(case.inputs[index].digest for index, _ in group.axes):
+            return False
+        named = {(case.inputs[index].name, axis) for index, axis in group.axes}
+        return self.varying is None or not named.isdisjoint(self.varying)
 
     async def _ask(self, workload: Workload) -> _Found:
         """Trying other sizes, or a graph, may ruin a worker. Then it is asked for less."""
