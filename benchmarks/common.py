@@ -7,7 +7,7 @@ import sys
 from collections.abc import Awaitable
 from pathlib import Path
 
-from kettle.executor.local import LocalExecutor
+from kettle.executor.base import Executor
 from kettle.records.job import Job, Problem, Settings
 from kettle.records.result import Result
 
@@ -48,7 +48,7 @@ def new_solution(device: str) -> str:
 
 
 async def evaluate(
-    executor: LocalExecutor, problem: Problem, solution: str, **settings: object
+    executor: Executor, problem: Problem, solution: str, **settings: object
 ) -> Result:
     chosen = Settings(**settings)
     return await executor.submit(
@@ -66,7 +66,7 @@ def expect(result: Result, verdict: str = "correct") -> Result:
     return result
 
 
-def run_until(deadline_s: float, executor: LocalExecutor, work: Awaitable[object]) -> bool:
+def run_until(deadline_s: float, executor: Executor, work: Awaitable[object]) -> bool:
     """Whether the work came to its end. What it printed before it was stopped still stands."""
 
     async def run() -> None:

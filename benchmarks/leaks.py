@@ -1,7 +1,8 @@
 """Memory, descriptors and processes over many evaluations in a row on one judge.
 
 Of every five solutions, two are correct and timed, one is wrong, one raises and one ends its
-process. The first row comes after one such round, when all that is loaded lazily has been loaded.
+process. Such rounds are graded singly and as a group in turn, and the problem changes after every
+thirty. The first row comes after two rounds, when all that is loaded lazily has been loaded.
 """
 
 import asyncio
@@ -13,9 +14,12 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from common import command_line, evaluate, expect, masked_sum_problem, new_solution, run_until
+from common import command_line, expect, masked_sum_problem, new_solution, run_until
 
+from kettle.executor.grader import Grader
 from kettle.executor.local import LocalExecutor
+from kettle.records.job import Job
+from kettle.records.result import Result
 
 CALL = "extension.masked_sum(x)"
 ROUND = (
@@ -23,9 +27,10 @@ ROUND = (
     (f"{CALL} + 1", "incorrect"),
     (f"{CALL}[99]", "runtime_error"),
     ("__import__('os')._exit(1)", "runtime_error"),
-    (CALL, "correct"),
+    (f"({CALL})", "correct"),
 )
-SETTLE_S = 2  # for the judge to end the last workers and start the next
+ROUNDS_FOR_A_PROBLEM = 30
+SETTLE_S = 5  # for the judge to end the last workers and start the next
 
 
 def children_by_parent() -> dict[int, list[int]]:
@@ -60,15 +65,24 @@ def snapshot(device: str) -> str:
 
 
 async def measure(executor: LocalExecutor, device: str, count: int) -> None:
-    problem, source = masked_sum_problem(), new_solution(device)
+    problem, source, grader = masked_sum_problem(), new_solution(device), Grader(executor)
     print("| evaluations | front | judge | fork server | processes | GPU memory |")
     print("|---|---|---|---|---|---|")
-    for done in range(1, count + 1):
-        call, verdict = ROUND[(done - 1) % len(ROUND)]
-        expect(await evaluate(executor, problem, source.replace(CALL, call)), verdict)
-        if done in (len(ROUND), count) or done % max(count // 5, 2 * len(ROUND)) == 0:
+    rounds = count // len(ROUND)
+    for done in range(1, rounds + 1):
+        text = f"{problem.source}# {done // ROUNDS_FOR_A_PROBLEM}\n"
+        current = problem.model_copy(update={"source": text})
+        sources = [source.replace(CALL, call) for call, _ in ROUND]
+        jobs = [Job(task="evaluate", problem=current, solution=each) for each in sources]
+        if done % 2:
+            results = [await grader.run(job, Result) for job in jobs]
+        else:
+            results = await grader.grade_many(jobs)
+        for result, (_, verdict) in zip(results, ROUND, strict=True):
+            expect(result, verdict)
+        if done in (2, rounds) or done % max(rounds // 5, 2) == 0:
             await asyncio.sleep(SETTLE_S)
-            print(f"| {done} | {snapshot(device)} |")
+            print(f"| {done * len(ROUND)} | {snapshot(device)} |")
 
 
 def main() -> int:

@@ -1,10 +1,8 @@
-"""Timed verdicts an hour on one device. Each solution needs its host code and kernel built anew.
+"""Timed verdicts an hour for small solutions of one problem, each with new host code and kernel.
 
-The clock starts once the judges have each graded a solution. Unfinished evaluations do not count.
+They are graded as `kettle.evaluate_many` does it. The clock starts after one other solution.
 """
 
-import asyncio
-import contextlib
 import sys
 import time
 from collections import Counter
@@ -19,39 +17,40 @@ from common import (
     run_until,
 )
 
-from kettle.executor.local import LocalExecutor
+from kettle.executor.grader import Grader
+from kettle.executor.opening import open_executor
+from kettle.executor.pool import Pool
+from kettle.records.job import Job
+from kettle.records.result import Result
 
 
-async def measure(executor: LocalExecutor, device: str, judges: int, seconds: float) -> None:
-    problem, outcomes = masked_sum_problem(), Counter()
-    source = new_solution(device)
-    warm_ups = [evaluate(executor, problem, source, timing=False) for _ in range(judges)]
-    for result in await asyncio.gather(*warm_ups):
-        expect(result)
+async def measure(pool: Pool, device: str, count: int) -> None:
+    problem, (judges,) = masked_sum_problem(), (await pool.capacity()).values()
+    expect(await evaluate(pool, problem, new_solution(device)))
+    sources = [new_solution(device) for _ in range(count)]
+    jobs = [Job(task="evaluate", problem=problem, solution=source) for source in sources]
     start = time.monotonic()
 
-    async def keep_busy() -> None:
-        while True:
-            result = await evaluate(executor, problem, new_solution(device))
-            outcomes[outcome_of(result)] += 1
-            build = f"build: {result.build.path}, {result.build.seconds:.1f} s"
-            took = f"in {result.seconds:.1f} s ({build})" if result.timing else result.message
-            print(f"{time.monotonic() - start:6.1f} s: {outcome_of(result)} {took}")
+    def show(_: int, result: Result) -> None:
+        spent = (
+            f"building {result.build.seconds:.1f} s, on the device {result.spent.device_s:.2f} s"
+        )
+        print(f"{time.monotonic() - start:6.1f} s: {outcome_of(result)} ({spent}) {result.flags}")
 
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*(keep_busy() for _ in range(judges))), seconds)
-    rate = outcomes["correct"] / seconds * 3600
-    print(f"{dict(outcomes)} in {seconds:.0f} s with {judges} judges: {rate:,.0f} correct an hour")
+    results = await Grader(pool).grade_many(jobs, show)
+    seconds, outcomes = time.monotonic() - start, Counter(map(outcome_of, results))
+    rate = sum(result.timing is not None for result in results) / seconds * 3600
+    print(f"{dict(outcomes)} in {seconds:.1f} s, {judges} at a time: {rate:,.0f} timed an hour")
 
 
 def main() -> int:
     parser = command_line(__doc__)
-    parser.add_argument("--judges", type=int, default=6)
-    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--jobs", type=int, help="at a time; by default what suits the host")
+    parser.add_argument("--solutions", type=int, default=128)
     options = parser.parse_args()
-    with LocalExecutor(options.device, options.judges) as executor:
-        work = measure(executor, options.device, options.judges, options.seconds)
-        return int(not run_until(options.deadline, executor, work))
+    with open_executor(options.device, jobs=options.jobs) as pool:
+        work = measure(pool, options.device, options.solutions)
+        return int(not run_until(options.deadline, pool, work))
 
 
 if __name__ == "__main__":

@@ -33,12 +33,16 @@ GRADING = (
 EPISODE = "base_url backend tools start_from max_turns max_tool_calls hide_speedup prompts"
 SURFACE = {
     "evaluate": "problem solution device readable progress settings",
+    "evaluate_many": "problem solutions device readable progress settings",
     "optimize": "problem model model_options budget out device readable progress settings",
     "new": "path module args kwargs examples fixed overwrite device readable",
     "export": "run problem out overwrite baseline device readable progress",
     "Episode": "ending message folder report result solution best",
 }
-OTHER_NAMES = "evaluate_async optimize_async KettleError Result Reward RewardFunction KernelEnv"
+OTHER_NAMES = """
+    evaluate_async evaluate_many_async optimize_async KettleError Result Reward RewardFunction
+    KernelEnv
+"""
 
 
 def honest():

@@ -70,6 +70,7 @@ class Builder:
         progress: Callable[[str], None],
         *,
         stock: bool = False,
+        runner: Runner | None = None,  # for this build alone
     ) -> Built:
         """Raises CompileError, BuildLimitError or MachineError."""
         warms = request.name.startswith(WARMING)
@@ -78,7 +79,7 @@ class Builder:
 
         def run(command: Command) -> Completed:
             ran.append(command)
-            return self._run(command)
+            return (runner or self._run)(command)
 
         steps = StepRunner(self._cache, self._scratch_root, run, self._toolchain)
         if self._run_aside and not self._backlog:

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from kettle.backends.table import BACKENDS
 from kettle.executor.base import Executor, Progress
+from kettle.executor.groups import group_names, side_by_side, terms_key
 from kettle.records.baselines import OTHER_BASELINES
 from kettle.records.job import Job
 from kettle.records.job_record import Failure
@@ -30,13 +31,16 @@ class Grader:
     backend_required: bool = False  # else any that the machine has will do
     # A solution could escape its 0 by making the machine look full, and a pass needs its speed.
     for_rewards: bool = False
+    group: str | None = None  # from `group_names`, for a solution that was written by then
 
     async def run(
         self, job: Job, expected: type[OutcomeT], progress: Progress | None = None
     ) -> OutcomeT:
         if self.backend_required:
             job = job.model_copy(update={"backend": self.backend})
-        outcome = await self.executor.submit(job, progress)
+        # Only the first try shares its draws, which a later one has seen.
+        first = job.model_copy(update={"group": self.group}) if self.group else job
+        outcome = await self.executor.submit(first, progress)
         if (failure := outcome.failure) and row_of(failure).retry:
             if progress:
                 progress(f"trying once more after: {failure.message}")
@@ -52,14 +56,21 @@ class Grader:
         self, jobs: Sequence[Job], on_result: Callable[[int, Result], None] | None = None
     ) -> list[Result]:
         """One result for each evaluation, in order. `on_result` hears of each as it comes."""
+        groups = group_names([terms_key(job.problem, job.settings) for job in jobs])
+        results: dict[int, Result] = {}
 
-        async def grade(index: int, job: Job) -> Result:
-            result = await self.run(job, Result)
+        async def grade(index: int) -> None:
+            results[index] = await replace(self, group=groups[index]).run(jobs[index], Result)
             if on_result:
-                on_result(index, result)
-            return result
+                on_result(index, results[index])
 
-        return await asyncio.gather(*map(grade, range(len(jobs)), jobs))
+        tasks = [asyncio.create_task(grade(index)) for index in side_by_side(groups)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        return [results[index] for index in range(len(jobs))]
 
     async def _retry(self, job: Job, first: Failure, progress: Progress | None) -> Outcome:
         problem_fits = False

@@ -1,11 +1,13 @@
 """The client's handle on one judge process."""
 
+import contextlib
 import os
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -32,14 +34,18 @@ _SILENCE_S = 600
 
 
 class JudgeProcess:
+    """Several threads may run jobs on it at once."""
+
     def __init__(
         self, device_kind: str, cache_dir: Path, env: Mapping[str, str], readable: Sequence[Path]
     ) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="kettle-"))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         self._machine: Machine | None = None
+        self._turn = threading.Lock()  # on its own channel
         self._socket, theirs = socket.socketpair()
         self._channel = Channel(self._socket)
+        self._job_sockets: set[socket.socket] = set()
         arguments = [str(theirs.fileno()), device_kind, str(cache_dir), str(self._folder)]
         arguments += map(str, readable)
         with theirs:
@@ -59,31 +65,40 @@ class JudgeProcess:
         return self._process.poll() is None
 
     def machine(self) -> Machine:
-        if self._machine is None:
-            greeting = self._hear(_START_TIMEOUT_S)
-            if isinstance(greeting, Refusal):
-                raise MachineError(greeting.message)
-            assert isinstance(greeting, Greeting)
-            self._machine = greeting.machine
-        return self._machine
+        with self._turn:
+            if self._machine is None:
+                greeting = self._hear(self._channel, _START_TIMEOUT_S)
+                if isinstance(greeting, Refusal):
+                    raise MachineError(greeting.message)
+                assert isinstance(greeting, Greeting)
+                self._machine = greeting.machine
+            return self._machine
 
     def run(self, job: Job, progress: Progress) -> Outcome:
         self.machine()
         limits = job.settings.limits
-        try:
-            self._channel.send(job.model_dump_json().encode(), timeout_s=_SILENCE_S)
-        except (ChannelClosed, ChannelTimeout) as error:
-            raise self._death() from error
         silence_s = limits.build_s + limits.run_s + _SILENCE_S
-        while isinstance(message := self._hear(silence_s), Progressed):
-            progress(message.text)
-        assert isinstance(message, Finished)
-        return message.outcome
+        ours, theirs = socket.socketpair()
+        self._job_sockets.add(ours)
+        with contextlib.ExitStack() as stack:
+            answers = stack.enter_context(contextlib.closing(Channel(ours)))
+            stack.callback(self._job_sockets.remove, ours)
+            try:
+                with theirs, self._turn:
+                    message = job.model_dump_json().encode()
+                    self._channel.send(message, [theirs.fileno()], timeout_s=_SILENCE_S)
+            except (ChannelClosed, ChannelTimeout) as error:
+                raise self._death() from error
+            while isinstance(heard := self._hear(answers, silence_s), Progressed):
+                progress(heard.text)
+        assert isinstance(heard, Finished)
+        return heard.outcome
 
     def interrupt(self) -> None:
         """From any thread: the judge exits with all that it started, and `run` raises."""
-        if self._socket.fileno() >= 0:
-            self._socket.shutdown(socket.SHUT_RDWR)
+        for connection in (self._socket, *self._job_sockets.copy()):
+            with contextlib.suppress(OSError):  # it is closed already
+                connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.interrupt()
@@ -97,9 +112,9 @@ class JudgeProcess:
         self._log.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _hear(self, timeout_s: float) -> JudgeMessage:
+    def _hear(self, channel: Channel, timeout_s: float) -> JudgeMessage:
         try:
-            return judge_messages().validate_json(self._channel.receive(timeout_s))
+            return judge_messages().validate_json(channel.receive(timeout_s))
         except ChannelTimeout as error:
             raise MachineError(f"The judge was silent for {timeout_s:.0f} s.") from error
         except ChannelClosed as error:

@@ -1,11 +1,13 @@
 """Runs jobs on judges on this machine."""
 
 import asyncio
+import math
 import threading
 import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -19,27 +21,44 @@ from kettle.executor.host import (
 )
 from kettle.executor.judge_process import JudgeProcess
 from kettle.records.device import Machine
-from kettle.records.job import Job
+from kettle.records.job import Job, Problem
 from kettle.records.job_record import Failure
 from kettle.records.result import Outcome, failed_outcome
 from kettle.sandbox.policy import clean_environment, left_exposed
+
+# Of one group on one judge. A GPU does one at a time anyway, while a CPU runs trials side by side.
+_MOST_TOGETHER_ON_CPU = 4
 
 
 class SandboxWarning(UserWarning):
     pass
 
 
+@dataclass(eq=False)
+class _Bench:
+    """A judge, and what it is doing or did last."""
+
+    judge: JudgeProcess
+    jobs: int = 0
+    group: str | None = None
+    problem: Problem | None = None
+    is_healthy: bool = True
+
+
 class _Ticket:
     """Lets the caller reach the judge that a job was given to."""
 
     def __init__(self) -> None:
-        self.judge: JudgeProcess | None = None
+        self.bench: _Bench | None = None
         self.cancelled = False
         self.drawn_at = time.monotonic()
 
 
 class LocalExecutor:
-    """Up to `judges` jobs at a time on one device. It belongs to no event loop."""
+    """Up to `judges` jobs at a time on one device. It belongs to no event loop.
+
+    Each has a judge to itself, except that those of one group share one.
+    """
 
     def __init__(
         self,
@@ -56,8 +75,7 @@ class LocalExecutor:
         self._cache_dir = cache_dir or default_cache_dir()
         self._lock = threading.Lock()
         self._closed = False
-        self._judges: set[JudgeProcess] = set()
-        self._idle: list[JudgeProcess] = []
+        self._benches: list[_Bench] = []  # the one that has been idle for longest comes first
         self._threads = ThreadPoolExecutor(judges, thread_name_prefix="kettle-judge")
         self._machine: Future[Machine] = self._threads.submit(self._greet_first_judge)
 
@@ -70,11 +88,11 @@ class LocalExecutor:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for judge in self._judges:
-                judge.interrupt()
+            for bench in self._benches:
+                bench.judge.interrupt()
         self._threads.shutdown(cancel_futures=True)
-        for judge in list(self._judges):
-            self._retire(judge)
+        while self._benches:
+            self._benches.pop().judge.close()
 
     async def machine(self) -> Machine:
         return await asyncio.shield(asyncio.wrap_future(self._machine))
@@ -87,18 +105,18 @@ class LocalExecutor:
         except asyncio.CancelledError:
             with self._lock:
                 ticket.cancelled = True
-                if ticket.judge is not None:
-                    ticket.judge.interrupt()
+                if ticket.bench is not None:  # a group is cancelled as a whole
+                    ticket.bench.is_healthy = False
+                    ticket.bench.judge.interrupt()
             raise
 
     def _greet_first_judge(self) -> Machine:
-        judge = self._take_judge()
+        ticket, healthy = _Ticket(), False
         try:
-            machine = judge.machine()
-        except MachineError:
-            self._retire(judge)
-            raise
-        self._idle.append(judge)
+            machine = self._take_judge(ticket).machine()
+            healthy = True
+        finally:
+            self._give_back(ticket, healthy=healthy)
         if machine.sandbox_missing:
             missing = ", ".join(machine.sandbox_missing)
             message = f"This host lacks {missing}, so solutions are only partly confined."
@@ -108,12 +126,11 @@ class LocalExecutor:
         return machine
 
     def _run(self, job: Job, progress: Progress, ticket: _Ticket) -> Outcome:
-        judge, healthy = None, False
+        healthy = False
         try:
-            self._machine.result()  # bounded by the judge's own deadline to start
-            judge = ticket.judge = self._take_judge()
-            if ticket.cancelled:
-                raise MachineError("The job was cancelled.")
+            machine = self._machine.result()  # bounded by the judge's own deadline to start
+            most = _MOST_TOGETHER_ON_CPU if machine.device.kind == "cpu" else math.inf
+            judge = self._take_judge(ticket, job, most)
             judge.machine()
             queue_s = time.monotonic() - ticket.drawn_at
             outcome = judge.run(job, progress).after_waiting(queue_s)
@@ -122,30 +139,45 @@ class LocalExecutor:
             failure = Failure(verdict="harness_error", reason="no_judge", message=str(error))
             outcome = failed_outcome(job.task, failure)
         finally:
-            with self._lock:
-                ticket.judge = None
-                if judge is not None and healthy and not ticket.cancelled:
-                    self._idle.append(judge)
-                    judge = None
-            if judge is not None:
-                self._retire(judge)
+            self._give_back(ticket, healthy=healthy)
         return outcome
 
-    def _take_judge(self) -> JudgeProcess:
+    def _take_judge(self, ticket: _Ticket, job: Job | None = None, most: float = 1) -> JudgeProcess:
+        """Its group's, or else one that has kept its problem's workers, or else any idle one."""
+        group, problem = (job.group, job.problem) if job else (None, None)
         while True:
             with self._lock:
                 if self._closed:
                     raise MachineError("The executor is closed.")
-                if not self._idle:
-                    judge = JudgeProcess(self._kind, self._cache_dir, self._env, self._readable)
-                    self._judges.add(judge)
-                    return judge
-                judge = self._idle.pop()
-            if judge.alive:
-                return judge
-            self._retire(judge)
+                if ticket.cancelled:
+                    raise MachineError("The job was cancelled.")
+                usable = [each for each in self._benches if each.is_healthy]
+                idle = [each for each in usable if not each.jobs]
+                choices = (
+                    *(b for b in usable if group and b.group == group and b.jobs < most),
+                    *(each for each in idle if each.problem == problem),
+                    *idle,
+                )
+                bench = ticket.bench = choices[0] if choices else self._start_judge()
+                bench.jobs, bench.group, bench.problem = bench.jobs + 1, group, problem
+            if not choices or bench.judge.alive:
+                return bench.judge
+            self._give_back(ticket, healthy=False)
 
-    def _retire(self, judge: JudgeProcess) -> None:
+    def _start_judge(self) -> _Bench:
+        judge = JudgeProcess(self._kind, self._cache_dir, self._env, self._readable)
+        self._benches.append(_Bench(judge))
+        return self._benches[-1]
+
+    def _give_back(self, ticket: _Ticket, *, healthy: bool) -> None:
         with self._lock:
-            self._judges.discard(judge)
-        judge.close()
+            bench, ticket.bench = ticket.bench, None
+            if bench is None:
+                return
+            bench.jobs -= 1
+            bench.is_healthy &= healthy
+            self._benches.remove(bench)
+            if bench.is_healthy or bench.jobs:
+                self._benches.append(bench)
+                return
+        bench.judge.close()

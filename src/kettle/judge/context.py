@@ -1,7 +1,6 @@
 """What a task is given. It hands each of its steps the parts that the step needs."""
 
 import hashlib
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,23 +9,28 @@ from kettle.common.cache import Cache
 from kettle.common.errors import UsageError
 from kettle.compiler.builder import Builder, Built
 from kettle.compiler.errors import CompileError
+from kettle.judge.group import Group, new_secret
 from kettle.judge.workers.pool import WorkerPool
 from kettle.problems.workloads import select_workloads
 from kettle.records.device import Machine
 from kettle.records.job import Job, Settings, Workload
 from kettle.records.job_record import JobFailed
 
+TIMED = "timed"  # among the purposes of a seed
+
 
 class Seeds:
-    """One secret for each evaluation, from which every seed is derived."""
+    """One secret for each evaluation or group, from which every seed is derived."""
 
-    def __init__(self, chosen: int | None) -> None:
-        # 53 bits survive JSON in any language.
-        self.secret = secrets.randbits(53) if chosen is None else chosen
+    def __init__(self, chosen: int | None, *, shared: bool = False) -> None:
+        self.secret = new_secret() if chosen is None else chosen
+        # Timed calls are where an answer that is known beforehand would pay.
+        self._timed_secret = new_secret() if shared else self.secret
 
     def derive(self, *purpose: object) -> int:
         """One way, so the seeds that a solution does see say nothing of its inputs."""
-        digest = hashlib.blake2b(repr((self.secret, *purpose)).encode(), digest_size=6).digest()
+        secret = self._timed_secret if TIMED in purpose else self.secret
+        digest = hashlib.blake2b(repr((secret, *purpose)).encode(), digest_size=6).digest()
         return int.from_bytes(digest)
 
 
@@ -56,6 +60,7 @@ class JobContext:
     workers: WorkerPool
     host: Host
     builds: list[Built | CompileError] = field(default_factory=list)  # the solution's, so far
+    group: Group | None = None
 
     @property
     def settings(self) -> Settings:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -52,6 +52,7 @@ class Draw:
     variation: Variation | None = None
     exceptions: Mapping[int, Variation] = field(default_factory=dict)  # for single tensors
     suspect: str = ""  # the likely cause, if a kernel fails on this draw and none before it
+    name: Hashable = None  # of the problem's own draw behind it, if a group shares that
     _written: list[torch.Tensor] = field(default_factory=list, init=False)  # `replace` drops it
 
     @cached_property

@@ -1,5 +1,9 @@
-"""A judge process: `python -m kettle.judge.main DESCRIPTOR KIND CACHE SCRATCH [READABLE...]`."""
+"""A judge process: `python -m kettle.judge.main DESCRIPTOR KIND CACHE SCRATCH [READABLE...]`.
 
+Each job comes with a socket of its own, on which it is answered.
+"""
+
+import contextlib
 import gc
 import os
 import select
@@ -7,14 +11,22 @@ import shutil
 import socket
 import sys
 import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from kettle.common.errors import MachineError
 from kettle.records.job import Job
 from kettle.records.result import Finished, Greeting, JudgeMessage, Progressed, Refusal
 from kettle.sandbox.channel import Channel, ChannelClosed
 from kettle.sandbox.sandbox import Sandbox
+
+if TYPE_CHECKING:
+    from kettle.judge.judge import Judge
+
+_MOST_JOBS = 2048  # the client decides how many run at once
+_REST_AFTER_S = 2
 
 
 def main() -> None:
@@ -33,25 +45,45 @@ def main() -> None:
 
     gc.freeze()
     gc.enable()
-    sending = threading.Lock()
-
-    def tell(message: JudgeMessage) -> None:
-        with sending:
-            client.send(message.model_dump_json().encode())
-
     try:
         try:
             judge = Judge(device_kind, Path(cache_dir), sandbox)
         except MachineError as error:
-            tell(Refusal(message=str(error)))
+            _tell(client, Refusal(message=str(error)))
             _leave(sandbox)
-        tell(Greeting(machine=judge.machine))
+        _tell(client, Greeting(machine=judge.machine))
+        threads = ThreadPoolExecutor(_MOST_JOBS)
         while True:
-            job = Job.model_validate_json(client.receive())
-            tell(Finished(outcome=judge.run(job, lambda text: tell(Progressed(text=text)))))
-            judge.workers.get_ready()
+            while not client.has_input(_REST_AFTER_S):
+                judge.rest()
+            message, (answers,) = client.receive_with_descriptors()
+            channel = Channel(socket.socket(fileno=answers))
+            threads.submit(_serve, judge, Job.model_validate_json(message), channel, sandbox)
     except ChannelClosed:
         _leave(sandbox)
+
+
+def _serve(judge: "Judge", job: Job, client: Channel, sandbox: Sandbox) -> None:
+    sending = threading.Lock()
+
+    def tell(message: JudgeMessage) -> None:
+        with sending, contextlib.suppress(ChannelClosed):
+            _tell(client, message)
+
+    with contextlib.closing(client):
+        try:
+            judge.serve(
+                job,
+                lambda text: tell(Progressed(text=text)),
+                lambda outcome: tell(Finished(outcome=outcome)),
+            )
+        except BaseException:  # noqa: BLE001 (the client starts another judge)
+            traceback.print_exc()
+            _leave(sandbox)
+
+
+def _tell(client: Channel, message: JudgeMessage) -> None:
+    client.send(message.model_dump_json().encode())
 
 
 def _leave_with(client: Channel, sandbox: Sandbox) -> None:

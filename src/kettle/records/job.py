@@ -159,5 +159,7 @@ class Job(Record):
     solution: str = ""
     start: str | None = None  # a kernel to time as a further baseline
     backend: str | None = None  # if the solution must be written in that one
+    # Evaluations with the same name share their draws, so all were written before the first ran.
+    group: str | None = None
     inspection: Inspection = Inspection()
     settings: Settings = Settings()

@@ -1,6 +1,5 @@
 """Rewards for a trainer's raw completions."""
 
-import asyncio
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ from kettle.common.text import well_formed
 from kettle.executor.grader import Grader
 from kettle.executor.opening import shared_executor
 from kettle.executor.pool import Pool
+from kettle.executor.warming import warm
 from kettle.problems.arguments import Paths, Source, paths_from, problem_from
 from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Job, Problem, Settings
@@ -67,7 +67,7 @@ class RewardFunction:
         results = {}
         if jobs:
             grader = Grader(self._pool(), for_rewards=True)
-            graded = wait_for(_grade_all(grader, [*jobs.values()]))
+            graded = wait_for(grader.grade_many([*jobs.values()]))
             results = dict(zip(jobs, graded, strict=True))
             for message in {each.message for each in graded if party_of(each.failure) == "request"}:
                 warnings.warn(f"{message} Such completions earn 0.", stacklevel=1)
@@ -141,14 +141,11 @@ class RewardFunction:
         if not self._had_device:
             wait_for(pool.machine())  # raises, or a wrong set-up would train on no rewards
             self._had_device = True
+            warm(pool)
         return pool
 
     def _job(self, problem: Problem, solution: str) -> Job:
         return Job(task="evaluate", problem=problem, solution=solution, settings=self._settings)
-
-
-async def _grade_all(grader: Grader, jobs: Sequence[Job]) -> list[Result]:
-    return await asyncio.gather(*(grader.run(job, Result) for job in jobs))
 
 
 def _text(completion: Completion) -> str:

@@ -30,6 +30,9 @@ from kettle.sandbox.system_paths import system_paths
 _PACKAGE = Path(__file__).parents[1]
 _POLL_S = 0.05
 _SEND_TIMEOUT_S = 300
+# An OpenMP thread spins for milliseconds before it sleeps, even while the thread that it waits for
+# has no core. A few hundred microseconds still bridge the gap between two operators.
+_BRIEF_SPINS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 
 
 def memory_limit_bytes(limits: Limits) -> int:
@@ -63,7 +66,7 @@ class Sandbox:
                 [sys.executable, "-P", "-m", module, str(theirs.fileno()), preload or ""],
                 pass_fds=[theirs.fileno()],
                 # Lets torch count GPUs without starting CUDA, which no fork would survive.
-                env=clean_environment() | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+                env=clean_environment() | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"} | _BRIEF_SPINS,
                 stdin=subprocess.DEVNULL,
                 cwd="/",
                 start_new_session=True,  # supervisors must survive the judge to clean up after it

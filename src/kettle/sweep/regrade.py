@@ -7,6 +7,7 @@ from kettle.agent.episode import Episode
 from kettle.backends.table import BACKENDS, choose_backend
 from kettle.common.errors import UsageError
 from kettle.executor.grader import Grader
+from kettle.executor.groups import group_names, side_by_side, terms_key
 from kettle.executor.pool import Pool
 from kettle.problems.workloads import select_workloads
 from kettle.records.job import Settings
@@ -35,12 +36,17 @@ class Regrade:
         ids = self._runnable()
         for note in (*self._submissions.notes, *self.unreadable.values()):
             watcher.note(note)
-        planned = {id_: self for id_ in ids if id_ not in self.unreadable}
-        rows = {}
+        rows, terms, self._texts = {}, [], {}
         for id_ in ids:
             self._check_terms(id_, submission := self._read(id_))
             start = submission.started
             rows[id_] = Row(start.label or start.model, start.backend, start.tool_set or "")
+            terms.append(terms_key(start.problem, start.settings))
+            self._texts[id_] = hash(submission.ended.solution)
+        groups = group_names(terms)
+        self._groups = dict(zip(ids, groups, strict=True))
+        in_order = (ids[index] for index in side_by_side(groups))
+        planned = {id_: self for id_ in in_order if id_ not in self.unreadable}
         self._folder.write(
             RegradeRun(
                 origin=self._submissions.origin,
@@ -59,7 +65,9 @@ class Regrade:
             self._folder.discard(id_)
         submission = self._read(id_)
         log = EpisodeLog.begin(self._folder.log_path(id_), submission.started, scheduler.observe)
-        await Episode(log, Grader(scheduler.executor)).regrade(submission.ended)
+        # One that has been edited since the start may know a seed from the results.
+        group = self._groups[id_] if hash(submission.ended.solution) == self._texts[id_] else None
+        await Episode(log, Grader(scheduler.executor, group=group)).regrade(submission.ended)
 
     def _runnable(self) -> list[str]:
         backends, device = self._submissions.backends, self._machine.device

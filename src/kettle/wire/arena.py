@@ -53,7 +53,7 @@ class Arena:
         handle = checked(cuda.cuMemCreate(nbytes, properties, 0))
         descriptor = int(checked(cuda.cuMemExportToShareableHandle(handle, _descriptor_type(), 0)))
         memory = torch.as_tensor(_DeviceMapping(handle, nbytes, device), device=device)
-        return cls(memory), descriptor
+        return cls(memory.zero_()), descriptor  # the judge may have had answers in these pages
 
     @property
     def nbytes(self) -> int:

@@ -264,6 +264,13 @@ class RunCheck(Request):
     by_format: bool = False  # the checker of the problem's benchmark, in place of `check`
 
 
+class Rest(Request):
+    """Its job has ended, and it is kept for the problem's next one."""
+
+    op: Literal["rest"] = "rest"
+    unload: bool  # else it keeps its program
+
+
 class Compile(Request):
     op: Literal["compile"] = "compile"
     mode: str  # torch.compile's
@@ -487,6 +494,11 @@ class Called(WorkerReply):
     peak_bytes: Count | None = None
     trace: Trace | None = None
     measurement: Measurement | None = None
+
+
+class Rested(WorkerReply):
+    reply: Literal["rested"] = "rested"
+    nbytes: Count  # of tensors that it still holds
 
 
 class Measured(WorkerReply):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kettle.judge.correctness import degeneracy, effects, gradients, rules
+from kettle.judge.correctness.answers import Answers
 from kettle.judge.correctness.checker import Checker, DrawDropped, WrongOutput
 from kettle.judge.correctness.classic import CLASSIC_TRIALS, all_close, passes_allclose
 from kettle.judge.correctness.degeneracy import Sketch
@@ -34,6 +35,7 @@ class Trials:
     def __init__(self, checker: Checker, solution: Side) -> None:
         self._checker, self._solution = checker, solution
         self._reference, self._scorecard = checker.reference, checker.scorecard
+        self._answers = Answers(checker)
         self._sketches: list[list[Sketch]] = []
         self.traces: list[Trace] = []
         self._non_finite = 0
@@ -201,9 +203,9 @@ class Trials:
         most_own_error: float = math.inf,
     ) -> Trace:
         self._checker.notes.progress(f"Checking {draw.label}")
-        draw, seed = draw.for_reuse(), self._checker.next_random_seed()
+        seed = self._checker.next_random_seed()
         effects.align_state(self._reference, self._solution)
-        truth = self._reference.truth(draw, seed)
+        draw, expect = self._answers.prepare(draw, seed)
         try:
             with self._dropping_reference_failures(droppable):
                 wanted = self._reference.call(draw, "plain", random_seed=seed)
@@ -220,7 +222,7 @@ class Trials:
         masks: effects.Masks = ()
         if self._reference.may_leave_unwritten:
             outputs, masks = effects.find_unwritten(self._reference, draw, seed, outputs)
-        expected = self._checker.expect(outputs, truth, usual=draw.variation is None)
+        expected = expect(outputs)
         non_finite = sum(output.non_finite for output in expected)
         if own:
             self._non_finite = max(self._non_finite, non_finite)

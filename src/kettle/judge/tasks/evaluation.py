@@ -12,6 +12,7 @@ from kettle.judge.correctness.checker import Checker, Scorecard, survey_referenc
 from kettle.judge.correctness.classic import run_classic
 from kettle.judge.correctness.trials import Trials
 from kettle.judge.draws import OWN_INPUTS
+from kettle.judge.group import Group
 from kettle.judge.tasks.format_verdict import format_verdict
 from kettle.judge.timing.baselines import load_baselines
 from kettle.judge.timing.benchmark import Benchmark
@@ -37,6 +38,8 @@ from kettle.records.result import (
 )
 from kettle.records.roofline import Roofline
 from kettle.wire.protocol import Trace
+
+_REHEARSAL_S = 120
 
 
 def evaluate(context: JobContext) -> Result:
@@ -140,26 +143,42 @@ class _Evaluator:
         if context.settings.timing:
             try_measuring_ceilings(context.host, context.workers, context.notes)
         workloads = context.workloads
-        with self._on(workloads[0]):
-            reference = Reference(context, workloads[0])
         solution = self.solution = Solution(context, self.admitted.source)
-
-        def prepare() -> Checker:
-            with self._on(workloads[0]):
-                checker = survey_reference(context, reference, self.scorecard)
-            reference.worker.shed_memory()
-            return checker
-
-        checker = solution.load_while(prepare)
-        self.eval_mode = reference.recipe.eval_mode
+        with solution.loading():
+            checker = None if context.group else self._survey_first()
+            if context.group:
+                self._rehearse(context.group)
         with context.workers.finishing_on_device():
+            checker = checker or self._survey_first()
+            self.eval_mode = checker.reference.recipe.eval_mode
             for workload in workloads:
                 with self._on(workload):
                     if self.passed:
-                        reference = reference.moved_to(workload)
+                        reference = checker.reference.moved_to(workload)
                         checker = survey_reference(context, reference, self.scorecard)
                     is_last = len(self.passed) == len(workloads) - 1
                     self.passed.append(self._pass(checker, solution, workload, is_last=is_last))
+
+    def _survey_first(self) -> Checker:
+        context = self.context
+        with self._on(context.workloads[0]):
+            reference = Reference(context, context.workloads[0])
+            with context.workers.using_device():
+                checker = survey_reference(context, reference, self.scorecard)
+                reference.worker.shed_memory()
+        return checker
+
+    def _rehearse(self, group: Group) -> None:
+        """One of a group tries the problem out. Each takes that worker only when its turn comes."""
+        context = self.context
+        if group.leader is not context.job:
+            group.rehearsed.wait(_REHEARSAL_S)
+        if group.flags is None:
+            earlier = set(context.notes.flags)
+            context.workers.hand_back(self._survey_first().reference.worker)
+            group.flags = context.notes.flags - earlier
+            group.rehearsed.set()
+        context.notes.flags.update(group.flags)
 
     @contextlib.contextmanager
     def _on(self, workload: Workload) -> Iterator[None]:
@@ -242,7 +261,7 @@ class _Evaluator:
         timed = sum(each.timed for each in context.workloads)
         count = timed if times_all(context.job.problem, settings) else 1
         others = load_baselines(context.for_only(workload), reference)
-        with _closing(others.values()), context.workers.lock.held():
+        with _dismissing(context, others.values()), context.workers.lock.held():
             base = reference.draw("the timed inputs", "timed")
             floor = floor_of(context.host, settings, base, checker.survey)
             measured = Benchmark(checker, base, solution, others, gpu, count).run(floor, share)
@@ -277,11 +296,11 @@ def _naming(context: JobContext, workload: Workload) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _closing(baselines: Iterable[Side]) -> Iterator[None]:
+def _dismissing(context: JobContext, baselines: Iterable[Side]) -> Iterator[None]:
     """Each workload has its own, which would otherwise pile up on the device."""
     yield
     for baseline in baselines:
-        baseline.worker.close()
+        context.workers.dismiss(baseline.worker)
 
 
 def find_roofline(context: JobContext) -> Roofline:

@@ -30,7 +30,7 @@ def load_baselines(context: JobContext, reference: Reference) -> dict[OtherBasel
     for row in OTHER_BASELINES:
         try:
             if row.name in context.settings.baselines:
-                sides[row] = compile_baseline(context, reference, row)
+                sides[row] = _kept_or_compiled(context, reference, row)
             elif row.compile_mode is None and context.job.start is not None:
                 sides[row] = _starting_kernel(context, reference, context.job.start)
         except (JobFailed, MachineError, OSError, MemoryError, torch.OutOfMemoryError) as error:
@@ -57,31 +57,66 @@ class _Compiled(Reference):
         self._step_s = usual_s
 
 
+def _kept_or_compiled(context: JobContext, reference: Reference, row: OtherBaseline) -> Side:
+    """A compiled worker serves the problem's later jobs too, with their weights."""
+    context, recipe, workers = _for_last_size(context), reference.recipe, context.workers
+    builds, inputs = JitCache(context, row), reference.draw("", "timed").inputs.tree
+    role = builds.key, recipe.eval_mode, repr(recipe.arguments.tree), repr(inputs)
+
+    def kept() -> Side | None:
+        if worker := workers.take_kept(role):
+            with contextlib.suppress(JobFailed):
+                side = _Compiled(context, context.workloads[-1], worker=worker, loaded=True)
+                if not side.load_state(reference.state()).unmatched:
+                    return side
+            worker.kill()
+        return None
+
+    if not (side := kept()):
+        with _one_at_a_time(context, builds):
+            side = kept() or _compile(context, reference, row, builds)
+    if reference.is_repeatable:  # or it would go on from its state at the end of this job
+        workers.keep_afterwards(side.worker, role, unload=False)
+    return side
+
+
 def compile_baseline(context: JobContext, reference: Reference, row: OtherBaseline) -> Side:
-    # Only the last size is compiled, so the sizes before it must not split the cache.
+    context = _for_last_size(context)
+    with _one_at_a_time(context, builds := JitCache(context, row)):
+        return _compile(context, reference, row, builds)
+
+
+def _for_last_size(context: JobContext) -> JobContext:
+    """Only that is compiled, so the sizes before it must not split the cache."""
     settings = context.settings.model_copy(update={"sizes": context.settings.sizes[-1:]})
-    context = replace(context, job=context.job.model_copy(update={"settings": settings}))
-    builds, cache, limit_s = JitCache(context, row), context.host.cache, settings.limits.build_s
+    return replace(context, job=context.job.model_copy(update={"settings": settings}))
+
+
+def _compile(
+    context: JobContext, reference: Reference, row: OtherBaseline, builds: JitCache
+) -> Side:
+    cache, limit_s = context.host.cache, context.settings.limits.build_s
     too_slow = make_key(builds.key, "too slow for", limit_s)
     out_of_time = f"It takes over {limit_s:g} s to compile. --limit build_s=SECONDS gives it more."
-    with _one_at_a_time(context, builds):
-        if cache.find(too_slow):
-            raise MachineError(out_of_time)
-        context.notes.progress(f"Compiling the baseline: {row.title}")
-        with _worker_beside(context, reference) as worker:
+    if cache.find(too_slow):
+        raise MachineError(out_of_time)
+    context.notes.progress(f"Compiling the baseline: {row.title}")
+    with _closing_on_failure(worker := context.workers.take()):
+        with context.workers.stepping_aside():
+            _require_same_clock(worker, reference)
             compiled = _Compiled(context, context.workloads[-1], worker=worker)
-            compiled.construct(reference.recipe)
-            compiled.load_state(reference.state())
             builds.restore(compiled)
-            try:
-                compiled.compile(reference, row)
-            except JobFailed as failed:
-                if not compiled.timed_out:
-                    raise
-                (note := context.workers.make_scratch() / "check.txt").write_text(out_of_time)
-                cache.publish(too_slow, [note])
-                raise MachineError(out_of_time) from failed
-            builds.save(compiled)
+        compiled.construct(reference.recipe)
+        compiled.load_state(reference.state())
+        try:
+            compiled.compile(reference, row)
+        except JobFailed as failed:
+            if not compiled.timed_out:
+                raise
+            (note := context.workers.make_scratch() / "check.txt").write_text(out_of_time)
+            cache.publish(too_slow, [note])
+            raise MachineError(out_of_time) from failed
+        builds.save(compiled)
     return compiled
 
 
@@ -96,22 +131,21 @@ def _one_at_a_time(context: JobContext, builds: JitCache) -> Iterator[None]:
                 return True
             return False
 
-        if not builds.find() and not take(0):
+        # Those of a group wait even for a cached one, and then use the same worker.
+        if (context.group or not builds.find()) and not take(0):
             context.notes.progress("Waiting for another evaluation to compile the baseline")
             with context.workers.lock.released():  # even a large job: the other needs the device
                 take(context.settings.limits.build_s)
-                if builds.find():
+                if builds.find() and not context.group:
                     turn.close()
         yield
 
 
 @contextlib.contextmanager
-def _worker_beside(context: JobContext, reference: Reference) -> Iterator[WorkerHandle]:
-    """If it fails it is closed, and leaves its memory to the solution."""
-    worker = context.workers.take()
+def _closing_on_failure(worker: WorkerHandle) -> Iterator[None]:
+    """It leaves its memory to the solution."""
     try:
-        _require_same_clock(worker, reference)
-        yield worker
+        yield
     except Exception:
         worker.close()
         raise
@@ -126,8 +160,9 @@ def _starting_kernel(context: JobContext, reference: Reference, source: str) -> 
     context.notes.progress("Loading the starting kernel")
     entry_name = FORMATS[context.job.problem.format].entry_name
     kernel = Solution(context, clean_solution(source, entry_name))
-    _require_same_clock(kernel.worker, reference)
-    kernel.load()
+    with context.workers.stepping_aside():
+        _require_same_clock(kernel.worker, reference)
+        kernel.load()
     kernel.construct(reference.recipe)
     kernel.load_state(reference.state())
     kernel.call(reference.draw("", "timed"), "plain")

@@ -40,6 +40,7 @@ RequestHandler = Callable[[protocol.WorkerReply], bool]
 
 _START_TIMEOUT_S = 300
 _EXIT_GRACE_S = 2
+_MUCH_BYTES = LARGE_BYTES // 2
 _HOST = torch.device("cpu")
 
 
@@ -96,6 +97,9 @@ class WorkerHandle:
         self.scratch = sandbox.make_scratch()
         self.seconds_left = setup.limits.run_s
         self.serve: RequestHandler = lambda _: False
+        self.is_sound = True  # it has answered every request, and none with a failure
+        self.data_files: list[str] | None = None  # of the problem, once it has imported one
+        self.jobs = 0  # that it has served
         self._device = device
         self._ready: protocol.Ready | None = None
         self._process = sandbox.start_worker(
@@ -161,12 +165,16 @@ class WorkerHandle:
         return self._ranks[0].arena.device
 
     @property
-    def holds_much_memory(self) -> bool:
-        return self._ranks[0].arena.nbytes >= LARGE_BYTES // 2
+    def arena_bytes(self) -> int:
+        return self._ranks[0].arena.nbytes
 
-    def shed_memory(self) -> None:
+    @property
+    def holds_much_memory(self) -> bool:
+        return self.arena_bytes >= _MUCH_BYTES
+
+    def shed_memory(self, from_bytes: int = _MUCH_BYTES) -> None:
         """Before a wait in which others may need the device."""
-        if self.holds_much_memory:
+        if self.arena_bytes >= from_bytes:
             self._replace_arena(self._ranks[0], 1)
             torch.cuda.empty_cache()
 
@@ -192,9 +200,11 @@ class WorkerHandle:
         return self._process.wait(timeout_s) or self._process.end()
 
     def kill(self) -> None:
+        self.is_sound = False
         self._process.kill()
 
     def close(self) -> None:
+        self.is_sound = False
         self._process.end()
         for rank in self._ranks:
             rank.channel.close()
@@ -219,6 +229,7 @@ class WorkerHandle:
         expected: type[ReplyT],
         descriptors: Sequence[int] = (),
     ) -> list[ReplyT]:
+        was_sound, self.is_sound = self.is_sound, False
         self.ready()
         self._process.resume()
         replies: dict[_Rank, ReplyT] = {}
@@ -253,6 +264,7 @@ class WorkerHandle:
         if raised:
             first, ranks = next(iter(raised.values())), self._numbers(list(raised))
             raise Fault(raised=first, ranks=ranks, out_of_step=len(raised) < len(requests))
+        self.is_sound = was_sound
         return [replies[rank] for rank in requests]
 
     def _next_reply(self, waiting: Sequence[_Rank], patience_s: float) -> protocol.WorkerReply:

@@ -1,11 +1,10 @@
-"""The workers and the device of the job at hand, and spare workers for the next job."""
+"""The workers and the device of one job."""
 
 import contextlib
-import gc
 import shutil
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,33 +12,35 @@ import torch
 
 from kettle.judge import hardware
 from kettle.judge.device_lock import DeviceLock, building
-from kettle.judge.workers.handle import Setup, WorkerHandle
+from kettle.judge.workers.handle import Fault, Setup, WorkerHandle
+from kettle.judge.workers.stock import Stock
 from kettle.problems.hub import models_of, readable_paths
 from kettle.problems.source import communicates
 from kettle.records.job import Job
 from kettle.records.job_record import JobFailed
 from kettle.sandbox.command import Command, Completed, Wrapper
-from kettle.sandbox.sandbox import Sandbox
+from kettle.wire import protocol
 
-_SPARE_WORKERS = 2
+_MOST_KEPT_ARENA_BYTES = 2**28
+_RESTING_S = 60
 
 
 class WorkerPool:
-    lock: DeviceLock  # each job has its own
+    lock: DeviceLock
 
-    def __init__(self, sandbox: Sandbox, device: torch.device) -> None:
-        self._sandbox, self._device = sandbox, device
-        self.on_gpu = device.type == "cuda"
-        self._setup = Setup()  # of the last job, and so most likely of the next
+    def __init__(self, stock: Stock, job: Job) -> None:
+        self._stock, self._sandbox, self._job = stock, stock.sandbox, job
+        self.on_gpu = stock.device.type == "cuda"
+        self._setup = Setup(job.settings.limits)
         self._abandoned = threading.Event()
         self._working: list[WorkerHandle] = []
-        self._spare: list[WorkerHandle] = []
+        self._roles: dict[WorkerHandle, tuple[Hashable, protocol.Rest]] = {}
         self._scratches: list[Path] = []
 
-    def begin(self, job: Job, progress: Callable[[str], None]) -> None:
-        self._abandoned.clear()
+    def begin(self, progress: Callable[[str], None]) -> None:
+        job = self._job
         ranks, has_loopback = job.settings.world_size, "namespaces" in self._sandbox.layers
-        self.lock = DeviceLock(hardware.identities(self._device, ranks), progress)
+        self.lock = DeviceLock(hardware.identities(self._stock.device, ranks), progress)
         if ranks > 1 and not has_loopback:
             message = "Ranks talk over a private loopback, and this host lacks user namespaces."
             raise JobFailed("harness_error", "sandbox_incomplete", message)
@@ -47,32 +48,60 @@ class WorkerPool:
         grouped = has_loopback and (ranks > 1 or communicates(job.problem))
         models = tuple(path for name in models_of(job.problem) for path in readable_paths(name))
         self._setup = Setup(job.settings.limits, ranks if grouped else None, readable=models)
+        self._stock.turn_to(job.problem)
+        if self.on_gpu:
+            torch.cuda.synchronize()  # gives this thread the context that the driver needs
 
-    def get_ready(self) -> None:
-        """Between jobs, when nobody is waiting: start the next job's workers, and clean up."""
+    def clean_up(self) -> None:
+        """After the job, when nobody is waiting. It starts the next job's workers too."""
         # Ranks would start on further GPUs, which other judges are using.
         if self._setup.world_size is None:
-            self._working += [s for s in self._spare if not s.setup.suits(self._setup)]
-            self._spare = [spare for spare in self._spare if spare not in self._working]
-            while len(self._spare) < _SPARE_WORKERS:
-                self._spare.append(WorkerHandle(self._sandbox, self._device, self._setup))
+            self._stock.refill(self._setup)
         self.close_all()
+        self._stock.bury()
         while self._scratches:
             shutil.rmtree(self._scratches.pop(), ignore_errors=True)
-        gc.collect()
-        torch.cuda.empty_cache()
 
     def take(self, setup: Setup | None = None, *, wrapper: Wrapper | None = None) -> WorkerHandle:
         """A fresh worker, by default with the job's limits and ranks."""
         setup = setup or replace(self._setup, wrapper=wrapper)
-        worker = next((spare for spare in self._spare if spare.setup.suits(setup)), None)
-        if worker is None:
-            worker = WorkerHandle(self._sandbox, self._device, setup)
-        else:
-            self._spare.remove(worker)
+        worker = self._stock.fresh(setup)
         worker.seconds_left = setup.limits.run_s
         self._working.append(worker)
         return worker
+
+    def take_kept(self, role: Hashable) -> WorkerHandle | None:
+        """One that an earlier job on this problem has used in that role."""
+        if worker := self._stock.kept(self._job.problem, role, self._setup):
+            worker.seconds_left = self._setup.limits.run_s
+            self._working.append(worker)
+        return worker
+
+    def keep_afterwards(self, worker: WorkerHandle, role: Hashable, *, unload: bool) -> None:
+        """Only for a worker that runs nothing but the problem's code."""
+        if worker.setup.world_size is None:
+            self._roles[worker] = role, protocol.Rest(unload=unload)
+
+    def hand_back(self, only: WorkerHandle | None = None) -> None:
+        """The job has no more use for the workers that are kept afterwards."""
+        for worker in [only] if only else list(self._roles):
+            role, rest = self._roles.pop(worker, (None, None))
+            if rest and worker.is_sound:
+                with contextlib.suppress(Fault):
+                    worker.seconds_left = _RESTING_S
+                    worker.shed_memory(_MOST_KEPT_ARENA_BYTES)
+                    nbytes = worker.arena_bytes
+                    worker.serve = lambda _: False  # it would hold on to the whole job
+                    self._working.remove(worker)
+                    self._stock.keep(self._job.problem, role, worker, nbytes)
+
+    def dismiss(self, worker: WorkerHandle) -> None:
+        """It waits for the worker's end only where the memory matters."""
+        self.hand_back(worker)
+        if worker in self._working:
+            worker.kill()
+            if worker.holds_much_memory:
+                worker.close()
 
     def make_scratch(self) -> Path:
         """It is removed when the job has ended."""
@@ -99,8 +128,19 @@ class WorkerPool:
         return self.lock.held() if self.on_gpu else contextlib.nullcontext()
 
     @contextlib.contextmanager
+    def stepping_aside(self) -> Iterator[None]:
+        """For work on the host. A large job keeps the device: others would find it full."""
+        with contextlib.ExitStack() as aside:
+            if not self._hold_much_memory():
+                aside.enter_context(self.lock.released())
+            try:
+                yield
+            finally:
+                aside.close()  # after a failure too, since the job may go on
+
+    @contextlib.contextmanager
     def leaving_device(self) -> Iterator[None]:
-        """For a build. A large job keeps the device: others would find its memory still taken."""
+        """For a build."""
         leaving = contextlib.nullcontext() if self._hold_much_memory() else self.lock.released()
         with leaving, building():
             yield
@@ -115,7 +155,9 @@ class WorkerPool:
                 traceback.clear_frames(error.__traceback__)  # they hold tensors
                 raise
             finally:
-                if self.on_gpu and self._hold_much_memory():
+                is_large = self.on_gpu and self._hold_much_memory()
+                self.hand_back()
+                if is_large:
                     self.close_all()
                     torch.cuda.empty_cache()
 

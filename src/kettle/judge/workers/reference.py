@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from kettle.common.errors import UsageError
-from kettle.judge.context import JobContext
+from kettle.judge.context import TIMED, JobContext
 from kettle.judge.draws import OWN_INPUTS, Draw
 from kettle.judge.workers.blame import blame_reference
 from kettle.judge.workers.handle import Fault, ReplyT, WorkerHandle
@@ -39,6 +39,7 @@ class Reference(Side):
         *,
         classic: bool = False,
         worker: WorkerHandle | None = None,
+        loaded: bool = False,  # that worker has the workload already
     ) -> None:
         check_runnable(context.job, workload)
         self.workload = workload
@@ -54,13 +55,20 @@ class Reference(Side):
             classic=classic,
             backward=context.settings.backward and not classic,
         )
-        super().__init__(context, worker)
+        role = workload.source, context.settings.precision, context.settings.backward
+        is_kept_afterwards = worker is None and not classic
+        kept = context.workers.take_kept(role) if is_kept_afterwards else None
+        super().__init__(context, worker or kept)
+        self.group = context.group
         self._size = workload.name
         self._change_seed: int | None = None
-        self._surveyed = self.keeps_state = False
+        self._surveyed = self.keeps_state = self.is_repeatable = False
         self.may_leave_unwritten = self.left_unwritten = False  # elements of what it yields
         self._step_s = max(context.settings.limits.run_s, _LEAST_STEP_S)
-        self._start()
+        if not loaded:
+            self._start()
+        if is_kept_afterwards:
+            context.workers.keep_afterwards(self.worker, role, unload=True)
 
     def blame(self, fault: Fault, doing: str, *, loading: bool) -> JobFailed:
         self._usable = fault.worker_usable
@@ -98,10 +106,7 @@ class Reference(Side):
     def moved_to(self, workload: Workload) -> "Reference":
         """In the same worker, which imports the problem anew. This side is of no use afterwards."""
         if workload.source == self._load.source and not self.worker.holds_much_memory:
-            with contextlib.suppress(JobFailed, OSError):  # some files can be imported only once
-                for name in data_files(self.workload):
-                    (self.worker.scratch / name).unlink()
-                return Reference(self._context, workload, worker=self.worker)
+            return Reference(self._context, workload, worker=self.worker)
         self.worker.close()
         return Reference(self._context, workload)
 
@@ -120,6 +125,16 @@ class Reference(Side):
         self.ask(protocol.UseEvalMode(), protocol.Done, "in eval()")
 
     def draw(self, label: str, *key: object, nominal: bool = True) -> Draw:
+        group = self.group
+        # Only the worker's own draw tells it which inputs are blank.
+        if not group or TIMED in key or not self._surveyed or self.may_leave_unwritten:
+            return self._draw(label, key, nominal=nominal)
+        if not (draw := group.draws.find(name := (self._size, key, nominal))):
+            draw = replace(self._draw(label, key, nominal=nominal), name=name)
+            group.draws.keep(name, draw, draw.inputs.nbytes)
+        return draw if draw.label == label else replace(draw, label=label)
+
+    def _draw(self, label: str, key: tuple[object, ...], *, nominal: bool) -> Draw:
         seeds = self._context.seeds
         request = protocol.DrawInputs(
             seed=seeds.derive("values", self._size, *key),
@@ -136,7 +151,9 @@ class Reference(Side):
         found = self.ask(protocol.SurveyEffects(inputs=inputs), protocol.EffectsFound, doing)
         self.keeps_state, self.may_leave_unwritten = found.keeps_state, found.leaves_unwritten
         self._surveyed = True
-        return self.ask(protocol.Survey(inputs=inputs), protocol.Surveyed, doing)
+        survey = self.ask(protocol.Survey(inputs=inputs), protocol.Surveyed, doing)
+        self.is_repeatable = survey.repeatable
+        return survey
 
     def written_state(self) -> Values:
         """The tensors that its calls change; valid until the next request."""
@@ -196,6 +213,23 @@ class Reference(Side):
         return self.worker.view(stored.tree).tensors
 
     def _start(self) -> None:
+        """A worker that has imported the problem before does so again in no time."""
+        workers, earlier_files = self._context.workers, self.worker.data_files
+        if earlier_files is not None:
+            with (
+                contextlib.suppress(JobFailed, OSError),  # some files can be imported only once
+                workers.stepping_aside() if data_files(self.workload) else contextlib.nullcontext(),
+            ):
+                for name in earlier_files:
+                    (self.worker.scratch / name).unlink()
+                self._import()
+                return
+            self.worker.kill()
+            self.worker = workers.take()
+        with workers.stepping_aside():
+            self._import()
+
+    def _import(self) -> None:
         self.worker.serve, self._usable = self._serve, True
         context = self._context
         limit_bytes = context.settings.limits.scratch_bytes
@@ -205,6 +239,7 @@ class Reference(Side):
             except (UsageError, FileExistsError) as error:
                 raise JobFailed("problem_error", "missing_file", str(error)) from error
         self.ask(self._load, protocol.Done, "at import")
+        self.worker.data_files = list(data_files(self.workload))
 
     def _serve(self, request: protocol.WorkerReply) -> bool:
         if not isinstance(request, protocol.RoomWanted):

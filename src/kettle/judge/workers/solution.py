@@ -1,7 +1,8 @@
 """The solution's side: whether it is admitted, its loading, and the builds that it asks for."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import NamedTuple, TypeVar
@@ -53,19 +54,22 @@ class Solution(Side):
         self._jit_cache.restore(self)
         self.ask(request, protocol.Done, "at import")
 
-    def load_while(self, prepare_reference: Callable[[], T]) -> T:
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
         """Import and build while the reference gets ready, whose faults come first."""
         self._context.notes.progress("Loading the solution")
         with ThreadPoolExecutor(1) as pool:
             loading = pool.submit(self.load)
             try:
-                with self._context.workers.using_device():
-                    prepared = prepare_reference()
+                yield
             except BaseException:
                 self._context.workers.abandon()
                 raise
             loading.result()  # bounded by the limits on building and running
-        return prepared
+
+    def load_while(self, prepare_reference: Callable[[], T]) -> T:
+        with self.loading(), self._context.workers.using_device():
+            return prepare_reference()
 
     def save_jit_builds(self) -> None:
         if self._compiled_just_in_time:
@@ -116,6 +120,7 @@ class Solution(Side):
                     self._build_seconds_left(),
                     context.notes.progress,
                     stock=context.settings.stock_build,
+                    runner=context.workers.run_confined,
                 )
                 context.builds.append(built)
             except CompileError as error:

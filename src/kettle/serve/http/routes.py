@@ -97,8 +97,7 @@ class Routes:
                 task.cancel()
 
     async def _run(self, jobs: Sequence[Job]) -> list[Result]:
-        grader = Grader(await self._pool.pinned())
-        return await asyncio.gather(*(grader.run(job, Result) for job in jobs))
+        return await Grader(await self._pool.pinned()).grade_many(jobs)
 
     def _job(self, asked: api.EvaluationRequest) -> Job:
         limits = self._settings.limits

@@ -1,0 +1,89 @@
+"""What the solutions of a group share: the secret behind their trials, and what follows from it."""
+
+import secrets
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from kettle.judge.correctness.compare import Expected
+from kettle.judge.draws import Draw
+from kettle.records.device import Machine
+from kettle.records.job import Job
+from kettle.wire.tree import Values
+
+T = TypeVar("T")
+
+_SHARE_OF_MEMORY = 0.1
+
+
+def new_secret() -> int:
+    return secrets.randbits(53)  # as many as survive JSON in any language
+
+
+class Budget:
+    """Once it is spent, nothing more is kept: each solution goes through the trials in order."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._total = machine.device.memory_bytes
+        self._left = self._total * _SHARE_OF_MEMORY
+        self._on_gpu = machine.device.kind == "cuda"
+
+    def grants(self, nbytes: int) -> bool:
+        if nbytes > self._left:
+            return False
+        if self._on_gpu and nbytes > 2**24 and torch.cuda.mem_get_info()[0] < self._total / 2:
+            return False
+        self._left -= nbytes
+        return True
+
+
+class Memo(Generic[T]):
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._items: dict[Hashable, T] = {}
+
+    def find(self, key: Hashable) -> T | None:
+        return self._items.get(key)
+
+    def keep(self, key: Hashable, item: T, nbytes: int) -> None:
+        if key not in self._items and self._budget.grants(nbytes):
+            self._items[key] = item
+
+
+class Answer(NamedTuple):
+    """For one trial."""
+
+    draw: Draw
+    outputs: Values  # the reference's
+    truth: Sequence[torch.Tensor]
+    expected: list[Expected]
+
+
+class Group:
+    """Evaluations of one problem, with the same settings, whose texts were all fixed beforehand."""
+
+    def __init__(self, first: Job, machine: Machine) -> None:
+        self._terms = _terms(first)
+        self.secret = new_secret() if first.settings.seed is None else first.settings.seed
+        self.leader = first
+        self.rehearsed = threading.Event()  # the leader has warmed a reference's worker, or failed
+        self.flags: set[str] | None = None  # from its survey, if the problem passed that
+        budget = Budget(machine)
+        self.draws: Memo[Draw] = Memo(budget)
+        self.answers: Memo[Answer] = Memo(budget)
+        self._sources: set[int] = set()
+
+    def is_for(self, job: Job) -> bool:
+        return _terms(job) == self._terms
+
+    def admits(self, source: str) -> bool:
+        """Each text once: its JIT cache could hold the answers from the first time."""
+        is_new = hash(source) not in self._sources
+        self._sources.add(hash(source))
+        return is_new
+
+
+def _terms(job: Job) -> Job:
+    return job.model_copy(update={"solution": ""})

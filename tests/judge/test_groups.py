@@ -1,0 +1,164 @@
+"""Solutions that are graded together: what they share, and what they must not."""
+
+import asyncio
+import uuid
+
+import pytest
+import torch
+from support import small_problems
+from support.cases import kernels, problem, solution
+from torch import nn
+
+from kettle.executor.grader import Grader
+from kettle.executor.groups import group_names, side_by_side
+from kettle.executor.local import LocalExecutor
+from kettle.judge.context import TIMED, Seeds
+from kettle.judge.timing.load import BUSY_CORES
+from kettle.records.job import Job, Settings
+from kettle.records.result import Result
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def honest():
+    def forward(x):
+        return kernels.leaky(x, 0.1)
+
+
+def wrong_on_large_inputs():
+    def forward(x):
+        return kernels.leaky(x.clamp(max=50), 0.1)
+
+
+def crashing():
+    def forward(x):
+        __import__("os").abort()
+
+
+def jobs_for(problem, sources, **settings):
+    settings = Settings(**{"timing": False} | settings)
+    return [Job(task="evaluate", problem=problem, solution=s, settings=settings) for s in sources]
+
+
+def alone(executor, job):
+    return asyncio.run(Grader(executor).run(job, Result))
+
+
+def together(executor, jobs):
+    return asyncio.run(Grader(executor).grade_many(jobs))
+
+
+def variants(source, count):
+    return [f"{source}# {index}\n" for index in range(count)]
+
+
+def anew(problem):
+    return problem.model_copy(update={"source": f"{problem.source}# {uuid.uuid4()}\n"})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_gets_the_verdict_that_it_gets_alone(executor_for_device, device):
+    bodies = (crashing, wrong_on_large_inputs, honest)
+    jobs = jobs_for(small_problems.leaky, ["def (", *(solution(body, device) for body in bodies)])
+    hanging = jobs[0].model_copy(update={"solution": "import time; time.sleep(600)"})
+    found = {}
+
+    async def grade_until_one_is_left(executor):
+        def note(index, result):
+            found[index] = result
+            if len(found) == len(jobs):
+                grading.cancel()
+
+        grading = asyncio.create_task(Grader(executor).grade_many([hanging, *jobs], note))
+        await asyncio.wait([grading])
+
+    with LocalExecutor(device, judges=4) as executor:
+        asyncio.run(grade_until_one_is_left(executor))
+    results = [found[index] for index in range(1, 5)]
+    verdicts = [result.verdict for result in results]
+    assert verdicts == ["compile_error", "runtime_error", "incorrect", "correct"]
+    (seed,) = {result.environment.seed for result in results}
+    for job, result in zip(jobs[2:], results[2:], strict=True):
+        again = alone(executor_for_device, *jobs_for(job.problem, [job.solution], seed=seed))
+        assert (again.message, again.accuracy) == (result.message, result.accuracy)
+
+
+@problem
+def counted():
+    # After two imports in one worker, its outputs in fp64 are a little off.
+    vars(torch)["imports"] = imports = getattr(torch, "imports", 0) + 1
+
+    class Model(nn.Module):
+        def forward(self, x):
+            off = x.dtype == torch.float64 and imports > 2
+            return nn.functional.leaky_relu(x, 0.1) * (1.00001 if off else 1)
+
+    def get_inputs():
+        return [torch.randn(20, 30)]
+
+
+def has_new_truth(result):
+    assert result.verdict == "correct", result.message
+    return result.accuracy.reference_max_rel_error > 1e-6
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_group_shares_the_truth_and_successive_jobs_only_the_worker(executor_for_device, device):
+    jobs = jobs_for(anew(counted), variants(solution(honest, device), 2))
+    first, second = together(executor_for_device, jobs)  # after a rehearsal, which imports too
+    assert not has_new_truth(first) and not has_new_truth(second)
+    later = alone(executor_for_device, jobs[0])
+    assert has_new_truth(later)
+    assert first.environment.seed == second.environment.seed != later.environment.seed
+
+
+def test_a_worker_serves_no_other_problem(executor):
+    for _ in range(3):
+        (job,) = jobs_for(anew(counted), [solution(honest)])
+        assert not has_new_truth(alone(executor, job))
+
+
+def test_one_text_never_sees_the_same_draws_twice(executor):
+    source = solution(honest)
+    results = together(executor, jobs_for(small_problems.leaky, [source, f"```\n{source}```"] * 2))
+    assert len({result.environment.seed for result in results}) == 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_baseline_is_compiled_once_for_a_problems_successive_jobs(executor_for_device, device):
+    stand_in = "torch.compile = lambda model, mode: model\n"
+    leaky = anew(small_problems.leaky)
+    leaky = leaky.model_copy(update={"source": leaky.source + stand_in})
+    settings = {"timing": True, "baselines": ("eager", "compile")}
+    for compiles in (True, False):
+        (job,), lines = jobs_for(leaky, [solution(honest, device)], **settings), []
+        result = asyncio.run(executor_for_device.submit(job, lines.append))
+        assert result.verdict == "correct" and "Timing" in lines
+        assert any("Compiling the baseline" in line for line in lines) == compiles
+        assert result.timing is None or result.timing.compiled or BUSY_CORES in "".join(lines)
+
+
+def test_timed_calls_have_inputs_of_their_own():
+    first, second = Seeds(7, shared=True), Seeds(7, shared=True)
+    assert first.derive("values", "first") == Seeds(7).derive("values", "first")
+    assert first.derive("values", TIMED, 1) != second.derive("values", TIMED, 1)
+
+
+def test_a_problem_that_can_be_imported_only_once_gets_a_new_worker(executor):
+    once = "assert not hasattr(torch, 'imported')\ntorch.imported = True\n"
+    leaky = small_problems.leaky.model_copy(update={"source": small_problems.leaky.source + once})
+    results = together(executor, jobs_for(leaky, variants(solution(honest), 2)))
+    assert [result.verdict for result in results] == ["correct"] * 2
+
+
+def test_a_broken_problem_is_blamed_for_each_solution(executor):
+    broken = small_problems.leaky.model_copy(update={"source": "raise ValueError"})
+    results = together(executor, jobs_for(broken, ["def (", "def )"]))
+    assert [result.verdict for result in results] == ["problem_error"] * 2
+
+
+def test_only_repeated_terms_make_a_group_and_groups_run_in_one_piece():
+    names = group_names([1, 2, 3, 1, 3])
+    assert names[1] is None and names[0] == names[3] != names[2] == names[4]
+    assert side_by_side(names) == [0, 3, 1, 2, 4]
+    assert group_names([1, 1]) != group_names([1, 1])
