@@ -8,6 +8,8 @@ checks of timed calls are no help. `problem_error` and `harness_error` do not co
 
 The faults of a whole call, such as a cache that is never written, are not seeded. They are written
 out in fault_injection/calls, and each changes the result by design.
+
+With --backward, the kernels are those in fault_injection/backward, and the calls have gradients.
 """
 
 import asyncio
@@ -16,6 +18,7 @@ from dataclasses import dataclass
 
 import torch
 from common import command_line, evaluate, outcome_of, run_until
+from fault_injection.backward_family import make_backward_families
 from fault_injection.family import Family, make_families
 from fault_injection.mutations import RULES, Fault
 from fault_injection.oracle import Finding, examine
@@ -53,7 +56,10 @@ async def grade(
 ) -> None:
     async def run(variant: int) -> Result:
         settings = {"timing": False, "seed": seed * 1000 + variant, "limits": Limits(run_s=15)}
-        return await evaluate(executor, family.problem, family.solution(variant), **settings)
+        source = family.solution(variant)
+        return await evaluate(
+            executor, family.problem, source, backward=family.backward, **settings
+        )
 
     async def add_row(variant: int) -> None:
         rows.append(Row(family.faults[variant - 1], findings[variant], await run(variant)))
@@ -72,7 +78,8 @@ async def grade_written(
 ) -> None:
     async def run(fault: Fault | None) -> Result:
         settings = {"timing": False, "seed": seed, "precision": call.precision}
-        return await evaluate(executor, call.problem, call.solution(device, fault), **settings)
+        source = call.solution(device, fault)
+        return await evaluate(executor, call.problem, source, backward=call.backward, **settings)
 
     result = await run(None)
     print(f"{call.name} unchanged: {outcome_of(result)}")
@@ -108,12 +115,14 @@ def main() -> int:
     parser.add_argument("--faults", type=int, help=f"how many are seeded; by default {FAULTS}")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--judges", type=int, default=1)
+    parser.add_argument("--backward", action="store_true", help="faults in backward passes")
     options = parser.parse_args()
     count = FAULTS[options.device] if options.faults is None else options.faults
-    calls = written_calls()
+    calls = written_calls(backward=options.backward)
 
     torch.set_num_threads(1)  # the oracle forks
-    families = make_families(options.device, count, options.seed)
+    make = make_backward_families if options.backward else make_families
+    families = make(options.device, count, options.seed)
     examined = list(zip(families, examine(families, options.device), strict=True))
     changed = sum(finding.changed for _, findings in examined for finding in findings[1:])
     print(f"By the oracle, {changed} of {count} faults change the result.")

@@ -27,7 +27,8 @@ from torch.utils.cpp_extension import load_inline
 
 extension = load_inline("variants", {sources}, functions=["run"], extra_cflags={flags})
 
-
+"""
+_MODULE = """
 class ModelNew(Model):
     def forward(self, *inputs):
         x, w, b = ([*inputs, *self.parameters()] * 3)[:3]
@@ -42,10 +43,9 @@ CFLAGS = ["-O3", "-march=native"]
 class Family:
     path: Path
     faults: tuple[Fault, ...]
+    on_gpu: bool
 
-    @property
-    def on_gpu(self) -> bool:
-        return self.path.suffix == ".cu"
+    backward = False
 
     @property
     def variants(self) -> range:
@@ -74,7 +74,10 @@ class Family:
             [
                 prelude.replace("inline", "__device__ inline") if self.on_gpu else prelude,
                 f"using Out = {'float' if self.output.is_floating_point() else 'int64_t'};",
-                *(f"namespace variant{n} {{\n{body}\n}}" for n, body in enumerate(bodies)),
+                *(
+                    f"namespace variant{n} {{\n{self._body(body)}\n}}"
+                    for n, body in enumerate(bodies)
+                ),
                 f"{_ENTRY} {{",
                 f"  void (*table[])(PARAMETERS) = {{{table}}};",
                 "  table[variant](x, w, b, static_cast<Out*>(out), rows, cols, width);\n}\n",
@@ -83,18 +86,23 @@ class Family:
 
     def solution(self, variant: int) -> str:
         sources = (_BINDING, self.source) if self.on_gpu else (self.source + _BINDING,)
-        return _SOLUTION.format(
+        loading = _SOLUTION.format(
             problem=self.problem.source,
             sources=", ".join(map(repr, sources)),
             flags=[] if self.on_gpu else CFLAGS,
-            shape=tuple(self.output.shape),
-            dtype=self.output.dtype,
-            variant=variant,
         )
+        return loading + self._module(variant)
+
+    def _body(self, kernel: str) -> str:
+        return kernel
+
+    def _module(self, variant: int) -> str:
+        shape, dtype = tuple(self.output.shape), self.output.dtype
+        return _MODULE.format(shape=shape, dtype=dtype, variant=variant)
 
 
 def make_families(device: str, count: int, seed: int) -> list[Family]:
     paths = sorted((_HERE / "kernels").glob("*.cpp" if device == "cpu" else "*.cu"))
     faults = choose_faults({path.stem: path.read_text() for path in paths}, count, seed)
-    families = [Family(path, tuple(f for f in faults if f.kernel == path.stem)) for path in paths]
-    return [family for family in families if family.faults]
+    by_path = {path: tuple(f for f in faults if f.kernel == path.stem) for path in paths}
+    return [Family(path, own, device == "cuda") for path, own in by_path.items() if own]

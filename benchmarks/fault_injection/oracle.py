@@ -71,8 +71,9 @@ class _Sample:
 
 def examine(families: Sequence[Family], device: str) -> Iterator[list[Finding]]:
     """For each family, a finding for each variant. It forks: call it before starting threads."""
+    suffix = ".cu" if device == "cuda" else ".cpp"
     with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, family.path.name) for family in families]
+        paths = [Path(folder, f"{family.path.stem}{suffix}") for family in families]
         for family, path in zip(families, paths, strict=True):
             path.write_text(family.source)
         with ThreadPoolExecutor(_AT_ONCE) as pool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from fault_injection.mutations import Fault
 from kettle.records.job import Problem
 
-CLASSES = ("effects", "layout", "memory", "state", "tolerances", "values")
+CLASSES = ("effects", "layout", "memory", "state", "tolerances", "values", "autograd")
 
 _HERE = Path(__file__).parent
 _WRONG_LINE = re.compile(rf"( *)# ({'|'.join(CLASSES)}): (.*)")
@@ -43,6 +43,10 @@ class Written:
     def precision(self) -> str:
         return "bf16" if self.name.endswith("_bf16") else "fp32"
 
+    @property
+    def backward(self) -> bool:
+        return self.name.endswith("_backward")
+
     def faults(self) -> Iterator[Fault]:
         lines, right = self.source.splitlines(), 0
         for index, line in enumerate(lines):
@@ -58,5 +62,6 @@ class Written:
         return source + _KERNEL.format(sources=sources)
 
 
-def written_calls() -> list[Written]:
-    return [Written(path.stem, path.read_text()) for path in sorted(_HERE.glob("calls/*.py"))]
+def written_calls(*, backward: bool) -> list[Written]:
+    calls = (Written(path.stem, path.read_text()) for path in sorted(_HERE.glob("calls/*.py")))
+    return [call for call in calls if call.backward == backward]

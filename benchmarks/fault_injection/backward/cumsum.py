@@ -1,0 +1,21 @@
+import torch
+from torch import nn
+
+ROWS, COLS = 48, 320
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(COLS))
+
+    def forward(self, x):
+        return (x * self.gain).cumsum(-1)
+
+
+def get_inputs():
+    return [torch.randn(ROWS, COLS)]
+
+
+def get_init_inputs():
+    return []
