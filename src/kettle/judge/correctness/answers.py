@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 from kettle.judge.correctness.checker import Checker
-from kettle.judge.correctness.compare import FEW_ELEMENTS, Expected
+from kettle.judge.correctness.compare import Expected
 from kettle.judge.draws import Draw
 from kettle.judge.group import Answer
 from kettle.wire.elements import identical
@@ -48,12 +48,8 @@ class Answers:
         truth, pairs = known.truth, zip(outputs.tensors, known.outputs.tensors, strict=False)
         if outputs.tree != known.outputs.tree or not all(identical(*pair) for pair in pairs):
             truth = self._reference.truth(known.draw, seed, of_last_call=True) or ()
-        elif not any(map(_teaches_the_checker, known.expected)):
+        elif all(each.exact or each.has_truth for each in known.expected):
+            for index, each in enumerate(known.expected if known.draw.variation is None else ()):
+                self._checker.note_usual_scale(index, each)
             return known.expected
         return self._checker.expect(outputs, truth, usual=known.draw.variation is None)
-
-
-def _teaches_the_checker(expected: Expected) -> bool:
-    """It learns the usual size of a gradient or a lone sum from each trial."""
-    is_lone = not expected.exact and expected.target.numel() <= 2 * FEW_ELEMENTS  # if complex
-    return expected.is_gradient or is_lone or not (expected.exact or expected.has_truth)

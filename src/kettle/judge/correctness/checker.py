@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from kettle.judge.context import JobContext, Notes, Seeds
-from kettle.judge.correctness.compare import FEW_ELEMENTS, Errors, Expected, min_tolerances
+from kettle.judge.correctness.compare import Errors, Expected, min_tolerances
 from kettle.judge.correctness.diagnosis import Mismatch, diagnose
 from kettle.judge.correctness.format_rule import check_rule, combined
 from kettle.judge.correctness.gradients import forward_only, require_differentiable
@@ -28,6 +28,7 @@ from kettle.wire.protocol import Origin, Surveyed
 from kettle.wire.tree import Values, tensor_nodes
 
 _UNSTABLE_SHARE = 0.1
+_FEW_ELEMENTS = 8
 _MOST_FLIPPED_SHARE = 0.25
 
 
@@ -121,18 +122,25 @@ class Checker:
     ) -> Expected:
         reference, origin = outputs.tensors[index], self._origin(outputs, index)
         tolerances = min_tolerances(origin.float_types, self.settings.precision)
-        gradient = is_gradient(path)
-        if not gradient and (not usual or reference.numel() > FEW_ELEMENTS):
-            return Expected(reference, truth, tolerances, jumps=origin.jumps)
+        usual_scale = statistics.median(self._usual_scales[index] or [0])
         # A lone sum is now and then near zero by chance, which says nothing of its terms.
-        earlier = self._usual_scales[index]
-        least_scale = statistics.median(earlier or [0])
+        is_lone = usual and reference.numel() <= _FEW_ELEMENTS
         expected = Expected(
-            reference, truth, tolerances, least_scale, jumps=origin.jumps, is_gradient=gradient
+            reference,
+            truth,
+            tolerances,
+            usual_scale if is_lone else 0,
+            jumps=origin.jumps,
+            is_gradient=is_gradient(path),
+            usual_scale=usual_scale,
         )
-        if usual and (expected.own_scale or not gradient):  # a frozen one is all zeros
-            earlier.append(expected.own_scale)
+        if usual:
+            self.note_usual_scale(index, expected)
         return expected
+
+    def note_usual_scale(self, index: int, expected: Expected) -> None:
+        if expected.own_scale or not expected.is_gradient:  # a frozen one is all zeros
+            self._usual_scales[index].append(expected.own_scale)
 
     def check(
         self,

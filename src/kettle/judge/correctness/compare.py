@@ -9,10 +9,10 @@ import torch
 from kettle.records.job import Precision
 from kettle.wire.elements import SMALLEST_MASK_FILL, bits, chunks, spread_sample
 
-FEW_ELEMENTS = 8
+NOISE = 0.25  # the bound is four times the reference's own error, so from here anything passes
 
 _OWN_ERROR_FACTOR = 4
-_VANISHED = 1e-6  # of its usual size, a gradient has cancelled or saturated
+_VANISHED = 1e-6  # of its usual size, a tensor has cancelled or saturated
 _SENSITIVITY_FACTOR = 2
 _MOST_FILL_LEVELS = 4  # masks that are added give multiples of their fill
 # Below this, fp32 kernels that flush denormals to zero would differ.
@@ -77,6 +77,7 @@ class Expected:
         *,
         jumps: bool = False,
         is_gradient: bool = False,
+        usual_scale: float = 0,
     ) -> None:
         """With `jumps`, the reference and the truth may fall on different sides of a threshold."""
         self.tolerances, self.jumps, self.is_gradient = tolerances, jumps, is_gradient
@@ -105,14 +106,11 @@ class Expected:
         self.scale = self._scale_of(self.target)
         if self.scale == 0 and truth is not None:  # the reference may hold rounding noise
             self.scale = self._scale_of(self.reference)
-        self.own_scale = self.scale
-        if (
-            reference.numel() <= FEW_ELEMENTS
-            or self.scale < _VANISHED * least_scale
-            or not is_gradient
-        ):
-            self.scale = max(self.scale, least_scale)
+        self.own_scale, self.scale = self.scale, max(self.scale, least_scale)
         if truth is not None:
+            self.own_errors = self.measure(self.reference)
+        if self.scale < _VANISHED * usual_scale and (is_gradient or self.own_errors.rms > NOISE):
+            self.scale = usual_scale
             self.own_errors = self.measure(self.reference)
         if jumps and self.own_errors.worst > (harmless := tolerances.worst / _OWN_ERROR_FACTOR):
             self._flips_from = max(harmless, _FLIP_FACTOR * self._usual_own_error())

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from kettle.judge.correctness.compare import Bounds, Expected
+from kettle.judge.correctness.compare import NOISE, Bounds, Expected
 from kettle.wire.elements import bits
 
 _SAMPLE_ELEMENTS = 2**16
 _LARGE_PRIME = 2654435761
-_NOISE = 0.25  # the bound is four times the reference's own error, so from here anything passes
 _UNSTABLE = 0.025
 _TOO_SMALL_SHARE = 0.9
 
@@ -41,7 +40,7 @@ def flags_for(first: Sequence[Sketch], second: Sequence[Sketch]) -> set[str]:
 
 
 def _tells_nothing(first: Sketch, second: Sketch) -> bool:
-    if second.own_error > _NOISE:
+    if second.own_error > NOISE:
         return True
     if first.sample.shape == second.sample.shape:
         other = Expected(second.sample, None, second.bounds)

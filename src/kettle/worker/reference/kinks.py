@@ -14,6 +14,7 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 
 from kettle.wire.tree import TieRule
+from kettle.worker.memory.filling import has_memory
 from kettle.worker.tracing.operators import OperatorMode, name_of, named_arguments, tensors_in
 
 # Where each has its kinks: numbers, or the names of arguments.
@@ -46,7 +47,7 @@ class Subgradients(OperatorMode):
     def __init__(self, *, seed: int = 0, rule: TieRule | None = None) -> None:
         super().__init__()
         self._seeds, self._rule = itertools.count(seed), rule
-        self._compared: WeakSet[torch.UntypedStorage] = WeakSet()
+        self._conditions: WeakSet[torch.UntypedStorage] = WeakSet()
         self._waiting: list[tuple[torch.Tensor, _Site]] = []
         self._functions = _AfterEachFunction(self._attach)
         self.found_any = False
@@ -61,16 +62,17 @@ class Subgradients(OperatorMode):
 
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._attach()
+        name, given = name_of(func), named_arguments(func, args, kwargs)
+        if name == "_to_copy" and self._is_condition(args[0]):
+            self._conditions.add((result := func(*args, **kwargs)).untyped_storage())
+            return result
         if not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(args))):
             return func(*args, **kwargs)
-        name, given = name_of(func), named_arguments(func, args, kwargs)
-        site = _kink(name, given) if name in _KINKS else None  # before it works in place
-        result = func(*args, **kwargs)
+        site = _kink(name, given) if name in _KINKS else self._piecewise(name, given)
+        result = func(*args, **kwargs)  # only now, since it may work in place
         values = result[0] if isinstance(result, tuple | list) and result else result
         if name in _COMPARISONS:
-            self._compared.add(result.untyped_storage())
-        elif name == "where" and given["condition"].untyped_storage() in self._compared:
-            site = _meeting(given["self"], given["other"], values)
+            self._conditions.add(result.untyped_storage())
         elif name in ("maximum", "minimum", "fmax", "fmin"):
             site = _pairwise(given["self"], given["other"], values)
         elif name in ("amax", "amin", "max", "min"):
@@ -82,11 +84,29 @@ class Subgradients(OperatorMode):
             self._waiting.append((values, site))
         return result
 
+    def _is_condition(self, value: object) -> bool:
+        """Whether it comes from comparing a tensor that has a gradient, unlike a padding mask."""
+        return has_memory(value) and value.untyped_storage() in self._conditions
+
+    def _piecewise(self, name: str, given: Mapping[str, Any]) -> _Site | None:
+        """Where the pieces of a function meet."""
+        if name == "where" and self._is_condition(given["condition"]):
+            return _meeting(given["self"], given["other"], given["condition"])
+        if name == "masked_fill" and self._is_condition(given["mask"]):
+            return _meeting(given["self"], given["value"], given["mask"])
+        if name == "mul":
+            for factor, mask in itertools.permutations((given["self"], given["other"])):
+                if self._is_condition(mask) and has_memory(factor):
+                    return _meeting(factor, 0, mask)
+        return None
+
     def _attach(self) -> None:
         """A result gets its node only once its operator has returned."""
         waiting, self._waiting = self._waiting, []
         for result, site in waiting:
-            if result.grad_fn is not None and not result._is_view():
+            if result.grad_fn is None:
+                self._waiting.append((result, site))
+            elif not result._is_view():
                 result.grad_fn.register_hook(self._hook(site))
 
     def _hook(self, site: _Site) -> Callable[[Gradients, Gradients], Gradients]:
@@ -142,9 +162,9 @@ def _kink(name: str, given: Mapping[str, Any]) -> _Site:
     return _Site(tied[..., None], None, lambda moved: [moved[..., 0]] * operands)
 
 
-def _meeting(first: torch.Tensor, second: torch.Tensor, result: torch.Tensor) -> _Site:
-    """The branches of a function that is written in pieces."""
-    tied = (first == second).expand(result.shape)
+def _meeting(first: torch.Tensor, second: torch.Tensor | float, condition: torch.Tensor) -> _Site:
+    equal = first == second
+    tied = equal.expand(torch.broadcast_tensors(equal, condition)[0].shape)
     return _Site(torch.stack([tied, tied], -1), None, lambda moved: moved.unbind(-1))
 
 

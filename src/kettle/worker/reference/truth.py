@@ -2,17 +2,24 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch._ops import OpOverload
 
 from kettle.records.job import Precision
-from kettle.wire.elements import SMALLEST_MASK_FILL, bits, chunks, noise_by_value
+from kettle.wire.elements import bits, chunks, noise_by_value
 from kettle.wire.tree import Values
 from kettle.worker.reference.kinks import Subgradients
-from kettle.worker.tracing.operators import OperatorMode, float_tensors, kind_of, name_of
+from kettle.worker.reference.recomputing import Recomputing
+from kettle.worker.tracing.operators import (
+    OperatorMode,
+    float_tensors,
+    in_backward,
+    kind_of,
+    name_of,
+)
 
 Tensors = Sequence[torch.Tensor]
 
@@ -29,8 +36,6 @@ _TF32_ULPS = 2**13
 _FAST_TANH_ULPS = 128
 _AMPLIFIED = 1e-4  # of the element's value
 _KINK_RERUNS = 16
-_SAVED_RESULTS = ("output", "out", "logsumexp")  # as backward operators name them
-_SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 
 
 def widen(value: Any) -> Any:
@@ -108,17 +113,12 @@ class PerturbMode(OperatorMode):
         super().__init__()
         self._seed, self._ulps, self._fast_tanh = seed, ulps, fast_tanh
         self.saw_tanh = self.saw_gradients = False
-        self._peaks: WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = WeakKeyDictionary()
+        self._recomputing = Recomputing(partial(self.perturb, exact_too=True))
 
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if "backward" in name_of(func):
-            names = (argument.name for argument in func._schema.arguments)
-            pairs = zip(names, args, strict=False)
-            args = [self._recomputed(func, a) if n in _SAVED_RESULTS else a for n, a in pairs]
-        result = func(*args, **kwargs)
-        self.saw_gradients |= torch.is_grad_enabled()
-        if name_of(func) in _SOFTMAXES and args[0].requires_grad and result.numel():
-            self._peaks[result.untyped_storage()] = args[0].amax(args[1], keepdim=True).float()
+        result = func(*self._recomputing.operands(func, args), **kwargs)
+        self._recomputing.note(func, args, result)
+        self.saw_gradients |= in_backward()
         if kind_of(func) == "arithmetic":
             has_tanh = name_of(func) in ("tanh", "mish") or kwargs.get("approximate") == "tanh"
             for tensor in float_tensors(result):
@@ -126,26 +126,6 @@ class PerturbMode(OperatorMode):
                 self.saw_tanh |= is_tanh
                 self.perturb(tensor, _FAST_TANH_ULPS if is_tanh and self._fast_tanh else None)
         return result
-
-    def _recomputed(self, operator: OpOverload, saved: torch.Tensor) -> torch.Tensor:
-        """A kernel's backward may compute it anew, so even a saturated 1 is not exact.
-
-        A softmax then comes from a log-sum-exp, whose rounding grows with the scores.
-        """
-        moved = self._moved(saved)
-        if (peaks := self._peaks.get(saved.untyped_storage())) is None:
-            return moved
-        error = (self._moved(peaks) - peaks).nan_to_num_(0)
-        return (moved + error if "log" in name_of(operator) else moved * error.exp()).to(
-            saved.dtype
-        )
-
-    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
-        moved = tensor.clone()
-        self.perturb(moved, exact_too=True)
-        if (tensor > -SMALLEST_MASK_FILL).any():  # then the others are rows that a mask fills
-            moved.copy_(torch.where(tensor > -SMALLEST_MASK_FILL, moved, tensor))
-        return moved
 
     def perturb(
         self, tensor: torch.Tensor, ulps: int | None = None, *, exact_too: bool = False

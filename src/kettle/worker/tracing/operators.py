@@ -73,7 +73,7 @@ class OperatorTally:
     def note(self, operator: OpOverload, elements: int) -> None:
         name = name_of(operator)
         # Apart, or what a solution leaves to PyTorch in one pass would hide what the other saves.
-        if name != LAYOUT_COPY and torch._C._current_graph_task_id() != -1:
+        if name != LAYOUT_COPY and in_backward():
             name += " in backward"
         self._calls[name] += 1
         self._elements[name] += elements
@@ -114,6 +114,10 @@ def kind_of(operator: OpOverload) -> OperatorKind:
 @cache
 def computes(operator: OpOverload) -> bool:
     return kind_of(operator) in ("selecting", "arithmetic")
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def communicates(operator: OpOverload) -> bool:
