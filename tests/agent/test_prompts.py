@@ -47,9 +47,12 @@ def prompt(*choices, **settings):
     return opening(*choices, **settings)[0]
 
 
-def grade_example(executor, backend, kind):
-    (example,) = re.findall(r"```python\n(.*?)```", prompt(backend, kind), re.DOTALL)
-    job = Job(task="evaluate", problem=GAP, solution=example, settings=Settings(timing=False))
+def grade_example(executor, backend, kind, backward=False):
+    text = prompt(backend, kind, backward=backward)
+    assert ("upstream gradient" in text) == backward
+    (example,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    settings = Settings(timing=False, backward=backward, strict=True)
+    job = Job(task="evaluate", problem=GAP, solution=example, settings=settings)
     return asyncio.run(executor.submit(job))
 
 
@@ -77,18 +80,20 @@ def test_the_task_shows_each_size_and_takes_the_source_as_text():
 
 
 @pytest.mark.parametrize("backend", ["cpp", "triton"])
-def test_the_example_is_correct(executor, backend):
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_example_is_correct(executor, backend, backward):
     if backend == "triton" and "triton" not in asyncio.run(executor.machine()).versions:
         pytest.skip("Triton is not installed")
-    result = grade_example(executor, backend, "cpu")
+    result = grade_example(executor, backend, "cpu", backward)
 
     assert result.verdict == "correct", result.message
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
-def test_the_example_is_correct_on_a_gpu(gpu_executor, backend):
-    result = grade_example(gpu_executor, backend, "cuda")
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_example_is_correct_on_a_gpu(gpu_executor, backend, backward):
+    result = grade_example(gpu_executor, backend, "cuda", backward)
 
     assert result.verdict == "correct", result.message
 

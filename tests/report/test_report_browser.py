@@ -12,6 +12,7 @@ from kettle.records.analysis import Counters, Hint, KernelTime, Occupancy, Profi
 from kettle.records.device import Device
 from kettle.records.events import StartingPoint, ToolCall, ToolSpec
 from kettle.records.job import Problem, Settings
+from kettle.records.result import WorkloadResult
 from kettle.report.server import ReportServer
 from kettle.report.site import Site, write_report
 from kettle.runs.episode_log import EpisodeLog
@@ -138,6 +139,26 @@ def names_in(table):
     """The first line of each visible row's heading."""
     headings = table.locator("tbody:visible tr:first-child th").all_inner_texts()
     return [heading.split("\n")[0].strip() for heading in headings]
+
+
+def test_a_page_shows_each_size_their_mean_and_both_passes(page, tmp_path):
+    win, loss = (correct(us).timing for us in (125.0, 2000.0))
+    apart = loss.solution.model_copy(update={"forward_us": 600.0, "backward_us": 1400.0})
+    loss = loss.model_copy(update={"solution": apart, "speedup_ci": (0.49, 0.51)})
+    rows = [
+        WorkloadResult(name=name, verdict="correct", timing=timing)
+        for name, timing in (("small", win), ("large", loss))
+    ]
+    settings = Settings(sizes=("small", "large"), timed="all", backward=True)
+    Log(tmp_path, settings=settings).submit(correct(timing=loss, workloads=rows))
+    pages = pages_of(tmp_path)
+
+    page.goto(pages["episode"])
+    expect(page.locator("h1")).to_contain_text("2.00×")
+    expect(page.locator("#workloads tbody tr")).to_contain_text(["8.00×", "slower"])
+    expect(page.locator("#timing .spread").first).to_contain_text("Backward1,400 μs")
+    page.goto(pages["index"])
+    expect(page.locator("body")).to_contain_text("forward and backward")
 
 
 def test_links_lead_from_the_index_to_a_turn_and_back(page, plain):

@@ -136,6 +136,7 @@ def test_timing_methods_share_the_failures_and_never_a_mean(tmp_path):
         {"settings": Settings(sizes=("large",), precision="bf16")},
         {"settings": Settings(sizes=("small",))},
         {"settings": Settings(sizes=("large",), world_size=2)},
+        {"settings": Settings(sizes=("large",), backward=True)},
         {"label": "the same, thinking harder"},
         {"tool_set": "one_shot"},
         {"backend": "triton"},

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 from support import small_problems as problems
+from support import training
 from support.cases import kernels, solution
 from support.dask_cluster import running, wait_for
 from support.http_service import answer_of, serving
@@ -62,6 +63,13 @@ def test_one_solution_gets_a_result_as_the_description_has_it(service):
     for value, part in ((body, route["requestBody"]), (result, route["responses"]["200"])):
         schema = part["content"]["application/json"]["schema"]
         jsonschema.validate(value, {**schema, "components": description["components"]})
+
+
+def test_a_function_is_graded_at_each_size_with_its_gradients(service):
+    body = {"problem": training.PROBLEM, "sizes": ["all"], "backward": True, "timing": False}
+    _, result = service.ask("POST", "/v1/evaluate", body | {"solution": training.WRONG_WHEN_WIDE})
+    assert [each["verdict"] for each in result["workloads"]] == ["correct", "incorrect"]
+    assert result["message"].startswith("At size wide: the gradient of inputs[1] is wrong")
 
 
 def test_a_batch_keeps_its_order_and_each_its_own_settings(service):

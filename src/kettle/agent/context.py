@@ -7,6 +7,7 @@ takes all the old output at once.
 from kettle.agent.model import Step
 from kettle.common.units import duration
 from kettle.records.events import ContextTrimmed, ModelReplied, ToolFinished
+from kettle.records.result import Result
 from kettle.runs.episode_log import EpisodeLog
 
 CHARS_PER_TOKEN = 3
@@ -44,8 +45,8 @@ def _trimmed(step: Step, trim: ContextTrimmed) -> Step:
         # Its count no longer tells the size of the conversation.
         return step.model_copy(update={"reply": step.reply.model_copy(update={"usage": None})})
     if isinstance(step, ToolFinished) and step.turn < trim.before_turn:
-        timing = getattr(step.outcome, "timing", None)
-        time = f"\nMedian: {duration(timing.solution.median_us)}" if timing else ""
+        timed = step.outcome if isinstance(step.outcome, Result) and step.outcome.timing else None
+        time = f"\nMedian: {duration(timed.medians_us[0])}" if timed else ""
         kernel = f"\nKernel id: {step.kernel_id}" if step.kernel_id else ""
         text = f"{step.text[:KEPT_CHARS]} [old output trimmed]{time}{kernel}"
         return step.model_copy(update={"text": min(step.text, text, key=len)})

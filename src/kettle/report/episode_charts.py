@@ -71,8 +71,8 @@ def _runtime(episode: EpisodeLog, attempt: Attempt) -> Runtime | None:
     """Its last timing, or else its last profile."""
     final = episode.result if attempt is episode.submitted else None
     for outcome in (final, *(step.outcome for step in reversed(attempt.steps))):
-        if isinstance(outcome, Result) and (timing := outcome.timing):
-            return Runtime(timing.solution.median_us, timing.method, timing.speedup_ci)
+        if isinstance(outcome, Result) and (timing := outcome.timing) and (gain := outcome.gain):
+            return Runtime(outcome.medians_us[0], timing.method, gain.speedup_ci)
     for step in reversed(attempt.steps):
         if (profile := step.profile) and profile.time_us is not None:
             return Runtime(profile.time_us, profile.method, None)

@@ -173,7 +173,8 @@ def boards(episodes: Iterable[Summary], coverage: Mapping[str, Coverage]) -> lis
 def describe(conditions: Conditions) -> str:
     size = f"size {conditions.size}" if conditions.size else ""
     ranks = f"{conditions.world_size} ranks" if conditions.world_size > 1 else ""
-    return " · ".join(filter(None, (conditions.device, conditions.precision, size, ranks)))
+    passes = "forward and backward" * conditions.backward
+    return " · ".join(filter(None, (conditions.device, conditions.precision, size, ranks, passes)))
 
 
 def total_cost_usd(episodes: Iterable[Summary]) -> float | None:

@@ -35,6 +35,7 @@ class Conditions(NamedTuple):
     precision: str
     size: str
     world_size: int
+    backward: bool
 
 
 class Entrant(NamedTuple):
@@ -119,6 +120,7 @@ def summarise(log: FoundLog, episode: EpisodeLog) -> Summary:
                 settings.precision,
                 ", ".join(settings.sizes) + " (each timed)" * _times_several(settings),
                 settings.world_size,
+                settings.backward,
             ),
             "entrant": Entrant(
                 start.label or start.model,

@@ -121,10 +121,11 @@ def _workload_lines(result: Result, hide_speedup: bool) -> Iterator[str]:
         mean = f"as the geometric mean of {len(timed)} sizes"
         yield f"Speedup over eager PyTorch, {mean}: {_describe_speedup(*result.gain)}, by {methods}"
     for name, timing in timed:
-        line = duration(timing.solution.median_us)
+        line = duration(timing.solution.median_us) + _passes(timing.solution)
         if not hide_speedup:
             speedup = _describe_speedup(timing.speedup, timing.speedup_ci)
             line = f"{speedup}, {line} against {duration(timing.reference.median_us)}"
+            line += _passes(timing.reference)
         sol = "" if timing.sol is None else f", SOL score {timing.sol:.2g}"
         yield f"  {clip(name or '', 80)}: {line}{sol}"
     for row, gain in () if hide_speedup else result.other_gains.items():
@@ -172,9 +173,15 @@ def _describe_speedup(speedup: float, interval: tuple[float, float]) -> str:
 
 def _describe_times(times: Times) -> str:
     return (
-        f"median {duration(times.median_us)}, std {duration(times.std_us)}, "
+        f"median {duration(times.median_us)}{_passes(times)}, std {duration(times.std_us)}, "
         f"{times.samples} samples; {duration(times.call_us)} a call in a loop"
     )
+
+
+def _passes(times: Times) -> str:
+    if times.forward_us is None or times.backward_us is None:
+        return ""
+    return f" (forward {duration(times.forward_us)}, backward {duration(times.backward_us)})"
 
 
 def _build_lines(build: Build) -> Iterator[str]:

@@ -29,7 +29,7 @@ def patched_library(solution: ParsedProgram, _problem: ParsedProgram) -> Iterato
 
 
 def unjoined_thread(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Finding]:
-    message = "This thread is never joined. All work must be done or queued when forward returns."
+    message = "This thread is never joined. All work must be done or queued when the call returns."
     # A thread's join takes no text, unlike that of a string or a path.
     if all(call.args for call in solution.calls("join")):
         for call in solution.calls("Thread", "Timer", "start_new_thread"):

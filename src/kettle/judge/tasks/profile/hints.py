@@ -99,7 +99,7 @@ def _host_waits(profile: Profile, time_us: float) -> Iterator[Hint]:
         idle_us = _gaps_us(profile, time_us)
         yield Hint(
             code="host_waits",
-            advice="Do not wait for the device inside forward, as .item() and .cpu() do.",
+            advice="Do not wait for the device inside a call, as .item() and .cpu() do.",
             evidence=f"the device is idle for {idle_us / time_us:.0%} of the call",
             saving_us=idle_us,
         )
