@@ -21,6 +21,12 @@ PROGRAMS_PER_SM = 2
 
 
 @triton.jit
+def columns(ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """For each row, so that the weights load in the tile's layout and need no shared memory."""
+    return tl.broadcast_to(tl.arange(0, BLOCK)[None, :], ROWS, BLOCK)
+
+
+@triton.jit
 def load_input(x, residual, total, at, inside):
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
     if residual is not None:
@@ -44,7 +50,7 @@ def layer_norm_forward(
     WIDTH: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    first = tl.arange(0, BLOCK)[None, :]
+    first = columns(ROWS, BLOCK)
     values = load_input(x, residual, total, row * WIDTH + first, (row < rows) & (first < WIDTH))
     sums = values
     for start in range(BLOCK, WIDTH, BLOCK):
@@ -92,9 +98,9 @@ def layer_norm_backward(
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
-    first = tl.arange(0, BLOCK)[None, :]
-    mine = program * 2 * WIDTH + first  # in `partials`: the scale's sums, and then the shift's
-    gain = scaled(tl.full([1, BLOCK], 1.0, tl.float32), weight, first, WIDTH)
+    first = columns(ROWS, BLOCK)
+    mine = program * 2 * WIDTH  # in `partials`: the scale's sums, and then the shift's
+    gain = scaled(tl.full([ROWS, BLOCK], 1.0, tl.float32), weight, first, WIDTH)
     grad_gain = tl.zeros([ROWS, BLOCK], tl.float32)
     grad_shift = tl.zeros([ROWS, BLOCK], tl.float32)
     for top in tl.range(program * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
@@ -123,12 +129,13 @@ def layer_norm_backward(
             across = scaled(its_grad, weight, start + first, WIDTH) - level - more * along
             store_gradient(grad_x, grad_total, across * rstd, at + start, within)
             if partials is not None:  # no other program adds to these, so the order is fixed
-                place = partials + start + tl.broadcast_to(mine, ROWS, BLOCK)
+                place = partials + mine + start + first
                 tl.atomic_add(place, its_grad * more, within, sem="relaxed")
                 tl.atomic_add(place + WIDTH, its_grad, within, sem="relaxed")
     if partials is not None:
-        tl.store(partials + mine, tl.sum(grad_gain, 0, keep_dims=True), first < WIDTH)
-        tl.store(partials + mine + WIDTH, tl.sum(grad_shift, 0, keep_dims=True), first < WIDTH)
+        column = tl.arange(0, BLOCK)
+        tl.store(partials + mine + column, tl.sum(grad_gain, 0), column < WIDTH)
+        tl.store(partials + mine + WIDTH + column, tl.sum(grad_shift, 0), column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])

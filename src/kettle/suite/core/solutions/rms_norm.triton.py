@@ -22,6 +22,12 @@ PROGRAMS_PER_SM = 2
 
 
 @triton.jit
+def columns(ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """For each row, so that the weights load in the tile's layout and need no shared memory."""
+    return tl.broadcast_to(tl.arange(0, BLOCK)[None, :], ROWS, BLOCK)
+
+
+@triton.jit
 def load_input(x, residual, total, at, inside):
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
     if residual is not None:
@@ -46,7 +52,7 @@ def rms_norm_forward(
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    first = tl.arange(0, BLOCK)[None, :]
+    first = columns(ROWS, BLOCK)
     values = load_input(x, residual, total, row * WIDTH + first, (row < rows) & (first < WIDTH))
     squares = values * values
     for start in range(BLOCK, WIDTH, BLOCK):
@@ -88,8 +94,8 @@ def rms_norm_backward(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
-    first = tl.arange(0, BLOCK)[None, :]
-    gain = scaled(tl.full([1, BLOCK], 1.0, tl.float32), weight, first, WIDTH, OFFSET)
+    first = columns(ROWS, BLOCK)
+    gain = scaled(tl.full([ROWS, BLOCK], 1.0, tl.float32), weight, first, WIDTH, OFFSET)
     grad_gain = tl.zeros([ROWS, BLOCK], tl.float32)
     for top in tl.range(program * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
         row = top + tl.arange(0, ROWS)[:, None].to(tl.int64)
@@ -111,11 +117,11 @@ def rms_norm_backward(
             across = scaled(its_grad, weight, start + first, WIDTH, OFFSET) - more * along
             store_gradient(grad_x, grad_total, across * rstd, at + start, within)
             if partials is not None:  # no other program adds to this row, so the order is fixed
-                mine = partials + program * WIDTH + start + tl.broadcast_to(first, ROWS, BLOCK)
+                mine = partials + program * WIDTH + start + first
                 tl.atomic_add(mine, its_grad * more, within, sem="relaxed")
     if partials is not None:
-        summed = tl.sum(grad_gain, 0, keep_dims=True)
-        tl.store(partials + program * WIDTH + first, summed, first < WIDTH)
+        column = tl.arange(0, BLOCK)
+        tl.store(partials + program * WIDTH + column, tl.sum(grad_gain, 0), column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
