@@ -77,6 +77,20 @@ static int parse(PyObject* pair, Tensor* to) {
   return PyArg_ParseTuple(pair, "ni", &to->address, &to->type);
 }
 
+// In many separate sums, since each addition would otherwise wait for the one before.
+template <typename Term>
+static inline float sum(int64_t count, Term term) {
+  float sums[32] = {}, total = 0;
+  int64_t j = 0;
+  for (; j + 32 <= count; j += 32) {
+    for (int k = 0; k < 32; ++k) sums[k] += term(j + k);
+  }
+#pragma omp simd reduction(+ : total)
+  for (int k = 0; k < 32; ++k) total += sums[k];
+  for (; j < count; ++j) total += term(j);
+  return total;
+}
+
 static void add(const Tensor& from, int64_t at, int64_t count, float* to, float* scratch) {
   from.load(at, count, scratch);
   for (int64_t j = 0; j < count; ++j) to[j] += scratch[j];
@@ -123,12 +137,8 @@ static PyObject* forward(PyObject*, PyObject* arguments) {
         total.store(at, width, v);
         total.load(at, width, v);  // as it was rounded
       }
-      float mean = 0, squares = 0;
-#pragma omp simd reduction(+ : mean)
-      for (int64_t j = 0; j < width; ++j) mean += v[j];
-      mean /= width;
-#pragma omp simd reduction(+ : squares)
-      for (int64_t j = 0; j < width; ++j) squares += (v[j] - mean) * (v[j] - mean);
+      const float mean = sum(width, [=](int64_t j) { return v[j]; }) / width;
+      const float squares = sum(width, [=](int64_t j) { return (v[j] - mean) * (v[j] - mean); });
       const float rstd = 1 / std::sqrt(squares / width + eps);
       if (statistics) {
         statistics.floats()[at / width * 2] = mean;

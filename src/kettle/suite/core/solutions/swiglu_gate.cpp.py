@@ -78,6 +78,8 @@ static int parse(PyObject* pair, Tensor* to) {
 }
 
 constexpr int64_t kTile = 512;
+// PyTorch's 1 + erf and 1 + tanh cancel below this, so there GELU is 0, and here too.
+constexpr float kLeast = 0x1p-26f;
 enum Activation { kSilu, kGelu, kGeluTanh };  // in the order of ACTIVATIONS
 
 // For x <= 0. With x = k ln 2 + r, this is 2^k times a short series in r.
@@ -106,6 +108,8 @@ static void distribution(int kind, const float* __restrict v, float* __restrict 
     for (int j = 0; j < kTile; ++j) {
       logistic(v[j] * (1.5957691216f + 0.0713548163f * v[j] * v[j]), p[j], slope[j]);
       slope[j] *= 1.5957691216f + 0.2140644488f * v[j] * v[j];
+      slope[j] = p[j] < kLeast ? 0 : slope[j];
+      p[j] = p[j] < kLeast ? 0 : p[j];
     }
   } else {  // Abramowitz and Stegun's 26.2.17, which is within 7.5e-8
     for (int j = 0; j < kTile; ++j) {
@@ -113,7 +117,7 @@ static void distribution(int kind, const float* __restrict v, float* __restrict 
       const float t = 1 / (1 + 0.2316419f * std::fabs(v[j]));
       const float high = (1.330274429f * t - 1.821255978f) * t + 1.781477937f;
       const float tail = slope[j] * t * ((high * t - 0.356563782f) * t + 0.319381530f);
-      p[j] = v[j] > 0 ? 1 - tail : tail;
+      p[j] = v[j] > 0 ? 1 - tail : tail < kLeast ? 0 : tail;
     }
   }
 }

@@ -16,6 +16,8 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 FORWARD_BLOCK = 2048
 BACKWARD_BLOCK = 1024
 WARPS = 4
+# PyTorch's 1 + erf and 1 + tanh cancel below this, so there GELU is 0, and here too.
+LEAST = tl.constexpr(2.0**-26)
 
 
 @triton.jit
@@ -33,13 +35,15 @@ def distribution(v, ACTIVATION: tl.constexpr):
         p, slope = logistic(v)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the logistic function of 2 u
         p, slope = logistic(v * (1.5957691216 + 0.0713548163 * v * v))
-        slope *= 1.5957691216 + 0.2140644488 * v * v
+        slope = tl.where(p < LEAST, 0.0, slope * (1.5957691216 + 0.2140644488 * v * v))
     else:  # Abramowitz and Stegun's 26.2.17, which is within 7.5e-8
         slope = 0.3989422804 * tl.exp2(v * v * -0.7213475204)
         t = 1.0 / (1.0 + 0.2316419 * tl.abs(v))
         series = (((1.330274429 * t - 1.821255978) * t + 1.781477937) * t - 0.356563782) * t
         tail = slope * t * (series + 0.319381530)
         p = tl.where(v > 0, 1.0 - tail, tail)
+    if ACTIVATION != "silu":
+        p = tl.where(p < LEAST, 0.0, p)
     return p, slope
 
 
