@@ -13,8 +13,8 @@ from torch import nn
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FORWARD_DEEP = 4  # loads of 8 logits that a thread has in flight
-FORWARD_WARPS = 4
-BACKWARD_BLOCK = 2048
+FORWARD_WARPS = 8
+BACKWARD_BLOCK = 4096
 BACKWARD_WARPS = 4
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 

@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import nn
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-TOKEN_TILE = 4
-HEAD_TILE = 4
-WARPS = 4
+TOKEN_TILE = 2
+HEAD_TILE = 8
+PAIRS_PER_THREAD = 8
 
 
 @triton.jit
@@ -110,10 +110,11 @@ def launch(q, k, cos, sin, dtypes, layouts, backward):
     table_batch = tokens * table if cos.dim() == 3 and cos.shape[0] > 1 else 0
     groups = (q_heads + HEAD_TILE - 1) // HEAD_TILE + (k_heads + HEAD_TILE - 1) // HEAD_TILE
     spans = batch * ((tokens + TOKEN_TILE - 1) // TOKEN_TILE)
+    warps = max(1, TOKEN_TILE * HEAD_TILE * block // (32 * PAIRS_PER_THREAD))
     rotate[(spans * groups, (half + block - 1) // block)](
         q, k, cos, sin, q_out, k_out, tokens, table_batch, *q_strides, *k_strides,
         q_heads, k_heads, half, table, *layouts, backward,
-        TOKEN_TILE, HEAD_TILE, block, num_warps=WARPS,
+        TOKEN_TILE, HEAD_TILE, block, num_warps=warps,
     )  # fmt: skip
     return q_out, k_out
 
