@@ -104,6 +104,21 @@ def test_an_agents_work_is_graded_and_logged_even_if_the_server_is_terminated(la
     assert "my kernel.py" not in str([e for e in events if isinstance(e, ModelReplied)])
 
 
+def test_a_client_that_dies_is_no_bug_of_the_servers():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as nobody:
+        done = subprocess.run(
+            [sys.executable, "-m", "kettle", "mcp", "--device", "cpu"],
+            input='{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n' * 20,
+            stdout=nobody,
+            stderr=subprocess.PIPE,
+            text=True,
+            timeout=120,
+        )
+    assert done.returncode == 0 and "bug" not in done.stderr, done.stderr
+
+
 def test_the_example_runs():
     done = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=400)
 

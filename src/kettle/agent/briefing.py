@@ -15,12 +15,11 @@ from kettle.records.description import DescribedWorkload, Description
 from kettle.records.job import Inspection, Problem
 from kettle.tools.compiled_reference import compile_reference, compiled_baselines, describe_time
 from kettle.tools.device import describe_floor
-from kettle.tools.phrases import METHODS, clip
+from kettle.tools.phrases import METHODS, kernel_name
 from kettle.tools.table import BENCHMARK, select_tools
 from kettle.tools.workbench import Workbench
 
 MOST_PARTS = 8
-MAX_NAME_CHARS = 100
 
 
 class Briefings:
@@ -80,5 +79,5 @@ def _reference(profile: Profile, hide_speedup: bool) -> Iterator[str]:
     if total_us := sum(kernel.time_us for kernel in profile.kernels):
         yield "Where the reference spends its time:"
         for kernel in profile.kernels[:MOST_PARTS]:
-            name = clip(kernel.name, MAX_NAME_CHARS)
+            name = kernel_name(kernel.name)
             yield f"- {kernel.time_us / total_us:.0%} in {kernel.launches} run(s) of {name}"

@@ -7,13 +7,12 @@ from kettle.common.units import duration
 from kettle.records.analysis import CompiledReference
 from kettle.records.baselines import OTHER_BASELINES, OtherBaseline
 from kettle.tools.arguments import NoArguments
-from kettle.tools.phrases import METHODS, clip, describe_failure
+from kettle.tools.phrases import METHODS, clip, describe_failure, kernel_name
 from kettle.tools.workbench import ToolResult, Workbench
 
 MAX_CODE_CHARS = 14000
 MAX_CALL_CHARS = 3000
 MAX_KERNELS = 16
-MAX_NAME_CHARS = 100
 
 
 async def show_compiled_reference(bench: Workbench, _: NoArguments) -> ToolResult:
@@ -54,7 +53,7 @@ def _describe(compiled: CompiledReference, row: OtherBaseline) -> Iterator[str]:
     for kernel in compiled.kernels[:MAX_KERNELS]:
         time = "" if kernel.time_us is None else f"{duration(kernel.time_us)} in "
         library = "" if kernel.source else ", from a library"
-        yield f"- {time}{clip(kernel.name, MAX_NAME_CHARS)}{library}"
+        yield f"- {time}{kernel_name(kernel.name)}{library}"
     if (more := len(compiled.kernels) - MAX_KERNELS) > 0:
         yield f"- and {more} quicker ones"
     if compiled.call:
@@ -63,6 +62,6 @@ def _describe(compiled: CompiledReference, row: OtherBaseline) -> Iterator[str]:
     for kernel in compiled.kernels:
         if kernel.source and room > 0:
             config = f", with {kernel.config}" if kernel.config else ""
-            yield f"\n{clip(kernel.name, MAX_NAME_CHARS)}{config}:\n{clip(kernel.source, room)}"
+            yield f"\n{kernel_name(kernel.name)}{config}:\n{clip(kernel.source, room)}"
             room -= len(kernel.source)
     yield "\nThe judge does not count torch.compile as your own kernel."

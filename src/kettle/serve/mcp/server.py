@@ -75,6 +75,8 @@ async def serve(session: McpSession) -> None:
     try:
         async with stdio_server() as (reader, writer):
             await server.run(reader, writer, server.create_initialization_options())
+    except* BrokenPipeError:
+        pass  # the client died before an answer
     finally:
         session.close()
 
