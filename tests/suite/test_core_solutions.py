@@ -345,13 +345,8 @@ def test_a_cuda_graph_replays_both_passes(target):
     assert all(map(torch.equal, replayed, step()))
 
 
-@targets(places=[("triton", "cuda")])
-def test_more_than_two_billion_elements(target):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 45 * 2**30:
-        pytest.skip("needs 45 GiB of free GPU memory")
-    tokens, width = 2**19 + 8, 4096
-    x = torch.randn(1, tokens, width, dtype=torch.bfloat16, device="cuda").requires_grad_()
+def last_tokens(target, tokens, width):
+    x = torch.randn(1, tokens, width, dtype=torch.bfloat16, device=target.device).requires_grad_()
     arguments = target.arguments(x, **({"reduction": "sum"} if target.name in LOSSES else {}))
     out = target.function(**arguments)
     out = out[0] if isinstance(out, tuple) else out
@@ -370,3 +365,11 @@ def test_more_than_two_billion_elements(target):
     assert_near(tail(grad), true_grads[0].view(1, 16, width), 3e-2)
     if out.dim():
         assert_near(tail(out), truth, 3e-2)
+
+
+@targets(places=[("triton", "cuda")])
+def test_more_than_two_billion_elements(run, target):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 45 * 2**30:
+        pytest.skip("needs 45 GiB of free GPU memory")
+    run(last_tokens, target, 2**19 + 8, 4096)
