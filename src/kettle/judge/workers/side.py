@@ -20,7 +20,7 @@ from kettle.wire.tree import Tree, Values
 
 _LOADING = (protocol.Load, protocol.Construct, protocol.UseEvalMode)
 # An evaluation compiles for more shapes than a single call does.
-_FULLEST_FIRST = ("evaluate", "profile", "compile")
+_FULLEST_FIRST = ("evaluate", "profile", "compile", "compile_reference")
 
 
 @dataclass(frozen=True)
