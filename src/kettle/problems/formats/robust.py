@@ -44,7 +44,7 @@ class Case(NamedTuple):
 
 
 def cases_in(text: str, name: str = CONFIG) -> dict[str, Case]:
-    """A `multi` case that repeats a `single` one, or gives no values at all, is left out."""
+    """A `multi` case that repeats another, or gives no values at all, is left out."""
     config = validated(_Config, load_json(text, name), name)
 
     def combined(kind: str) -> list[Case]:
@@ -54,7 +54,10 @@ def cases_in(text: str, name: str = CONFIG) -> dict[str, Case]:
         return [Case(init | both, inputs | both) for init, inputs, both in product(*lists)]
 
     single = combined("single")
-    multi = [case for case in combined("multi") if case not in single and any(case)]
+    multi: list[Case] = []
+    for case in combined("multi"):
+        if any(case) and case not in single and case not in multi:
+            multi.append(case)
     kinds = ("multi", multi), ("single", single)
     return {f"{kind}-{n}": case for kind, cases in kinds for n, case in enumerate(cases, 1)}
 
