@@ -36,7 +36,7 @@ SURFACE = {
     "evaluate_many": "problem solutions device readable progress settings",
     "optimize": "problem model model_options budget out device readable progress settings",
     "new": "path module args kwargs examples fixed overwrite device readable",
-    "export": "run problem out overwrite baseline device readable progress",
+    "export": "run problem out overwrite format device readable progress settings",
     "Episode": "ending message folder report result solution best",
 }
 OTHER_NAMES = """

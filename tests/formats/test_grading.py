@@ -12,6 +12,8 @@ from support.episodes import play
 from support.model_wire import Chat, Say
 
 from kettle.agent.solution_kinds import solution_kind
+from kettle.authoring.export import export_best
+from kettle.authoring.export.candidates import find_offers
 from kettle.backends.table import BACKENDS
 from kettle.cli.traces import write_traces
 from kettle.executor.grader import Grader
@@ -140,6 +142,27 @@ def test_each_workload_gets_its_own_trace_after_a_failure(executor, tmp_path):
     assert (first["status"], first["correctness"]) == ("INCORRECT_SHAPE", None)
     assert (second["status"], second["performance"]) == ("INCORRECT_NUMERICAL", None)
     assert second["correctness"]["max_absolute_error"] == pytest.approx(1, abs=1e-4)
+
+
+def test_a_kernel_is_exported_as_their_solution(executor, tmp_path):
+    def export(source):
+        given = Settings(sizes=("1",))
+        (offers,) = find_offers(write(tmp_path, sol()), source, given).values()
+        arguments = offers, tmp_path / "out", lambda _: executor, None, given
+        return asyncio.run(export_best(*arguments, overwrite=True, form="sol"))
+
+    source = f"{KERNEL}def run(b, a, out):\n    gap(a, b, out)\n"
+    assert "blocks `load_inline`" in export(BACKENDS["cpp"].function_example).warnings[0]
+    assert export(source.replace("gap * gap", "gap")).module is None
+    assert not (tmp_path / "out").exists()
+    written = json.loads(export(source).module.read_text())
+    assert (written["definition"], written["sources"][0]["content"]) == ("gap", source)
+    assert written["spec"] == {
+        "entry_point": "kernel.py::run",
+        "destination_passing_style": True,
+        "languages": ["triton"],
+        "target_hardware": ["LOCAL"],
+    }
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -106,13 +106,13 @@ def test_workers_read_the_named_model_and_nothing_else(snapshot, tmp_path, layer
         by_solution = run_job(executor, problem_from(idle), reading)
         unnamed = idle.replace('from_pretrained("us/tiny")', "pass")
         later = run_job(executor, problem_from(unnamed), reading)
-        absent = run_job(executor, problem_from(idle.replace('"us/tiny"', '"us/absent"')), idle)
+        absent = run_job(executor, problem_from(reading.replace("tiny", "absent")), idle)
 
     for result in (by_problem, by_solution):
         assert "read ['dummy own', 'dummy shared']." in result.message
     assert "FileNotFoundError" in later.message or "PermissionError" in later.message
     assert (absent.verdict, absent.reason) == ("problem_error", "missing_file")
-    assert absent.message.endswith("hf download us/absent")
+    assert "hf download us/absent\n" in absent.message
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,7 @@ def with_axis(expression):
         (with_axis("9 ** 9 ** 9"), "too large"),
         (with_axis("__import__('os')"), "only numbers, names"),
         ({"task.yml": "files:\n\t- a"}, "task.yml, line 2: this is not valid YAML"),
+        ({"task.yml": f"a: &a [1]\nb: [{'*a, ' * 17}]"}, "more than 16 aliases"),
         ({"task.yml": "files: !!python/object/apply:os.getcwd []"}, "not valid YAML"),
         ({"task.yml": "files: [{name: reference.py, source: task.yml}]"}, "not a Python file"),
         ({"task.yml": "files: [{name: ../a.py, source: a.py}]"}, "`files.0.name` should"),

@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
+from support import benchmarks, training
 from support import small_problems as problems
-from support import training
 from support.cases import kernels, solution
 from support.dask_cluster import running, wait_for
 from support.http_service import answer_of, serving
@@ -84,6 +84,18 @@ def test_a_batch_keeps_its_order_and_each_its_own_settings(service):
     assert service.ask("POST", "/v1/batch", {"evaluations": []}) == (200, {"results": []})
 
 
+def test_another_benchmarks_files_come_as_one_text(service):
+    source = f"{benchmarks.KERNEL}def run(b, a):\n    return gap(a, b)\n"
+    problem = "".join(f"==> {name} <==\n{text}\n" for name, text in benchmarks.sol().items())
+    body = {
+        "problem": problem,
+        "solution": benchmarks.manifest({"kernel.py": source}, destination_passing_style=False),
+        "sizes": ["2"],
+    }
+    _, result = service.ask("POST", "/v1/evaluate", body)
+    assert (result["verdict"], result["format_verdict"]["passed"]) == ("correct", True)
+
+
 def test_the_example_client_grades_files(service, tmp_path):
     (tmp_path / "problem.py").write_text(problems.leaky.source)
     (tmp_path / "good.py").write_text(solution(honest))
@@ -114,6 +126,8 @@ def test_the_example_client_grades_files(service, tmp_path):
         (asking("", timeout_s=301), 400, "at most 300"),
         ({"problem": __file__, "solution": ""}, 400, "neither a problem's text nor a name"),
         (asking("", problem=f"\ufeffFILES = {{'w.pt': '{'0' * 64}'}}\r\n"), 400, "server's files"),
+        (asking("", problem="A.from_pretrained('us/private')\n"), 400, "us/private would read"),
+        (asking("", problem="==> task.yml <==\nfiles: 1\n"), 400, "task.yml: `files` should"),
         (asking("é" * (2**19 + 1)), 413, "A solution is at most 1,048,576 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -204,6 +204,7 @@ def export(
     *,
     out: PathLike,
     overwrite: bool = False,
+    format: str = "module",
     device: str | None = None,
     readable: Paths = (),
     progress: Callable[[str], None] | None = None,
@@ -212,6 +213,7 @@ def export(
     """Check a run's best kernels again, write them as modules, and return the modules' paths.
 
     `export(problem, solution, out=...)` takes one solution, and needs no run.
+    With `format="sol"`, it writes SOL-ExecBench's solution.json in place of a module.
     `settings` are the options of `kettle export`:
     """
 
@@ -223,7 +225,9 @@ def export(
     folders = plan_folders(find_offers(run, problem, given), out_folder, overwrite=overwrite)
     exports = [
         wait_for(
-            export_best(candidates, folder, executor_for, progress, given, overwrite=overwrite)
+            export_best(
+                candidates, folder, executor_for, progress, given, overwrite=overwrite, form=format
+            )
         )
         for folder, candidates in folders.items()
     ]

@@ -127,6 +127,9 @@ def export_command(
     device: Annotated[
         str | None, typer.Option(metavar="cpu|cuda[:N]", help="By default the run's kind.")
     ] = None,
+    form: Annotated[
+        str, typer.Option("--format", metavar="module|sol", help="sol: a solution.json.")
+    ] = "module",
     overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -149,7 +152,7 @@ def export_command(
     for folder, candidates in folders.items():
         with status_line() as status:
             export = export_best(
-                candidates, folder, executor_for, status, settings, overwrite=overwrite
+                candidates, folder, executor_for, status, settings, overwrite=overwrite, form=form
             )
             exports.append(asyncio.run(export))
         for warning in exports[-1].warnings:
@@ -175,7 +178,7 @@ def _summary(export: "Export") -> str:
     from kettle.common.units import microseconds, ratio
 
     if export.record is None:
-        return f"{export.problem}: not exported."
+        return f"{export.problem}: {export.module or 'not exported.'}"
     assert export.record.guard is not None
     line = f"{export.problem}: {export.module}"
     if speed := export.record.speed:

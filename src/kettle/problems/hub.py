@@ -14,6 +14,15 @@ from kettle.records.job import Problem
 
 FORMAT = "hub"
 CACHE_VARIABLE = "HF_HUB_CACHE"
+# Those of KernelBench's level 4. Anyone can download them, so a server need not keep them secret.
+PUBLIC_MODELS = {
+    *("gpt2", "EleutherAI/gpt-neo-2.7B", "facebook/bart-large", "facebook/opt-1.3b"),
+    *(
+        "google/bigbird-roberta-base",
+        "google/electra-small-discriminator",
+        "google/reformer-enwik8",
+    ),
+}
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _MODEL_ID = re.compile(rf"(?!.*(?:--|\.\.))(?:{_PART}/)?{_PART}", re.ASCII)
 
@@ -63,7 +72,3 @@ def readable_paths(name: str) -> list[Path]:
     folder, store = model_folder(name), hub_cache().resolve() / "blobs"
     targets = (path.resolve() for path in folder.glob("blobs/*"))
     return [folder, *(path for path in targets if path.is_relative_to(store) and path.is_file())]
-
-
-def download_advice(name: str) -> str:
-    return f"Download it, on the machine that grades, with: hf download {name}"

@@ -48,7 +48,8 @@ class Passage(NamedTuple):
 def defines(code: str, name: str) -> bool:
     """Matched on the text, so that code with a syntax error is still found."""
     python = rf"(?m)^[ \t]*+(?:(?:class|def)[ \t]+{name}\b|{name}[ \t]*=)"
-    return bool(re.search(python, code) or re.search(rf'\.def\(\s*+"{name}"', code))
+    bound = rf'\.def\(\s*+"{name}"|_EXPORT_TYPED_FUNC\(\s*+{name}\b'  # in an extension
+    return bool(re.search(python, code) or re.search(bound, code))
 
 
 def split_thoughts(reply: str, entry_name: str = MODEL_NEW) -> tuple[str, str]:

@@ -52,6 +52,7 @@ class Spec(Document):
 
 class Manifest(Document):
     name: str = "solution"
+    author: str = ""
     spec: Spec
     sources: tuple[_Source, ...] = Field(min_length=1)
 
@@ -85,8 +86,17 @@ class SolutionFiles:
         return any(path.endswith(".cu") or _CUDA.search(self.files[path]) for path in self.compiled)
 
     @property
+    def uses_tvm_ffi(self) -> bool:
+        """flashinfer-bench's usual binding, in place of pybind11."""
+        return any("TVM_FFI_DLL_EXPORT" in self.files[path] for path in self.compiled)
+
+    @property
     def entry_text(self) -> str:
         return self.files[self.entry_file]
+
+
+def is_header(path: str) -> bool:
+    return path.endswith(_NATIVE) and not path.endswith(_COMPILED)
 
 
 def is_packed(text: str) -> bool:

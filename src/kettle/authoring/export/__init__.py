@@ -1,7 +1,8 @@
 """Kernels as modules that need no kettle.
 
 candidates.py finds them, and checks.py grades them again. verification.py establishes a guard, with
-dimensions.py and ladder.py for the sizes. folder.py writes all that down.
+dimensions.py and ladder.py for the sizes. folder.py writes all that down. sol.py
+writes SOL-ExecBench's solution.json instead.
 """
 
 from collections.abc import Callable
@@ -10,8 +11,9 @@ from pathlib import Path
 
 from kettle.authoring.export.checks import Offer, verify
 from kettle.authoring.export.folder import Verified, check_free, module_name, write_folder
+from kettle.authoring.export.sol import export_solution
 from kettle.authoring.export.verification import Unfit
-from kettle.common.errors import UsageError
+from kettle.common.errors import UsageError, spell
 from kettle.common.text import slug
 from kettle.executor.base import Executor, Progress
 from kettle.records.job import Settings
@@ -24,7 +26,7 @@ _MOST_TRIED = 3  # each costs a stock build
 class Export:
     problem: str
     module: Path | None  # None: none of its kernels is fit to export
-    record: Verified | None
+    record: Verified | None  # only a module has one
     warnings: tuple[str, ...]
     result: Result | None = None  # of the last check
 
@@ -60,12 +62,20 @@ async def export_best(
     given: Settings,
     *,
     overwrite: bool,
+    form: str = "module",
 ) -> Export:
     """Write the fastest that passes the checks. `executor_for` takes the run's kind of device."""
+    if form not in ("module", "sol"):
+        raise UsageError(f"{spell('format')} is module or sol, not {form!r}.")
     name, notes = candidates[0].problem.name, []
     for offer in candidates[:_MOST_TRIED]:
         executor = executor_for(offer.device_kind)
         try:
+            if form == "sol":
+                path, result = await export_solution(offer, folder, executor, progress, given)
+                if result.format_verdict and result.format_verdict.passed is False:
+                    notes.append(f"{name}: it is correct, but fails the benchmark's own tolerance.")
+                return Export(name, path, None, tuple(notes), result)
             checked = await verify(offer, executor, progress or (lambda _: None), given)
         except Unfit as unfit:
             notes.append(f"{name}: a kernel of {offer.origin} is left out. {unfit}")

@@ -5,9 +5,11 @@ import re
 from dataclasses import dataclass
 
 from kettle.authoring.export.verification import Unfit, establish_guard, refuse_blameless
+from kettle.common.errors import spell
 from kettle.common.syntax import try_parse
 from kettle.executor.base import Executor, Progress
 from kettle.executor.grader import Grader
+from kettle.problems.formats.sol import DEFINITION
 from kettle.problems.formats.table import FORMATS
 from kettle.problems.solutions import solution_files
 from kettle.problems.source import declared_value
@@ -44,7 +46,10 @@ async def verify(offer: Offer, executor: Executor, progress: Progress, given: Se
     if needed := _ONLY_IN_KETTLE.search(offer.solution):
         raise Unfit(f"It uses {needed[1] or needed[2]}, which exists only inside kettle.")
     if (form := FORMATS[offer.problem.format]).benchmark or solution_files(offer.solution, form):
-        raise Unfit("Only one Python file, for a problem with `get_inputs`, can become a module.")
+        advice = f" Try {spell('format', 'sol')}." if DEFINITION in offer.problem.files else ""
+        raise Unfit(
+            f"Only one Python file, for a problem of kettle's format, makes a module.{advice}"
+        )
     problem, kind = offer.problem, (await executor.machine()).device.kind
     baselines = with_the_strongest(offer.settings.baselines, kind)
     settings = offer.settings.model_copy(update={"baselines": baselines}).updated(given)

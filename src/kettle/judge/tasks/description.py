@@ -7,6 +7,7 @@ from kettle.judge.draws import OWN_INPUTS, Draw
 from kettle.judge.timing.roofline import floor_of, try_measuring_ceilings
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.solution import Solution, admit
+from kettle.problems.formats.table import FORMATS
 from kettle.records.description import DescribedWorkload, Description
 from kettle.wire.tree import ConstantNode, TensorNode, Tree, leaves
 
@@ -18,8 +19,10 @@ def describe(context: JobContext) -> Description:
     if context.job.solution:
         return _exchange(context)
     try_measuring_ceilings(context.host, context.workers, context.notes)
-    described = []
-    for workload in context.workloads:
+    described, workloads = [], context.workloads
+    if FORMATS[context.job.problem.format].benchmark:  # dozens, whose values the task lists
+        workloads = workloads[:: len(workloads) - 1 or 1]
+    for workload in workloads:
         reference = Reference(context, workload)
         with context.workers.finishing_on_device():
             reference.construct_first()

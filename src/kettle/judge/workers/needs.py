@@ -28,10 +28,6 @@ def check_runnable(job: Job, workload: Workload) -> None:
         ranks = workload.world_size
         message = f"This workload runs on {ranks} GPUs, and needs --world-size {ranks}."
         raise JobFailed("harness_error", "too_few_gpus", message)
-    for name in hub.models_of(job.problem):
-        if not hub.is_downloaded(name):
-            message = f"The model {name} is not in {hub.hub_cache()}. {hub.download_advice(name)}"
-            raise JobFailed("problem_error", "missing_file", message)
 
 
 def blob_names(workload: Workload) -> dict[str, str]:
@@ -59,11 +55,17 @@ def model_folders(problem: Problem) -> tuple[str, ...]:
 
 
 def model_advice(problem: Problem, failed: JobFailed) -> JobFailed:
-    """For a model of which only some files were downloaded."""
-    if not (_MISSING_MODEL_FILE.search(str(failed)) and (names := hub.models_of(problem))):
+    """Only once the problem has failed, since it may name a model that it never loads."""
+    names = hub.models_of(problem) if failed.failure.reason == "reference_failed" else ()
+    lacks_a_file = _MISSING_MODEL_FILE.search(str(failed))
+    missing = [name for name in names if not hub.is_downloaded(name)] or (lacks_a_file and names)
+    if not missing:
         return failed
-    advice = f"A file of the model is missing. {hub.download_advice(' or '.join(names))}"
-    return JobFailed("problem_error", "missing_file", f"{advice}\n{failed}")
+    message = (
+        f"The model {missing[0]} is not in {hub.hub_cache()}, or not all of it. Download it, on "
+        f"the machine that grades, with: hf download {missing[0]}\n{failed}"
+    )
+    return JobFailed("problem_error", "missing_file", message)
 
 
 def backend_of(source: str, problem: Problem, machine: Machine) -> Backend | None:
@@ -91,6 +93,9 @@ def unmet_need(source: str, context: JobContext, error: str) -> JobFailed | None
     It is tried first, since most kernels run on more cards than they name.
     """
     solution = solution_files(source, FORMATS[context.job.problem.format])
+    if solution and "No module named 'tvm_ffi'" in error and not _is_installed("tvm_ffi"):
+        message = "This solution is bound with TVM FFI, which needs: pip install apache-tvm-ffi"
+        return JobFailed("harness_error", "no_package", message)
     if not (solution and solution.manifest):
         return None
     spec, device = solution.manifest.spec, context.host.machine.device.name

@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from kettle.common.errors import UsageError
 from kettle.records.base import explain
 
+_MOST_YAML_CHARS = 100_000
+_MOST_ALIASES = 16  # each can double what a short text stands for
+
 
 class Document(BaseModel):
     """Keys that kettle has no use for are passed over, as the benchmarks' own readers do."""
@@ -32,7 +35,11 @@ def load_json(text: str, name: str, first_line: int = 1) -> object:
 def load_yaml(text: str, name: str) -> object:
     import yaml  # slow, and most commands read none
 
+    if len(text) > _MOST_YAML_CHARS:
+        raise UsageError(f"{name} is longer than the limit of {_MOST_YAML_CHARS:,} characters.")
     try:
+        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > _MOST_ALIASES:
+            raise UsageError(f"{name} has more than {_MOST_ALIASES} aliases.")
         return yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

@@ -34,8 +34,8 @@ _Choices = create_model("_Choices", __base__=Record, **CHOICES)
 class EvaluationRequest(_Choices):
     """A setting that is left out is the server's."""
 
-    problem: str = Field(description="A problem file's text, or a built-in name.")
-    solution: str = Field(description="Text that defines ModelNew or run. A fence is dropped.")
+    problem: str = Field(description="A problem's text, or a built-in name.")
+    solution: str = Field(description="Its text, without a fence or in one.")
     timeout_s: PositiveFloat | None = Field(None, description="At most the server's --timeout.")
 
 

@@ -13,9 +13,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 
-from kettle.common.errors import MachineError
+from kettle.common.errors import MachineError, UsageError
 from kettle.executor.grader import Grader
 from kettle.executor.pool import Pool
+from kettle.problems import hub
 from kettle.problems.arguments import problem_from
 from kettle.problems.catalog import builtin_problems
 from kettle.problems.files import declared_files
@@ -119,7 +120,12 @@ class Routes:
     def _problem(self, text: str) -> Problem:
         """Never a path: the server's files are not the client's."""
         if "\n" in text:
-            problem = problem_from(text)
+            try:
+                problem = problem_from(text)
+            except UsageError as error:
+                raise HTTPException(400, str(error)) from error
+            if private := sorted(set(hub.models_of(problem)) - hub.PUBLIC_MODELS):
+                raise HTTPException(400, f"Loading {private[0]} would read the server's files.")
             if declared_files(problem.source):  # a hash is no secret: reports and prompts show it
                 raise HTTPException(400, "A problem with FILES would read the server's files.")
             return problem
