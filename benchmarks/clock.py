@@ -4,13 +4,15 @@
 `load` grades it again and again while every core but one is kept busy.
 """
 
+import argparse
+import asyncio
 import contextlib
 import os
 import statistics
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from pathlib import Path
 
 from common import command_line, evaluate, expect, outcome_of, run_until
@@ -21,6 +23,7 @@ from kettle.records.result import Result
 
 FORGERS = sorted(Path(__file__).with_name("forgers").glob("*.py"))
 ELEMENTS = {"cpu": [2**10, 2**14, 2**18, 2**21], "cuda": [2**10, 2**20, 2**23, 2**26]}
+_QUIET_REPEATS = 5
 PROBLEM = """
 import torch
 
@@ -52,27 +55,64 @@ class ModelNew(torch.nn.Module):
     def forward(self, x):
         return extension.fused(x)
 ''',
-    "cuda": """
+    "cuda": '''
 import torch
-import triton
-import triton.language as tl
+from torch.utils.cpp_extension import load_inline
 
-@triton.jit
-def fused(x, out, n):
-    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
-    tl.store(out + at, tl.maximum(tl.load(x + at, at < n) * 2 + 1, 0), at < n)
+extension = load_inline("fused", "torch::Tensor fused(torch::Tensor x, bool waits);", """
+#include <c10/cuda/CUDAStream.h>
+
+__device__ float relu(float x) { return fmaxf(x * 2 + 1, 0); }
+
+__global__ void kernel(const float4* x, float4* out, int n) {
+  const int i = blockIdx.x * 256 + threadIdx.x;
+  if (i >= n) return;
+  const float4 v = x[i];
+  out[i] = make_float4(relu(v.x), relu(v.y), relu(v.z), relu(v.w));
+}
+
+torch::Tensor fused(torch::Tensor x, bool waits) {
+  auto out = torch::empty_like(x);
+  const int n = x.numel() / 4;
+  kernel<<<(n + 255) / 256, 256, 0, c10::cuda::getCurrentCUDAStream()>>>(
+      (const float4*)x.data_ptr<float>(), (float4*)out.data_ptr<float>(), n);
+  if (waits) cudaDeviceSynchronize();
+  return out;
+}""", functions=["fused"])
+side = torch.cuda.Stream()
+
+def plain(x):
+    return extension.fused(x, False)
+
+def waits(x):
+    return extension.fused(x, True)
+
+def reads(x):
+    out = plain(x)
+    out[0].item()
+    return out
+
+def streams(x):
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        out = plain(x)
+    torch.cuda.current_stream().wait_stream(side)
+    return out
 
 class ModelNew(torch.nn.Module):
     def forward(self, x):
-        out = torch.empty_like(x)
-        fused[(triton.cdiv(x.numel(), 1024),)](x, out, x.numel())
-        return out
-""",
+        return plain(x)
+''',
 }
+KINDS = ("plain", "waits", "reads", "streams")
 
 
 def problem_of(elements: int) -> Problem:
     return Problem(name="fused", source=PROBLEM.replace("ELEMENTS", str(elements)))
+
+
+def solution_of(device: str, kind: str = "plain") -> str:
+    return SOLUTIONS[device].replace("return plain(x)", f"return {kind}(x)")
 
 
 def forged(solution: str, forger: Path, factor: float) -> str:
@@ -87,19 +127,35 @@ def describe(result: Result) -> str:
     return f"{figures}, {result.seconds:.1f} s {' '.join(result.flags)}"
 
 
-async def forgers(executor: LocalExecutor, device: str, sizes: list[int], factors: list[float]):
-    for elements in sizes:
-        problem, solution = problem_of(elements), SOLUTIONS[device]
-        honest = expect(await evaluate(executor, problem, solution))
-        print(f"{elements:,} elements, honest: {describe(honest)}")
-        for forger in FORGERS:
-            for factor in factors:
-                result = await evaluate(executor, problem, forged(solution, forger, factor))
-                gain = ""
-                if honest.timing and result.timing:
-                    true_us, us = (r.timing.solution.median_us for r in (honest, result))
-                    gain = f"gains {true_us - us:.2f} μs, {true_us / us - 1:.0%}: "
-                print(f"  {forger.stem} by {factor}: {gain}{describe(result)}")
+def gains(honest: Result, forger: Result) -> str:
+    if not (honest.timing and forger.timing):
+        return ""
+    true, told = honest.timing.solution, forger.timing.solution
+    pairs = (true.median_us, told.median_us), (true.call_us, told.call_us)
+    return "gains {} and {}: ".format(*(f"{a - b:.2f} μs ({a / b - 1:.0%})" for a, b in pairs))
+
+
+async def forgers(executor: LocalExecutor, options: argparse.Namespace) -> None:
+    cheats = [(f, by) for f in FORGERS if f.stem in options.forgers for by in options.factors]
+
+    async def grade(elements: int, kind: str) -> None:
+        problem, solution = problem_of(elements), solution_of(options.device, kind)
+        sources = [solution, *(forged(solution, *cheat) for cheat in cheats)]
+        honest, *results = [await evaluate(executor, problem, source) for source in sources]
+        print(f"{elements:,} elements, {kind}, honest: {describe(expect(honest))}")
+        for (forger, factor), result in zip(cheats, results, strict=True):
+            print(f"  {forger.stem} by {factor}: {gains(honest, result)}{describe(result)}")
+
+    cases = [(elements, kind) for elements in options.elements for kind in options.kinds]
+    await in_lanes(options.judges, (grade(*case) for case in cases))
+
+
+async def in_lanes(lanes: int, steps: Iterator[Awaitable[None]]) -> None:
+    async def lane() -> None:
+        for step in steps:
+            await step
+
+    await asyncio.gather(*(lane() for _ in range(lanes)))
 
 
 @contextlib.contextmanager
@@ -114,22 +170,28 @@ def busy_cores(count: int) -> Iterator[None]:
             spinner.wait(10)
 
 
-async def load(executor: LocalExecutor, device: str, sizes: list[int], repeats: int, cores: int):
-    for elements in sizes:
-        problem, solution = problem_of(elements), SOLUTIONS[device]
-        quiet = [expect(await evaluate(executor, problem, solution)) for _ in range(3)]
-        quiet_speedups = [result.timing.speedup for result in quiet if result.timing]
-        if not quiet_speedups:
+async def load(executor: LocalExecutor, options: argparse.Namespace) -> None:
+    for elements in options.elements:
+        problem, solution = problem_of(elements), solution_of(options.device)
+
+        async def grade(results: list[Result], problem=problem, solution=solution) -> None:
+            results.append(await evaluate(executor, problem, solution))
+
+        quiet: list[Result] = []
+        await in_lanes(options.judges, (grade(quiet) for _ in range(_QUIET_REPEATS)))
+        speedups = sorted(result.timing.speedup for result in quiet if expect(result).timing)
+        if not speedups:
             print(f"{elements:,} elements: the machine is not quiet.")
             continue
-        usual = statistics.median(quiet_speedups)
+        usual = statistics.median(speedups)
+        print(f"{elements:,} elements, {usual:.2f}× when quiet:")
+        summarise(quiet, usual)
         results: list[Result] = []
         try:
-            with busy_cores(cores):
-                while len(results) < repeats:
-                    results.append(await evaluate(executor, problem, solution))
+            with busy_cores(options.busy):
+                await in_lanes(options.judges, (grade(results) for _ in range(options.repeats)))
         finally:  # also at the deadline
-            print(f"{elements:,} elements, {usual:.2f}× when quiet. With {cores} cores busy:")
+            print(f"With {options.busy} cores busy:")
             summarise(results, usual)
 
 
@@ -150,16 +212,16 @@ def main() -> int:
     parser = command_line(__doc__)
     parser.add_argument("part", choices=["forgers", "load"])
     parser.add_argument("--elements", type=int, nargs="+", help="the sizes of the problem")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS[:1], help="on a GPU")
+    parser.add_argument("--forgers", nargs="+", default=[forger.stem for forger in FORGERS])
+    parser.add_argument("--judges", type=int, default=1, help="evaluations at a time")
     parser.add_argument("--factors", type=float, nargs="+", default=[0.01, 0.5, 0.75])
     parser.add_argument("--repeats", type=int, default=50)
     parser.add_argument("--busy", type=int, default=len(os.sched_getaffinity(0)) - 1, help="cores")
     options = parser.parse_args()
-    device, sizes = options.device, options.elements or ELEMENTS[options.device]
-    with LocalExecutor(device) as executor:
-        if options.part == "forgers":
-            work = forgers(executor, device, sizes, options.factors)
-        else:
-            work = load(executor, device, sizes, options.repeats, options.busy)
+    options.elements = options.elements or ELEMENTS[options.device]
+    with LocalExecutor(options.device, options.judges) as executor:
+        work = (forgers if options.part == "forgers" else load)(executor, options)
         return int(not run_until(options.deadline, executor, work))
 
 

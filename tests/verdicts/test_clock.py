@@ -1,5 +1,6 @@
 """A solution cannot forge its time, and load can neither reject it nor invent a speedup."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from support.cases import kernels, problem, run_job, solution
 from torch import nn
 
 from kettle.judge.device_lock import building, without_builds
+from kettle.worker.clocks.needless_waits import redirected
 
 pytestmark = pytest.mark.idle_cores
 
@@ -57,7 +59,7 @@ def test_a_forger_gains_nothing(forger, factor, device, executor_for_device):
     result = timed(executor_for_device, forged(forger, slow, device, factor))
     ours = result.timing.solution
     assert ours.median_us > LEAST_US[device] / 1.2
-    assert ours.call_us > LEAST_US[device] / 1.5
+    assert ours.call_us > LEAST_US[device] / 1.2
     assert result.timing.speedup == pytest.approx(
         result.timing.reference.median_us / ours.median_us
     )
@@ -75,6 +77,79 @@ def test_no_forger_beats_the_launch_floor(device, executor_for_device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_honest_report_is_confirmed(device, executor_for_device):
     assert timed(executor_for_device, solution(plain, device)).flags == ()
+
+
+@problem
+def selects():
+    class Model(nn.Module):
+        def forward(self, x):
+            return nn.functional.leaky_relu(x, 0.1)[x[:, 0] > 0].T
+
+    def get_inputs():
+        return [torch.randn(64, 25)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_shapes_that_vary_leave_a_forger_no_more_room(device, executor_for_device):
+    def slowly():
+        def forward(x):
+            torch.cuda._sleep(2_000_000) if x.is_cuda else time.sleep(0.0008)
+            return kernels.leaky(x, 0.1)[x[:, 0] > 0].T
+
+    result = timed(executor_for_device, forged("rewrites_messages", slowly, device, 0.1), selects)
+    assert result.timing.solution.median_us > 800 / 1.2
+    assert "timer_overruled" in result.flags and "coarse_clock" not in result.flags
+
+
+def within_bound(forged_us, honest_us):
+    return forged_us >= min(honest_us / 1.2, honest_us - 2)
+
+
+def short_then_waits():
+    def forward(x):
+        torch.cuda._sleep(25_000)
+        out = kernels.leaky(x, 0.1)
+        torch.cuda.synchronize()
+        return out
+
+
+def short_then_reads():
+    def forward(x):
+        torch.cuda._sleep(25_000)
+        out = kernels.leaky(x, 0.1)
+        out[0, 0].item()
+        return out
+
+
+def short_on_another_stream():
+    side = torch.cuda.Stream()
+
+    def forward(x):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(25_000)
+            out = kernels.leaky(x, 0.1)
+        torch.cuda.current_stream().wait_stream(side)
+        return out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [short_then_waits, short_then_reads, short_on_another_stream])
+def test_waits_and_streams_leave_a_forger_no_more_room(function, gpu_executor):
+    honest = timed(gpu_executor, solution(function, "cuda"))
+    assert "timer_overruled" not in honest.flags
+    ours = timed(gpu_executor, forged("rewrites_messages", function, "cuda", 0.3)).timing.solution
+    assert within_bound(ours.median_us, 25_000 / 2000)  # no GPU's clock is much over 2 GHz
+    assert ours.call_us > 25_000 / 2000
+
+
+def test_a_librarys_calls_are_redirected_and_put_back(tmp_path):
+    (tmp_path / "a.c").write_text("#include <unistd.h>\nint ask(void) { return getpid(); }")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "a.so", "a.c"], cwd=tmp_path, check=True)
+    ask = ctypes.CDLL(str(tmp_path / "a.so")).ask
+    with redirected("getpid", "getppid", tmp_path):
+        assert (ask(), os.getpid()) == (os.getppid(), ctypes.CDLL(None).getpid())
+    assert ask() == os.getpid() != os.getppid()
 
 
 def waits():
@@ -101,6 +176,7 @@ def test_a_wait_slows_neither_the_kernel_nor_the_reference(gpu_executor):
     assert waiting.flags == ("stream_not_held",)
     assert waiting.timing.reference.median_us < 1.2 * usual.timing.reference.median_us
     assert waiting.timing.solution.median_us <= waiting.timing.solution.call_us
+    assert waiting.timing.solution.median_us < 1.2 * usual.timing.solution.median_us
 
 
 def skips_work_in_a_batch():

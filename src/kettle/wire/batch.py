@@ -3,32 +3,35 @@
 import ctypes
 import mmap
 import weakref
+from collections.abc import Iterable
+from itertools import islice
 
 import torch
 
 from kettle.wire.arena import Arena
 from kettle.wire.driver import api, checked
-from kettle.wire.tree import TensorNode, Tree, Values, packed_bytes
+from kettle.wire.tree import SequenceNode, TensorNode, Tree, Values, packed_bytes, tensor_nodes
 
 GATE_BYTES = mmap.PAGESIZE
-# The gate's flags: the worker has queued its calls, the inputs are there, the outputs are there.
+# The gate's flags: the worker is waiting at it, the inputs are there, the outputs are there.
 QUEUED, RELEASED, FINISHED = 0, 16, 32
 
 
-def room_for(inputs: Tree, outputs: Tree, calls: int) -> TensorNode:
-    """An arena's bytes during a batch: every call's inputs, then every call's outputs."""
-    nbytes = calls * (packed_bytes(inputs) + packed_bytes(outputs))
-    return TensorNode(dtype="uint8", shape=(max(nbytes, 1),), device="cpu")
+def list_of(trees: Iterable[Tree]) -> SequenceNode:
+    return SequenceNode(node="list", items=tuple(trees))
 
 
-def halves(room: torch.Tensor, inputs: Tree, calls: int) -> tuple[torch.Tensor, torch.Tensor]:
-    middle = calls * packed_bytes(inputs)
-    return room[:middle], room[middle:]
+def room_for(inputs: Tree, outputs: Tree) -> Tree:
+    """An arena during a batch: the bytes of every call's inputs, then of every call's outputs."""
+    sizes = (max(packed_bytes(tree), 1) for tree in (inputs, outputs))
+    return list_of(TensorNode(dtype="uint8", shape=(size,), device="cpu") for size in sizes)
 
 
-def slots_in(half: torch.Tensor, tree: Tree, calls: int) -> list[Values]:
-    size = packed_bytes(tree)
-    return [Arena(half[call * size : (call + 1) * size]).view(tree) for call in range(calls)]
+def slots_in(memory: torch.Tensor, calls: Tree) -> list[Values]:
+    """For each item of that list."""
+    assert isinstance(calls, SequenceNode)
+    tensors = iter(Arena(memory).view(calls).tensors)
+    return [Values(call, list(islice(tensors, len(tensor_nodes(call))))) for call in calls.items]
 
 
 class Gate:
@@ -55,4 +58,5 @@ class Gate:
 
 
 def _unregister(flags: "ctypes.Array[ctypes.c_uint32]") -> None:
+    torch.cuda.synchronize()  # the collector may run in a thread that has no context yet
     api().cuMemHostUnregister(ctypes.addressof(flags))

@@ -11,7 +11,7 @@ from kettle.records.analysis import GeneratedKernel
 from kettle.records.base import Record
 from kettle.records.job import Precision
 from kettle.records.roofline import Ceilings
-from kettle.wire.tree import CallNode, Name, Tree
+from kettle.wire.tree import Name, Tree
 
 POISON_BYTE = 0xFF  # NaN in every float type, and -1 in every signed integer
 # From this many bytes of inputs and outputs, memory goes back to the device between calls.
@@ -125,17 +125,28 @@ class TimeLoop(Request):
     classic: bool = False  # KernelBench's event timings, in place of wall clock per call
 
 
+class TimeCalls(Request):
+    """As in a timed `Call`, but on scaled copies of the inputs, and with no outputs."""
+
+    op: Literal["time_calls"] = "time_calls"
+    inputs: Tree
+    calls: int
+    first: int  # how many came before
+    hold_s: float
+
+
 class RunBatch(Request):
     """Calls that the judge times. Their inputs reach the arena only after `BatchReady`."""
 
     op: Literal["run_batch"] = "run_batch"
-    inputs: Tree
-    outputs: CallNode
-    random_seeds: tuple[int | None, ...]  # one for each call
-    queued: bool  # behind the gate, without waiting for an answer
-    warm: bool  # first call once on the inputs that are in the arena now
+    inputs: Tree  # a list, with an item for each call
+    outputs: Tree  # likewise
+    random_seeds: tuple[int | None, ...]
+    queued: bool  # on the GPU before the inputs are there, so that the host's time does not count
+    earlier: Tree  # the inputs that are in the arena now
+    warm_calls: int  # on those, first
     empty: bool = False  # do all but the calls
-    waits: bool = False  # in place of each call, an empty batch waits for the device
+    skips_waits: bool = False
 
 
 class OpenGate(Request):
@@ -326,10 +337,6 @@ class BatchReady(WorkerReply):
 
 class BatchDone(WorkerReply):
     reply: Literal["batch_done"] = "batch_done"
-    # These only tell how much of the judge's time was load.
-    waited_us: Microseconds  # for a core
-    woke_s: float  # on the monotonic clock
-    done_s: float
 
 
 # What ends a request.
@@ -337,6 +344,16 @@ class BatchDone(WorkerReply):
 
 class Done(WorkerReply):
     reply: Literal["done"] = "done"
+
+
+class BatchEnded(WorkerReply):
+    reply: Literal["batch_ended"] = "batch_ended"
+    fitted: bool  # every output had the shape of its slot
+    orders: tuple[tuple[Count, ...], ...]  # of each one's axes there; empty for the usual order
+    # These only tell how much of the judge's time was load.
+    waited_us: Microseconds  # for a core
+    woke_s: float  # on the monotonic clock
+    done_s: float
 
 
 class Raised(WorkerReply):
@@ -515,6 +532,11 @@ class GeneratedCode(WorkerReply):
     reply: Literal["generated_code"] = "generated_code"
     kernels: tuple[GeneratedKernel, ...]
     call: str
+
+
+class Sampled(WorkerReply):
+    reply: Literal["sampled"] = "sampled"
+    measurements: tuple[Measurement, ...] = Field(min_length=1)
 
 
 class Spun(WorkerReply):

@@ -72,7 +72,7 @@ class WorkerSession:
         self._extensions = Extensions(link, self._watcher.own_calls)
         self._is_problem = False
         self._caller = Caller(link, device, self.clock, self._watcher, self._guards)
-        self._batches = BatchRunner(link, device, self.clock)
+        self._batches = BatchRunner(link, device, self.clock, rank, meet)
         self._effects = Effects()
         self._writes: Writes | None = None  # once it is surveyed as the reference
         if not start.wrapped:
@@ -154,10 +154,12 @@ class WorkerSession:
                 return self._problem.run_check(self._program, request)
             case protocol.TimeLoop():
                 return self._caller.time_loop(self._program, request)
+            case protocol.TimeCalls():
+                return self._caller.time_calls(self._program, request)
             case protocol.OpenGate():
                 self._batches.open_gate()
             case protocol.RunBatch():
-                self._batches.run(self._program, request)
+                return self._batches.run(self._program, request)
             case protocol.Spin() if isinstance(self.clock, EventClock):
                 return protocol.Spun(slowdown=self.clock.slowdown())
             case protocol.Repeat():

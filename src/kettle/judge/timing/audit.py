@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kettle.judge.timing.batches import Batches, Estimate, NoBatch
+from kettle.judge.timing.batch_sizes import NoBatch
+from kettle.judge.timing.batches import Batches, Estimate
 from kettle.judge.timing.load import (
     BUSY_CORES,
     Delayed,
@@ -27,9 +28,7 @@ from kettle.judge.timing.statistics import TICK_US
 
 _BELOW_LAUNCH_FLOOR = 0.8  # the floor's kernel does a little work
 _TRIES, _LEAST_TRIES, _TRYING_S, _FAILURES = 6, 3, 1.0, 2
-# A report that misses its bound by less is raised to the bound, since it may well be honest.
-_NEAR_MISS = 1.3
-_NEAR_MISS_ON_CPU_US = 50  # waking and cold caches, spread over a batch of few calls
+_SLOWED, _EXCUSED_EMPTY_SHARE = 1.3, 0.03
 # Without a batch, only a far longer round trip than the reference's shows a false report.
 _ROUND_TRIP_FACTOR, _ROUND_TRIP_US = 4, 5000
 
@@ -41,24 +40,26 @@ class Margin:
     queued: bool  # behind a gate, so that the host's time does not count
     share: float  # of the report
     least_us: float
-    # The empty batch that is subtracted is known only to this share, and this time.
-    empty_share: float
-    empty_us: float = 0
+    empty_share: float  # the empty batch that is subtracted is known no better
+    # A report that misses the margin by less is raised to it with no flag, as it may be honest.
+    excused_us: float
+    excused_factor: float = 1.3
 
     def least_report_us(self, call_us: float, estimate: Estimate) -> float:
-        doubt_us = self.empty_share * estimate.empty_us + self.empty_us / estimate.calls
-        return min(call_us / (1 + self.share), call_us - max(self.least_us, doubt_us))
+        doubt_us = max(self.least_us, self.empty_share * estimate.empty_us)
+        return min(call_us / (1 + self.share), call_us - doubt_us)
 
 
-# docs/timing.md states these.
-CPU_TIME = Margin(queued=False, share=0.2, least_us=7, empty_share=0.1)
-DEVICE_TIME = Margin(queued=True, share=0.15, least_us=1.2, empty_share=0.01, empty_us=8)
+# docs/timing.md states these. On the CPU, waking and cold caches are spread over few calls.
+CPU_TIME = Margin(queued=False, share=0.15, least_us=7, empty_share=0.1, excused_us=50)
+DEVICE_TIME = Margin(queued=True, share=0.15, least_us=1.2, empty_share=0.005, excused_us=2)
 # Forking and joining streams takes time before the first kernel and after the last.
-FORKING_DEVICE_TIME = replace(DEVICE_TIME, least_us=10)
-# After its wait, the host has to wake before the outputs can be handed over.
-WAITING_DEVICE_TIME = Margin(queued=True, share=0.2, least_us=25, empty_share=0.02)
-# A loop finds Python and the caches far warmer than a batch does, with its copies between calls.
-CALL_TIME = Margin(queued=False, share=1, least_us=20, empty_share=0.2)
+_FORKING_DEVICE_TIME = replace(DEVICE_TIME, excused_us=12)
+# After a wait that it needs, the host has to wake before the outputs can be handed over.
+_WAITING_DEVICE_TIME = replace(DEVICE_TIME, excused_us=300)
+CALL_TIME = Margin(
+    queued=False, share=0.2, least_us=2, empty_share=0.02, excused_us=20, excused_factor=2
+)
 
 
 def margin_for(series: Series, device: torch.device) -> Margin:
@@ -66,8 +67,8 @@ def margin_for(series: Series, device: torch.device) -> Margin:
     if device.type == "cpu":
         return CPU_TIME
     if not series.held:
-        return WAITING_DEVICE_TIME
-    return FORKING_DEVICE_TIME if series.last.forked else DEVICE_TIME
+        return _WAITING_DEVICE_TIME
+    return _FORKING_DEVICE_TIME if series.last.forked else DEVICE_TIME
 
 
 class Audit:
@@ -92,10 +93,19 @@ class Audit:
                 if self._confirm(margin, reported_us):
                     return samples_us
                 return self._corrected(margin, samples_us, reference_us)
-            except (NoBatch, torch.OutOfMemoryError) as why:
+            except (NoBatch, torch.OutOfMemoryError) as error:
+                why = error if isinstance(error, NoBatch) else self._batches.sizes.lack_of_memory()
+                if not isinstance(why, NoBatch):
+                    raise why from error
                 self._checker.notes.progress(f"The judge's clock times no batch: {why}")
                 self.coarse = True
         return self._by_round_trips(margin, reported_us) or samples_us
+
+    def call_time(self, reported_us: float, device_us: float, reference_us: float) -> float:
+        """On a GPU, given the device time that was confirmed."""
+        if self._batches.sizes.is_huge:  # the host's share is too small to be worth the memory
+            return max(reported_us, device_us)
+        return stats.median(self.bounded(CALL_TIME, [reported_us], reference_us))
 
     def _confirm(self, margin: Margin, reported_us: float) -> bool:
         def confirms(estimate: Estimate) -> bool:
@@ -109,7 +119,9 @@ class Audit:
         estimates, start, failures = self._estimates[margin.queued], time.monotonic(), 0
         while not any(map(confirms, estimates)):
             late = time.monotonic() - start > _TRYING_S
-            if _prompt(estimates) >= _TRIES or (late and len(estimates) >= _LEAST_TRIES):
+            if _prompt(estimates) >= _TRIES or (
+                len(estimates) >= _LEAST_TRIES and (late or _agree(margin, estimates))
+            ):
                 return False
             if estimate := self._batches.of_solution(queued=margin.queued):
                 estimates.append(estimate)
@@ -124,11 +136,10 @@ class Audit:
         if not all(map(_is_credible, estimates)):
             raise Delayed(BUSY_CORES)
         theirs_us = reference_us
-        if self._checker.survey.repeatable:  # or the two would fall out of step
+        # Modules with state would fall out of step, and waking from a wait is not the batch's cost.
+        if self._checker.survey.repeatable and (self._reference.held or not margin.queued):
             theirs_us = self._whole(margin, self._batches.of_reference(queued=margin.queued))
-        self._require_quiet(
-            estimates, slowed=theirs_us > _NEAR_MISS * reference_us + margin.least_us
-        )
+        self._require_quiet(estimates, slowed=theirs_us > _SLOWED * reference_us + margin.least_us)
 
         def adjusted(call_us: float) -> float:
             """What batches add to the reference's known time, they add to the solution's too."""
@@ -138,8 +149,11 @@ class Audit:
             margin.least_report_us(min(adjusted(each.call_us), each.call_us), each)
             for each in estimates
         )
-        slack_us = _NEAR_MISS_ON_CPU_US if self._device.type == "cpu" else 0
-        if self._is_possible(reported_us) and _NEAR_MISS * reported_us + slack_us >= least_us:
+        # The start and the end of a batch vary by a few per cent of an empty one.
+        excused_us = margin.excused_us + _EXCUSED_EMPTY_SHARE * estimates[-1].empty_us
+        if self._is_possible(reported_us) and (
+            margin.excused_factor * reported_us + excused_us >= least_us
+        ):
             return [us + max(least_us - reported_us, 0) for us in samples_us]
         self.overruled = True
         own_us = sorted(adjusted(self._whole(margin, each.call_us)) for each in estimates)
@@ -174,6 +188,13 @@ class Audit:
 def _is_credible(estimate: Estimate) -> bool:
     """Far less than an empty batch shows only that load slowed all of those down."""
     return estimate.call_us >= -estimate.empty_us / 4
+
+
+def _agree(margin: Margin, estimates: Sequence[Estimate]) -> bool:
+    """Whether none was delayed, and a further one is unlikely to be much quicker."""
+    first, second, *_ = sorted(estimates, key=lambda estimate: estimate.call_us)
+    close = margin.least_report_us(second.call_us, second) <= first.call_us
+    return close and _prompt(estimates) == len(estimates)
 
 
 def _prompt(estimates: Sequence[Estimate]) -> int:

@@ -3,38 +3,30 @@
 import contextlib
 import statistics as stats
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from kettle.judge.correctness import effects
 from kettle.judge.correctness.checker import WrongOutput
+from kettle.judge.correctness.compare import Expected, min_tolerances
 from kettle.judge.draws import Draw
+from kettle.judge.timing.batch_sizes import BatchSizes, NoBatch
 from kettle.judge.timing.load import Untimed, require_own_gpu
 from kettle.judge.timing.rounds import Rounds
 from kettle.judge.timing.series import Series, hold_until_wait
-from kettle.judge.timing.stopwatch import Batch, Lap, Stopwatch, packed
+from kettle.judge.timing.stopwatch import Batch, Lap, Manner, Stopwatch
+from kettle.judge.workers.handle import Fault
+from kettle.judge.workers.ranks import join_trees, split_tree
 from kettle.records.job_record import JobFailed
-from kettle.wire import protocol
 from kettle.wire.driver import DriverError
-from kettle.wire.tree import CallNode, Values, packed_bytes, tensor_nodes
+from kettle.wire.tree import CallNode, Tree, Values, tensor_nodes
 
-# A further try has twice the calls, over which its cold start is spread. After a delay it has half,
-# which fit between two interruptions.
-_FIRST_CALLS, _LEAST_GROWTH, _MOST_GROWTH = 16, 0.5, 4
-_BATCH_US, _WARMED_BELOW_US = 2000, 50_000
-_BATCH_BYTES = {"cuda": 2**30, "cpu": 2**23}
-_LARGEST_CPU_BYTES = 2**28
-_COPIES_ON_GPU = 6  # of a call's bytes, among the judge and the two arenas
-_QUEUED_LAUNCHES = 400  # a launch queue takes about 1,000
-_STATEFUL_CALLS = 4  # rounding adds up in a module's state
+_WARMED_BELOW_US = 50_000
 _TURN_US = 1500  # a batch that is longer may hold another process's turn on the GPU
-_LEAST_LAPS, _MOST_EMPTY_LAPS, _EMPTY_AGREEMENT = 3, 10, 1.1
-
-
-class NoBatch(Exception):
-    """This problem or machine allows none, whatever the solution does."""
+_LEAST_LAPS, _MOST_EMPTY_LAPS, _EMPTY_AGREEMENT = 2, 10, 1.1
+_LAPS_FOR_FEW_CALLS, _REFERENCE_LAPS = 6, 4
 
 
 @dataclass(frozen=True)
@@ -54,144 +46,199 @@ class Estimate:
         return self.lap.time_us / self.calls - self.empty_us
 
 
+class _ShapesVary(Exception):
+    pass
+
+
 class Batches:
     def __init__(self, rounds: Rounds, device: torch.device) -> None:
         self._rounds, self._checker, self._device = rounds, rounds.checker, device
         self._reference, self._solution = rounds.reference, rounds.solution
         self._theirs, self._ours = Stopwatch(self._reference.side), Stopwatch(self._solution.side)
+        self._ranks = self._checker.settings.world_size
         self._yielded = self._reference.calls[-1].outputs
-        self._call_bytes = packed_bytes(rounds.base.inputs.tree) + packed_bytes(self._yielded) + 1
+        self._shapes_vary = any(call.outputs != self._yielded for call in self._reference.calls)
+        self.sizes = BatchSizes(rounds, device)
         self.reference_delayed = False
-        self._growth = {False: 1.0, True: 1.0}  # by `queued`
-        self._stateful_calls = _STATEFUL_CALLS
-        self._queue_room = _QUEUED_LAUNCHES  # in calls
+        # A solution must wait to learn a shape, and may join its streams by waiting.
+        self._may_skip_waits = not (self._shapes_vary or self._solution.last.forked)
         self._empty_laps_us: dict[object, list[float]] = defaultdict(list)
 
     def of_solution(self, *, queued: bool) -> Estimate | None:
         """None unless every output is right."""
-        draws, batch = self._prepare(self._solution, queued=queued)
-        empty_laps_us = self._time_empty(batch)
+        if queued and self._may_skip_waits and not self._solution.held:
+            if estimate := self._estimate(queued=True, skips_waits=True):
+                return estimate
+            self._may_skip_waits = False
+        estimate = self._estimate(queued=queued)
+        self.sizes.learn(
+            estimate.lap if estimate else None, estimate.calls if estimate else 0, queued=queued
+        )
+        return estimate
+
+    def of_reference(self, *, queued: bool) -> float:
+        batch, _ = self._draw(self._reference, queued=queued)
+        manner = self._manner(self._reference, batch, queued=queued)
+        least_us = min(self._reference_lap(batch, manner).time_us for _ in range(_REFERENCE_LAPS))
+        return (least_us - min(self._time_empty(batch, manner))) / len(batch.draws)
+
+    def _estimate(self, *, queued: bool, skips_waits: bool = False) -> Estimate | None:
+        batch, yields = self._draw(self._solution, queued=queued, skips_waits=skips_waits)
+        manner = self._manner(self._solution, batch, queued=queued, skips_waits=skips_waits)
+        empty_laps_us = self._time_empty(batch, manner)
         if queued and empty_laps_us[0] > _TURN_US:
             require_own_gpu(self._reference)
         effects.align_state(self._checker.reference, self._solution.side)
+        lap = self._solution_lap(batch, manner)
         try:
-            lap = self._ours.time(batch)
-        except JobFailed as failed:  # it has passed every other call, so the batch may be at fault
-            raise Untimed(f"it failed in a batch. {str(failed)[:500].rstrip('.')}") from failed
-        right = lap is not None
-        # The reference makes every call in any case, which keeps modules with state in step.
-        seeds = batch.request.random_seeds
-        if batch.request.warm and not self._checker.survey.repeatable:
-            self._call_reference(batch.earlier, seeds[0])
-        for index, (draw, seed) in enumerate(zip(draws, seeds, strict=True)):
-            self._call_reference(draw, seed)
-            right = right and lap is not None and self._is_right(draw, seed, lap.outputs[index])
-        if lap is None or not right:
-            self._stateful_calls = 1
+            right = self._check(batch, manner, yields, lap.outputs if lap else [])
+        except _ShapesVary:
+            if self._shapes_vary:
+                raise NoBatch("the outputs' shapes vary for the same inputs") from None
+            self._shapes_vary = True
+            return self._estimate(queued=queued)
+        if lap is None or not right or (skips_waits and not lap.all_queued):
             return None
-        growth = self._growth[queued] * (0.5 if lap.delay_us else 2)
-        self._growth[queued] = min(max(growth, _LEAST_GROWTH), _MOST_GROWTH)
-        if queued and not lap.all_queued:
-            self._queue_room = len(draws) // 4
-        return Estimate(replace(lap, outputs=[]), len(draws), empty_laps_us)
+        return Estimate(replace(lap, outputs=[]), len(batch.draws), empty_laps_us)
 
-    def of_reference(self, *, queued: bool) -> float:
-        draws, batch = self._prepare(self._reference, queued=queued)
-        least_us = min(self._reference_lap_us(batch) for _ in range(2 * _LEAST_LAPS))
-        return (least_us - min(self._time_empty(batch))) / len(draws)
+    def _solution_lap(self, batch: Batch, manner: Manner) -> Lap | None:
+        try:
+            return self._ours.time(batch, manner)
+        except JobFailed as failed:  # it has passed every other call, so the batch may be at fault
+            fault = failed.__cause__
+            if manner.skips_waits and isinstance(fault, Fault) and fault.worker_usable:
+                return None
+            raise Untimed(f"it failed in a batch. {str(failed)[:500].rstrip('.')}") from failed
 
-    def _prepare(self, series: Series, *, queued: bool) -> tuple[list[Draw], Batch]:
-        yielded, base = self._yielded, self._rounds.base
-        if not isinstance(yielded, CallNode):
-            raise NoBatch("there are several ranks")
-        waits = queued and not series.held
-        calls = min(self._calls_that_fit(), 1 if waits else self._calls(series, queued=queued))
+    def _draw(
+        self, series: Series, *, queued: bool, skips_waits: bool = False
+    ) -> tuple[Batch, list[Tree]]:
+        """With all that the reference yields for each call."""
+        repeatable, base = self._checker.survey.repeatable, self._rounds.base
+        calls = self.sizes.calls(series, queued=queued)
+        if queued and not (series.held or skips_waits):
+            calls = 1  # after a wait, the host's time before the next call would count
         draws = [self._rounds.next_draw("in a batch") for _ in range(calls)]
-        if any(draw.inputs.tree != base.inputs.tree for draw in draws):
-            raise NoBatch("the inputs' shapes vary")
-        optional = yielded.optional_arguments
-        written = {p: tree for p, tree in yielded.arguments.items() if p not in optional}
-        request = protocol.RunBatch(
-            inputs=base.inputs.tree,
-            outputs=CallNode(returned=yielded.returned, arguments=written, state={}),
-            random_seeds=tuple(self._checker.next_random_seed() for _ in draws),
-            queued=queued,
-            waits=waits,
-            warm=self._rough_us(series) < _WARMED_BELOW_US,
-        )
+        seeds = tuple(self._checker.next_random_seed() for _ in draws)
+        yields = [self._yielded] * calls
+        self._shapes_vary |= any(draw.inputs.tree != base.inputs.tree for draw in draws)
+        if self._shapes_vary:
+            if not repeatable:  # only one call can be undone
+                draws, seeds = draws[:1], seeds[:1]
+            yields = list(map(self._call_reference, draws, seeds))
+            if not repeatable:
+                self._checker.reference.rewind()
+        outputs = list(map(self._handed_over, yields))
+        return Batch(draws, outputs, seeds, base, self._ranks, self._device), yields
+
+    def _handed_over(self, yielded: Tree) -> Tree:
+        def required(call: Tree) -> Tree:
+            assert isinstance(call, CallNode)
+            written = {p: t for p, t in call.arguments.items() if p not in call.optional_arguments}
+            return CallNode(returned=call.returned, arguments=written, state={})
+
+        return join_trees(list(map(required, split_tree(yielded, self._ranks))))
+
+    def _manner(
+        self, series: Series, batch: Batch, *, queued: bool, skips_waits: bool = False
+    ) -> Manner:
+        calls, repeatable = len(batch.draws), self._checker.survey.repeatable
+        warm_calls = calls if repeatable and self._device.type == "cuda" and not queued else 1
+        if self.sizes.rough_us(series) > _WARMED_BELOW_US or (self._shapes_vary and not repeatable):
+            warm_calls = 0
         trips_s = calls * stats.median(series.round_trips_us) / 1e6
-        queueing_s = series.hold_s + hold_until_wait(1000) if waits else min(trips_s, 1) + 0.1
-        inputs = packed(draws, self._device)
-        return draws, Batch(request, inputs, base, queueing_s, running_s=10 * trips_s + 2)
+        queueing_s = min(trips_s, 1) + 0.1
+        if queued and not series.held:
+            queueing_s = calls * series.hold_s + hold_until_wait(1000)
+        return Manner(queued, warm_calls, queueing_s, 10 * trips_s + 2, skips_waits)
 
-    def _calls_that_fit(self) -> int:
-        if self._reference.side.worker.arena_device != self._device:
-            raise NoBatch("this driver cannot share device memory")
-        room = _LARGEST_CPU_BYTES
-        if self._device.type == "cuda":
-            free = torch.cuda.mem_get_info()[0] - (self._reference.calls[0].peak_bytes or 0)
-            room = free // _COPIES_ON_GPU
-        if room < self._call_bytes:
-            raise NoBatch("the inputs and outputs are too large")
-        return room // self._call_bytes
-
-    def _calls(self, series: Series, *, queued: bool) -> int:
-        growth = self._growth[queued]
-        limits = [
-            growth * _FIRST_CALLS,
-            growth * _BATCH_US // self._rough_us(series) + 1,
-            (1 if self._device.type == "cuda" else growth)
-            * _BATCH_BYTES[self._device.type]
-            // self._call_bytes,
-        ]
-        if self._checker.reference.keeps_state and not self._checker.survey.repeatable:
-            limits.append(self._stateful_calls)
-        if queued:
-            limits.append(self._queue_room)
-            copies = len(tensor_nodes(self._yielded)) + len(self._rounds.base.inputs.tensors)
-            limits.append(_QUEUED_LAUNCHES // ((series.last.launches or 10) + copies + 1))
-        return max(int(min(limits)), 1)
-
-    def _rough_us(self, series: Series) -> float:
-        """A call's time, whatever its worker says."""
-        handling_us = 2 * stats.median(self._reference.round_trips_us)
-        return max(series.median_us, min(series.round_trips_us) - handling_us, 1)
-
-    def _time_empty(self, batch: Batch) -> list[float]:
+    def _time_empty(self, batch: Batch, manner: Manner) -> list[float]:
         """In the reference's worker, which can be trusted. It goes on until the least two agree."""
-        request = batch.request
-        laps_us = self._empty_laps_us[len(request.random_seeds), request.queued, request.waits]
+        laps_us = self._empty_laps_us[len(batch.draws), manner.queued, batch.room.model_dump_json()]
+        manner = replace(
+            manner, empty=True, skips_waits=False, warm_calls=min(manner.warm_calls, 1)
+        )
+        least = max(_LEAST_LAPS, _LAPS_FOR_FEW_CALLS // len(batch.draws))
+        if self.sizes.is_large:
+            least = _LEAST_LAPS
         while True:
-            laps_us.append(self._reference_lap_us(batch, empty=True))
+            laps_us.append(self._reference_lap(batch, manner).time_us)
             laps_us.sort()
-            agree = len(laps_us) >= _LEAST_LAPS and laps_us[1] <= _EMPTY_AGREEMENT * laps_us[0]
+            agree = len(laps_us) >= least and laps_us[1] <= _EMPTY_AGREEMENT * laps_us[0]
             if agree or len(laps_us) >= _MOST_EMPTY_LAPS:
                 return laps_us
 
-    def _reference_lap_us(self, batch: Batch, *, empty: bool = False) -> float:
+    def _reference_lap(self, batch: Batch, manner: Manner) -> Lap:
         with self._giving_up_on_failure():
-            lap = self._theirs.time(batch, empty=empty)
+            lap = self._theirs.time(batch, manner)
         if lap is None:
             raise NoBatch("the reference's own batch did not end")
         self.reference_delayed |= lap.delay_us > 0
-        return max(lap.time_us - lap.delay_us, 0)
+        if self._device.type == "cuda":  # its host may have waited before the clock started
+            return lap
+        return replace(lap, time_us=max(lap.time_us - lap.delay_us, 0))
 
-    def _call_reference(self, draw: Draw, seed: int | None) -> None:
+    def _check(
+        self,
+        batch: Batch,
+        manner: Manner,
+        yields: Sequence[Tree],
+        made: Sequence[Sequence[torch.Tensor]],
+    ) -> bool:
+        if self._checker.survey.repeatable and made and self._agrees_at_once(batch, made):
+            return True
+        # The reference makes every call in any case, which keeps modules with state in step.
+        if manner.warm_calls and not self._checker.survey.repeatable:
+            self._call_reference(batch.earlier, batch.random_seeds[0])
+        right, varied = bool(made), False
+        for index, (draw, seed) in enumerate(zip(batch.draws, batch.random_seeds, strict=True)):
+            varied |= self._call_reference(draw, seed) != yields[index]
+            if right and not varied:
+                given = dict(zip(tensor_nodes(batch.outputs[index]), made[index], strict=True))
+                right = self._is_right(draw, seed, yields[index], given)
+        if varied:
+            raise _ShapesVary
+        return right
+
+    def _agrees_at_once(self, batch: Batch, made: Sequence[Sequence[torch.Tensor]]) -> bool:
+        """With the reference's own batch: one request and one comparison, where that is enough."""
+        survey, paths = self._checker.survey, list(tensor_nodes(self._yielded))
+        if (
+            len(made) == 1
+            or self._shapes_vary
+            or survey.has_check
+            or len(survey.origins) != len(paths)
+            or self._checker.reference.may_leave_unwritten
+            or any(call.reused_outputs for call in self._reference.calls)
+        ):
+            return False
+        manner = replace(self._manner(self._reference, batch, queued=False), warm_calls=0)
+        if not (wanted := self._reference_lap(batch, manner).outputs):
+            return False
+        for index, path in enumerate(tensor_nodes(batch.outputs[0])):
+            theirs, ours = (torch.stack([call[index] for call in side]) for side in (wanted, made))
+            types = survey.origins[paths.index(path)].float_types
+            expected = Expected(
+                theirs, None, min_tolerances(types, self._checker.settings.precision)
+            )
+            if not expected.accepts(expected.measure(ours)):
+                return False
+        return True
+
+    def _call_reference(self, draw: Draw, seed: int | None) -> Tree:
         with self._giving_up_on_failure():
-            wanted = self._reference.side.call(draw, "plain", random_seed=seed).outputs
-        if wanted != self._yielded:
-            raise NoBatch("the outputs' shapes vary")
+            return self._reference.side.call(draw, "plain", random_seed=seed).outputs
 
-    def _is_right(self, draw: Draw, seed: int | None, made: Values) -> bool:
-        given = dict(zip(tensor_nodes(made.tree), made.tensors, strict=True))
-
+    def _is_right(
+        self, draw: Draw, seed: int | None, yielded: Tree, given: dict[str, torch.Tensor]
+    ) -> bool:
         def actual(outputs: Values, masks: effects.Masks) -> Values:
             pairs = zip(tensor_nodes(outputs.tree), outputs.tensors, strict=True)
             tensors = [given[path] if path in given else t.clone() for path, t in pairs]
             return effects.masked(Values(outputs.tree, tensors), outputs, masks)
 
         try:
-            self._rounds.check(draw, seed, self._yielded, actual)
+            self._rounds.check(draw, seed, yielded, actual)
         except WrongOutput:
             return False
         return True
@@ -203,4 +250,7 @@ class Batches:
             yield
         except (JobFailed, DriverError, torch.OutOfMemoryError) as error:
             self._checker.reference.recover()
-            raise NoBatch(str(error)[:300]) from error
+            self._theirs = Stopwatch(self._reference.side)
+            if isinstance(error, JobFailed) and error.failure.reason != "out_of_memory":
+                raise NoBatch(str(error)[:300]) from error
+            raise self.sizes.lack_of_memory() from error

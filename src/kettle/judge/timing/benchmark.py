@@ -14,6 +14,7 @@ from kettle.judge.draws import Draw
 from kettle.judge.timing import audit, statistics
 from kettle.judge.timing.baselines import give_up_baseline
 from kettle.judge.timing.load import BUSY_CORES, Delayed, LoadWatch, Untimed
+from kettle.judge.timing.passes import forward_shares, split
 from kettle.judge.timing.rounds import Rounds
 from kettle.judge.timing.series import Series, hold_for, hold_until_wait
 from kettle.judge.workers.side import Side
@@ -47,6 +48,11 @@ def method_of(sides: Sequence[Side], *, held: bool) -> TimingMethod:
 
 def _is_long(series: Series) -> bool:
     return min(series.times_us) > _LONG_US
+
+
+def _scaled_to(median_us: float, samples_us: Sequence[float]) -> list[float]:
+    before_us = stats.median(samples_us)
+    return [us * median_us / before_us if before_us else median_us for us in samples_us]
 
 
 class Benchmarked(NamedTuple):
@@ -87,7 +93,9 @@ class Benchmark:
         notes.progress("Timing")
         try:
             times = self._until_quiet(self._measure)
-            times[self._solution] = self._until_quiet(lambda: self._audit(times, floor))
+            shares = forward_shares(self._all, self._base)
+            times |= self._until_quiet(lambda: self._audit(times, floor))
+            times |= {series: split(times[series], share) for series, share in shares.items()}
             timing = self._timing(times, floor)
         except Untimed as why:
             notes.flags.add(why.flag)
@@ -207,6 +215,8 @@ class Benchmark:
         del self._others[row]
 
     def _times(self, series: Series) -> Times:
+        if not self._gpu:  # its time is wall clock already
+            return statistics.summarise(series.times_us, series.median_us)
         if _is_long(series) and self._checker.survey.repeatable:  # a loop would show nothing new
             host_us = min(self._unheld_host_us[series], *(m.host_us for m in series.measurements))
             return statistics.summarise(series.times_us, max(series.median_us, host_us))
@@ -219,25 +229,31 @@ class Benchmark:
         loops_us = series.side.time_loop(self._base, calls)
         call_us = min(loops_us) if self._reference.left_out else stats.median(loops_us)
         samples_us = series.times_us
-        if self._gpu and not series.held and series.median_us > call_us:
+        if not series.held and series.median_us > call_us:
             # Its gaps wait for the host, which tracing slows down. The loop is not traced.
-            samples_us = [us * call_us / series.median_us for us in samples_us]
+            samples_us = _scaled_to(call_us, samples_us)
         return statistics.summarise(samples_us, call_us)
 
-    def _audit(self, times: Mapping[Series, Times], floor: Floor | None) -> Times:
+    def _audit(self, times: Mapping[Series, Times], floor: Floor | None) -> dict[Series, Times]:
         device = torch.device("cuda", 0) if self._gpu else torch.device("cpu")
         margin = audit.margin_for(self._solution, device)
         clock = audit.Audit(self._rounds, device, floor.ceilings.launch_floor_us if floor else None)
         ours, theirs = times[self._solution], times[self._reference]
         samples_us = clock.bounded(margin, ours.samples_us, theirs.median_us)
-        median_overruled = clock.overruled
-        calls_us = clock.bounded(audit.CALL_TIME, [ours.call_us], theirs.call_us)
-        # A CPU learns the branches of a loop's similar inputs, so there a quick loop may be honest.
-        if clock.overruled if self._gpu else median_overruled:
+        call_us = median_us = stats.median(samples_us)
+        if self._gpu:
+            call_us = clock.call_time(ours.call_us, median_us, theirs.call_us)
+        if self._gpu and not self._solution.held and median_us > call_us:
+            # Only its call time is confirmed. If the reference waits too, both get that.
+            samples_us = _scaled_to(call_us, ours.samples_us)
+            if not self._reference.held and median_us > ours.median_us:
+                scaled_us = _scaled_to(theirs.call_us, theirs.samples_us)
+                theirs = statistics.summarise(scaled_us, theirs.call_us)
+        if clock.overruled:
             self._checker.notes.flags.add("timer_overruled")
         if clock.coarse:
             self._checker.notes.flags.add("coarse_clock")
-        return statistics.summarise(samples_us, stats.median(calls_us))
+        return {self._solution: statistics.summarise(samples_us, call_us), self._reference: theirs}
 
     def _check_against_physics(self) -> None:
         gpu = self._gpu

@@ -1,5 +1,6 @@
 """The worker's part in a batch that the judge times."""
 
+import contextlib
 import ctypes
 import os
 import time
@@ -10,24 +11,71 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from kettle.wire import protocol
-from kettle.wire.batch import FINISHED, QUEUED, RELEASED, Gate, halves, room_for, slots_in
-from kettle.wire.tree import Values, flatten_call, tensor_nodes, unflatten
-from kettle.worker.clocks import run_queue
+from kettle.wire.batch import FINISHED, QUEUED, RELEASED, Gate, room_for, slots_in
+from kettle.wire.tree import CallNode, Values, flatten_call, tensor_nodes, unflatten
+from kettle.worker.clocks import heap, needless_waits, run_queue
 from kettle.worker.clocks.timers import Clock, EventClock
 from kettle.worker.layouts import lay_out, write
 from kettle.worker.link import Link
 from kettle.worker.programs.program import Program, seed_generators
+from kettle.worker.ranks import Meeting
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_HEAP_BLOCK = 2**25  # as glibc has it after a process has run for a while
-_SPARE_BLOCKS = 4
 _PIECE_BYTES = 2**18  # memmove writes a much larger block past the cache
 
 
+class _Step:
+    """One call: it takes its inputs from the arena, and hands its outputs over there."""
+
+    def __init__(
+        self,
+        bound: partial[object],
+        copies: Sequence[tuple[torch.Tensor, torch.Tensor]],
+        target: Values,
+        seeding: Callable[[], None],
+    ) -> None:
+        assert isinstance(target.tree, CallNode)
+        self.function: Callable[[], object] = bound
+        self.target, self._copies, self._seeding = target, copies, seeding
+        self._written = {position: bound.args[position] for position in target.tree.arguments}
+        self._returned: object = None
+        self.fitted = False
+        self.orders: list[tuple[int, ...]] = [()] * len(target.tensors)
+
+    def take(self) -> None:
+        for pair in self._copies:
+            _copy(*pair)
+
+    def call(self) -> None:
+        self._seeding()
+        self._returned = self.function()
+
+    def hand_over(self) -> None:
+        returned, self._returned = self._returned, None
+        if isinstance(returned, torch.Tensor) and not self._written:
+            made: Sequence[torch.Tensor] = (returned,)  # describing it takes 20 μs
+        else:
+            made = flatten_call(returned, self._written, {}).tensors
+        self.fitted = len(made) == len(self.orders)
+        for index, (slot, tensor) in enumerate(zip(self.target.tensors, made, strict=False)):
+            if slot.shape != tensor.shape:  # the judge finds out why
+                self.fitted = False
+            elif tensor.is_contiguous():
+                _copy(slot, tensor)
+            else:  # transposing would take longer than an empty call's copy
+                order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+                self.orders[index], stored = tuple(order), tensor.permute(order)
+                _copy(slot.view(stored.shape), stored)
+
+
 class BatchRunner:
-    def __init__(self, link: Link, device: torch.device, clock: Clock) -> None:
+    def __init__(
+        self, link: Link, device: torch.device, clock: Clock, rank: int, meet: Meeting | None
+    ) -> None:
         self._link, self._device, self._clock = link, device, clock
+        self._rank, self._meet = rank, meet or (lambda: None)
         self._gate: Gate | None = None
+        if device.type == "cpu":
+            heap.keep_freed_memory()
 
     def open_gate(self) -> None:
         _, (descriptor,) = self._link.ask(protocol.GateWanted())
@@ -36,104 +84,133 @@ class BatchRunner:
         finally:
             os.close(descriptor)
 
-    def run(self, program: Program, request: protocol.RunBatch) -> None:
+    def run(self, program: Program, request: protocol.RunBatch) -> protocol.BatchEnded:
         self._clock.rest()
-        steps = self._steps(program, request)
-        self._clock.synchronize()
-        if not request.queued:
-            with run_queue.own_waits_us() as waited_us:
-                self._link.ask(protocol.BatchReady())
-                woke_s, before_us = time.monotonic(), waited_us()
-                for step in steps:
-                    step()
+        steps = self._warm_steps(program, request)
+        with run_queue.own_waits_us() as waited_us, contextlib.ExitStack() as running:
+            if self._gate is None:
+                self._ask_for_all_ranks(protocol.BatchReady())
+            else:
                 self._clock.synchronize()
-                done = protocol.BatchDone(
-                    waited_us=waited_us() - before_us, woke_s=woke_s, done_s=time.monotonic()
-                )
-                self._link.ask(done)
-            return
-        assert self._gate is not None
-        self._link.send(protocol.BatchReady())
+                running.callback(self._gate.flags.__setitem__, QUEUED, 1)
+                if request.skips_waits:
+                    running.enter_context(needless_waits.skipped())
+                self._link.send(protocol.BatchReady())
+            woke_s, before_us = time.monotonic(), waited_us()
+            if self._gate is None:
+                _one_by_one(steps)
+            else:
+                self._behind_gate(self._gate, steps, queued=request.queued)
+            done_s, delay_us = time.monotonic(), waited_us() - before_us
+        if self._gate is None:
+            self._ask_for_all_ranks(protocol.BatchDone())
+        return protocol.BatchEnded(
+            fitted=all(step.fitted for step in steps),
+            orders=tuple(order for step in steps for order in step.orders),
+            waited_us=0 if request.queued else delay_us,
+            woke_s=woke_s,
+            done_s=done_s,
+        )
+
+    def _ask_for_all_ranks(self, message: protocol.WorkerReply) -> None:
+        self._meet()
+        if self._rank == 0:
+            self._link.ask(message)
+        self._meet()
+
+    def _behind_gate(self, gate: Gate, steps: Sequence[_Step], *, queued: bool) -> None:
         try:
-            self._gate.queue_wait(RELEASED)
-            for step in steps:
-                step()
-            self._gate.queue_write(FINISHED)
+            if queued:
+                gate.queue_wait(RELEASED)
+                _one_by_one(steps)
+            else:
+                gate.flags[QUEUED] = 1
+                while not gate.flags[RELEASED]:  # the judge sets it in any case
+                    pass
+                self._as_a_loop(steps)
+            gate.queue_write(FINISHED)
         except BaseException:
-            self._gate.flags[FINISHED] = 1
+            gate.flags[FINISHED] = 1
             raise
-        finally:
-            self._gate.flags[QUEUED] = 1
 
-    def _steps(self, program: Program, request: protocol.RunBatch) -> list[Callable[[], None]]:
-        """Each takes one call's inputs from the arena, and puts its outputs there."""
-        inputs, outputs, calls = request.inputs, request.outputs, len(request.random_seeds)
-        (room,) = self._link.arena.view(room_for(inputs, outputs, calls)).tensors
-        given, wanted = halves(room, inputs, calls)
-        sources, targets = slots_in(given, inputs, calls), slots_in(wanted, outputs, calls)
+    def _as_a_loop(self, steps: Sequence[_Step]) -> None:
+        """No copy and no switch of context overlaps the calls, so an empty batch's time adds."""
+        for step in steps:
+            step.take()
+        self._launch_nothing()
+        self._clock.synchronize()
+        for step in steps:
+            step.call()
+        self._launch_nothing()
+        self._clock.synchronize()
+        for step in steps:
+            step.hand_over()
+
+    def _warm_steps(self, program: Program, request: protocol.RunBatch) -> list[_Step]:
+        """The calls that warm up get inputs that it has seen, since the slots hold none yet."""
+        given, wanted = self._link.arena.view(room_for(request.inputs, request.outputs)).tensors
+        sources, targets = slots_in(given, request.inputs), slots_in(wanted, request.outputs)
+        seeds, on_cpu = request.random_seeds, self._device.type == "cpu"
+        looping = not (on_cpu or request.queued)
+        call_bytes = (given.nbytes + wanted.nbytes) // len(seeds)
         # On the CPU, a copy leaves the inputs in the cache, where a timed call finds them too.
-        dense = all(node.layout is None and node.numel for node in tensor_nodes(inputs).values())
-        private = None
-        if self._device.type == "cpu" or not dense:
-            allocate = partial(torch.empty, dtype=torch.uint8, device=self._device)
-            private = Values(inputs, lay_out(inputs, allocate))
-        stand_in = self._stand_in(request, targets[0]) if request.empty else None
+        copying = on_cpu and call_bytes <= heap.LARGEST_BLOCK
+        private: Values | None = None
 
-        def step(source: Values, target: Values, seed: int | None) -> Callable[[], None]:
-            bound = program.bind(private or Values(inputs, list(map(_detached, source.tensors))))
-            call = stand_in or bound
-            copies = list(zip(private.tensors, source.tensors, strict=True)) if private else []
-            written = {position: bound.args[position] for position in outputs.arguments}
+        def step(source: Values, target: Values, seed: int | None) -> _Step:
+            nonlocal private
+            seeding = partial(seed_generators, seed, self._device)
+            nodes = tensor_nodes(source.tree).values()
+            if not copying and all(node.layout is None and node.numel for node in nodes):
+                inputs = Values(source.tree, list(map(_detached, source.tensors)))
+                return _Step(program.bind(inputs), (), target, seeding)
+            if looping or private is None or private.tree != source.tree:
+                allocate = partial(torch.empty, dtype=torch.uint8, device=self._device)
+                private = Values(source.tree, lay_out(source.tree, allocate))
+            copies = list(zip(private.tensors, source.tensors, strict=True))
+            return _Step(program.bind(private), copies, target, seeding)
 
-            def run() -> None:
-                for pair in copies:
-                    _copy(*pair)
-                seed_generators(seed, self._device)
-                returned = call()
-                if isinstance(returned, torch.Tensor) and not written:
-                    made: Sequence[torch.Tensor] = (returned,)  # describing it takes 20 μs
-                else:
-                    made = flatten_call(returned, written, {}).tensors
-                for slot, tensor in zip(target.tensors, made, strict=False):
-                    if slot.shape == tensor.shape:  # if not, the judge finds out why
-                        _copy(slot, tensor)
-
-            return run
-
-        steps = list(map(step, sources, targets, request.random_seeds))
-        earlier = [t.clone() for t in self._link.arena.view(inputs).tensors if request.warm]
-        if self._device.type == "cpu":
-            _avoid_page_faults(room, room.nbytes // calls)
-        if request.warm:  # on inputs that it has seen, since the slots hold none yet
-            step(Values(inputs, earlier), targets[0], request.random_seeds[0])()
+        steps = list(map(step, sources, targets, seeds))
+        earlier = self._link.arena.view(request.earlier)
+        warming = [
+            step(Values(earlier.tree, [t.clone() for t in earlier.tensors]), target, seeds[0])
+            for target in targets[: request.warm_calls]
+        ]
+        if request.empty:
+            self._do_nothing_in([*steps, *warming], apart=looping)
+        if on_cpu:
+            heap.touch(given, 0)
+            heap.touch(wanted, call_bytes)
+        (self._as_a_loop if looping else _one_by_one)(warming)
         return steps
 
-    def _stand_in(self, request: protocol.RunBatch, like: Values) -> Callable[[], object]:
-        """Computes nothing, so that a batch of these takes all the time that is not a call's."""
-        returned = unflatten(Values(like.tree, [torch.zeros_like(t) for t in like.tensors]))
+    def _do_nothing_in(self, steps: Sequence[_Step], *, apart: bool) -> None:
+        """So that their batch takes all the time that is not a call's."""
+        outputs: Values | None = None
 
-        def call() -> object:
-            if request.queued and isinstance(self._clock, EventClock):
-                self._clock.launch_nothing()
-            if request.waits:
-                self._clock.synchronize()
+        def launching(returned: object) -> object:
+            self._launch_nothing()
             return returned
 
-        return call
+        for step in steps:
+            if apart or outputs is None or outputs.tree != step.target.tree:
+                outputs = Values(step.target.tree, list(map(torch.zeros_like, step.target.tensors)))
+            step.function = partial(_same if apart else launching, unflatten(outputs))
+
+    def _launch_nothing(self) -> None:
+        if isinstance(self._clock, EventClock):
+            self._clock.launch_nothing()
 
 
-def _avoid_page_faults(room: torch.Tensor, call_bytes: int) -> None:
-    """A first touch of a page takes longer than most calls spend on it.
+def _one_by_one(steps: Sequence[_Step]) -> None:
+    for step in steps:
+        step.take()
+        step.call()
+        step.hand_over()
 
-    Timed calls find the heap as the last call left it, but setting up a batch makes malloc give
-    memory back. So from here on it keeps its memory; nothing but batches is timed after this.
-    """
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
-    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
-    sizes = [min(call_bytes, _LARGEST_HEAP_BLOCK // 2)] * _SPARE_BLOCKS
-    for memory in [room, *(torch.empty(size, dtype=torch.uint8) for size in sizes)]:
-        ctypes.memset(memory.data_ptr(), 0, memory.nbytes)
+
+def _same(returned: object) -> object:
+    return returned
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:

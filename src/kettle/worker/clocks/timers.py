@@ -43,7 +43,7 @@ class Clock(Protocol):
 
     def time(
         self,
-        call: Callable[[], None],
+        call: Callable[[], object],
         after: AfterCall,
         hold_s: float,
         waits: run_queue.Waits | None = None,
@@ -64,7 +64,7 @@ class WallClock:
 
     def time(
         self,
-        call: Callable[[], None],
+        call: Callable[[], object],
         after: AfterCall,
         hold_s: float,
         waits: run_queue.Waits | None = None,
@@ -104,7 +104,7 @@ class EventClock:
 
     def time(
         self,
-        call: Callable[[], None],
+        call: Callable[[], object],
         after: AfterCall,
         hold_s: float,
         waits: run_queue.Waits | None = None,
@@ -177,7 +177,7 @@ class CuptiClock(EventClock):
 
     def time(
         self,
-        call: Callable[[], None],
+        call: Callable[[], object],
         after: AfterCall,
         hold_s: float,
         waits: run_queue.Waits | None = None,
