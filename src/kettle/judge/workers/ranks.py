@@ -127,7 +127,7 @@ _JOINS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("unmatched", "float_types"), _union),
     **dict.fromkeys(("differed", "dropout", "random", "ordered_by_ties", "finished_late"), any),
     **dict.fromkeys(("keeps_state", "leaves_unwritten"), any),
-    **dict.fromkeys(("parameters", "operations", "other_bytes"), max),
+    **dict.fromkeys(("parameters", "operations", "other_bytes", "buffer_bytes"), max),
     **dict.fromkeys(("least_bytes", "peak_bytes"), _if_all(max)),
     **dict.fromkeys(("repeatable", "evaluating"), all),
     **dict.fromkeys(("origins", "reaches"), lambda each: tuple(itertools.chain(*each))),
