@@ -204,6 +204,14 @@ def test_inputs_with_a_structure_are_kept(example):
     assert repr(drawn_like(example)) == repr(example)
 
 
+def test_slices_and_expanded_inputs_keep_their_strides():
+    x = torch.randn(3, 4, 6)
+    for example in (x[..., :3], x[:, -1:], x[:1].expand(5, 4, 6), (x > 0)[:, ::2].mT):
+        new, moving = drawn_like(example), [size > 1 for size in example.shape]
+        strides = (itertools.compress(each.stride(), moving) for each in (new, example))
+        assert new.shape == example.shape and list(next(strides)) == list(next(strides))
+
+
 def test_distinct_indices_stay_distinct_and_plain_masks_are_warned_of():
     assert sorted(drawn_like(torch.randperm(50) + 7).tolist()) == list(range(7, 57))
     with pytest.warns(UserWarning, match="a kernel that ignores this input would pass"):

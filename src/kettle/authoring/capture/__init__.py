@@ -15,8 +15,10 @@ from torch.nn.utils import parametrize
 from kettle.authoring.capture import summary
 from kettle.authoring.capture.calls import Call, name_examples
 from kettle.authoring.capture.code import Code
+from kettle.authoring.capture.definitions import unwrapped
 from kettle.authoring.capture.function import add_function, is_function
 from kettle.authoring.capture.inputs import Inputs
+from kettle.authoring.capture.library import refuse_patched
 from kettle.authoring.capture.saving import save
 from kettle.authoring.rendering import render
 from kettle.common.errors import UsageError
@@ -30,13 +32,32 @@ def capture(
     readable: Sequence[Path],
 ) -> str:
     """Save what is no code beside `path`, and return the problem's source. Nothing is called."""
-    code = Code(readable)
+    try:
+        return _capture(path, subject, calls, fixed, Code(readable, copies_libraries=True))
+    except UsageError:  # a fault that is not the copy's shows again
+        pass
+    return _capture(path, subject, calls, fixed, Code(readable))
+
+
+def _capture(
+    path: Path, subject: object, calls: Sequence[Call], fixed: Collection[str], code: Code
+) -> str:
     module = None if is_function(subject) else _usable(subject)
     target: Any = subject if module is None else module.forward
-    positional, examples = name_examples(target, calls)
+    positional, examples = name_examples(unwrapped(target) if module is None else target, calls)
     names = list(examples[0])
     if unknown := sorted(set(fixed) - set(names)):
         raise UsageError(f"There is no input {unknown[0]!r} to fix, only {', '.join(names)}.")
+    if module is None:
+        add_function(code, target)
+        about: dict[str, object] = {"is_function": True}
+    else:
+        about = {"is_function": False, "base": code.name_of(type(module)), **_described(module)}
+        for cls in dict.fromkeys(type(layer) for layer in module.modules()):
+            if code.is_cut_down(cls):  # what is saved depends on what their code reads
+                code.name_of(cls)
+            elif code.import_path(cls):
+                refuse_patched(cls)
     drawn: list[Inputs] = []
     for number, example in enumerate(examples, start=1):
         drawn.append(Inputs(code, f"example{number}: " if len(examples) > 1 else ""))
@@ -44,10 +65,7 @@ def capture(
             drawn[-1].add(name, example[name], fixed=name in fixed)
     kept = {name: values for each in drawn for name, values in each.examples.items()}
 
-    if module is None:
-        about = {"is_function": True, "imported_source": add_function(code, target)}
-    else:
-        about = {"is_function": False, "base": code.name_of(type(module))}
+    code.check_copies()
     saved = digest = None
     if module is not None or kept or code.values:
         saved, digest = _save(path, {"module": module, "examples": kept}, code)
@@ -60,15 +78,14 @@ def capture(
         call=[name if name in positional else f"{name}={name}" for name in names],
         saved=saved,
         digest=digest,
+        imported_source=summary.imported_source(code),
         **about,
-        **({} if module is None else _described(module, code)),
     )
 
 
-def _described(module: nn.Module, code: Code) -> dict[str, object]:
+def _described(module: nn.Module) -> dict[str, object]:
     return {
         "summary": summary.describe(module),
-        "imported_source": summary.imported_source(module, code),
         "has_constants": bool(summary.constants(module)),
         "has_plain_tensors": bool(summary.plain_tensors(module)),
     }
@@ -79,6 +96,7 @@ def _save(path: Path, contents: dict[str, object], code: Code) -> tuple[str, str
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kettle-") as folder:
         draft = Path(folder, "saved.pt")
         save(contents, code, draft)
+        code.check_copies()
         with draft.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         # Earlier runs refer to earlier weights, so each version has a name of its own.

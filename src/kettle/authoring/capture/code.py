@@ -1,4 +1,7 @@
-"""The code that a module needs: imported where a worker can import it, and otherwise copied."""
+"""The code that a module needs: imported where a worker can import it, and otherwise copied.
+
+A library's code may be copied too, which saves workers the time to import it.
+"""
 
 import ast
 import builtins
@@ -8,7 +11,7 @@ import itertools
 import re
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -16,7 +19,8 @@ from typing import Any
 
 import torch
 
-from kettle.authoring.capture.definitions import Definition, closure_of, find_definition
+from kettle.authoring.capture import library
+from kettle.authoring.capture.definitions import Definition, closure_of, find_definition, unwrapped
 from kettle.common.errors import UsageError
 from kettle.sandbox.system_paths import system_paths
 
@@ -27,12 +31,17 @@ _RESERVED = (
     "EXAMPLE_CALL",
 )
 _SHORT_HOMES = ("torch.nn", "torch", "torch.nn.functional")
+_NAME_KEYS = ("__name__", "__qualname__")
 _LONGEST_LITERAL = 2000
 
 
 class Code:
-    def __init__(self, readable: Sequence[Path]) -> None:
-        self._importable = [path.resolve() for path in (*system_paths(), *readable)]
+    def __init__(self, readable: Sequence[Path], *, copies_libraries: bool = False) -> None:
+        self._installed = [path.resolve() for path in system_paths()]
+        self._importable = [*self._installed, *(path.resolve() for path in readable)]
+        self._copies_libraries = copies_libraries
+        self._left_out: set[str] = set()  # of the copies of layers
+        self.imported: list[object] = []  # layers and functions
         self._bound: dict[str, object] = {"torch": torch}
         self._copies: dict[object, str] = {}
         self._makers: dict[CodeType, str] = {}
@@ -44,8 +53,11 @@ class Code:
 
     def import_path(self, thing: object) -> tuple[str, str] | None:
         """The module and name under which a worker finds it."""
-        names = [getattr(thing, key, None) for key in ("__name__", "__qualname__")]
-        own = str(getattr(thing, "__module__", ""))
+        if self.is_cut_down(thing):
+            return None
+        named = unwrapped(thing) if is_plain_function(thing) else thing
+        names = [getattr(each, key, None) for each in (thing, named) for key in _NAME_KEYS]
+        own = str(getattr(thing if hasattr(thing, "__name__") else named, "__module__", ""))
         homes = (*_SHORT_HOMES, own) if own.partition(".")[0] == "torch" else (own,)
         for home, name in itertools.product(filter(self._can_import, homes), names):
             with contextlib.suppress(AttributeError, KeyError):
@@ -53,12 +65,38 @@ class Code:
                     return home, name
         return None
 
+    def is_cut_down(self, thing: object) -> bool:
+        """Whether it is a library's, and is to be copied."""
+        if not self._copies_libraries or not (isinstance(thing, type) or is_plain_function(thing)):
+            return False
+        package = library.package_of(thing)
+        place = None if package in ("torch", "numpy", "kettle") else _location(package)
+        is_installed = place is not None and any(map(place.is_relative_to, self._installed))
+        return is_installed and package not in sys.stdlib_module_names
+
+    def mentions(self, attribute: str) -> bool:
+        return bool(re.search(rf"""[."']{re.escape(attribute)}\b""", "\n".join(self.statements)))
+
+    def refuse_left_out(self, names: Iterable[str]) -> None:
+        if missing := self._left_out.intersection(names):
+            raise library.NotCopyable(f"{missing.pop()} is needed after all")
+
+    def check_copies(self) -> None:
+        """They must have all that the code uses, and not be mixed with their originals."""
+        self.refuse_left_out(filter(self.mentions, self._left_out))
+        text, imports = "\n".join(self.statements), " ".join(self.imports)
+        for thing, name in self._copies.items():
+            if self.is_cut_down(thing):
+                is_made = isinstance(thing, type) and re.search(rf"(?<!class )\b{name}\(", text)
+                if is_made or re.search(rf"import {library.package_of(thing)}\b", imports):
+                    raise library.NotCopyable(f"the code needs all of {name}")
+
     def name_of(self, thing: type | FunctionType) -> str:
         """Make a class or a plain function a global of the problem file."""
         if thing not in self._copies:
-            self._bind(thing.__name__, thing, "")
+            self._bind(_own_name(thing), thing, "")
             self._finish()
-        return self._copies.get(thing) or _renamed(thing.__name__)
+        return self._copies.get(thing) or _renamed(_own_name(thing))
 
     def maker_of(self, function: FunctionType) -> str:
         """A global function that makes this lambda or inner function from its closure's values."""
@@ -116,6 +154,7 @@ class Code:
             self.statements.append(f"{name} = {literal}")
         elif (path := self.import_path(value)) and "." not in path[1]:
             self.imports.add(f"from {path[0]} import {path[1]}" + f" as {name}" * (name != path[1]))
+            self.imported.append(value)
         elif isinstance(value, type) or is_plain_function(value):
             self._bind_copy(name, value)
         else:
@@ -123,15 +162,22 @@ class Code:
 
     def _bind_copy(self, name: str, value: Any) -> None:
         if value not in self._copies:
-            if name != _renamed(value.__name__):
-                self._bind(value.__name__, value, "")
+            if name != _renamed(_own_name(value)):
+                self._bind(_own_name(value), value, "")
             else:
                 self._copies[value] = name
-                self._copy(
-                    find_definition(value if isinstance(value, type) else inspect.unwrap(value))
-                )
+                self._copy(self._definition(value))
         if name != self._copies[value]:
             self.statements.append(f"{name} = {self._copies[value]}")
+
+    def _definition(self, value: Any) -> Definition:
+        if not self.is_cut_down(value):
+            return find_definition(value if isinstance(value, type) else unwrapped(value))
+        if not isinstance(value, type):
+            return library.copy_of_function(value)
+        definition, left_out = library.copy_of_layer(value)
+        self._left_out |= left_out
+        return definition
 
     def _import_module(self, name: str, module: ModuleType, used_in: str) -> None:
         home = module.__name__
@@ -156,10 +202,13 @@ class Code:
 
 def is_plain_function(value: object) -> bool:
     """Written with `def` at the top of its file, whatever its decorators have made of it."""
-    if not (inspect.isfunction(value) or inspect.getattr_static(value, "__wrapped__", None)):
-        return False
-    function = inspect.unwrap(value)  # type: ignore[arg-type]
+    function = None if isinstance(value, type) else unwrapped(value)
     return inspect.isfunction(function) and function.__code__.co_qualname.isidentifier()
+
+
+def _own_name(thing: Any) -> str:
+    """A wrapper may have another."""
+    return str((thing if isinstance(thing, type) else unwrapped(thing)).__name__)
 
 
 def _location(home: str) -> Path | None:

@@ -72,6 +72,27 @@ def find_definition(thing: type | FunctionType) -> Definition:
     )
 
 
+def unwrapped(value: Any) -> Any:
+    """The function that was written under the decorators that made this of it, or else itself."""
+    if inspect.isfunction(value) or inspect.getattr_static(value, "__wrapped__", None):
+        value = inspect.unwrap(value)
+    # A wrapper that does not say what it wraps still holds it, and stands under its name.
+    wrappers = [type(value).forward if is_mere_tag(value) else value]
+    for wrapper in wrappers:
+        for held in closure_of(wrapper).values() if inspect.isfunction(wrapper) else ():
+            if inspect.isfunction(held) and held not in wrappers:
+                if held.__globals__.get(held.__code__.co_qualname) is value:
+                    return held
+                wrappers.append(held)
+    return value
+
+
+def is_mere_tag(value: object) -> bool:
+    """Hugging Face's `kernels` makes a module of a function, which calls it until it is swapped."""
+    home = getattr(vars(type(value)).get("forward"), "__module__", None) or ""
+    return home.startswith("kernels.") and "forward" not in vars(value)
+
+
 def closure_of(function: FunctionType) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

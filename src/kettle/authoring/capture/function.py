@@ -1,6 +1,5 @@
 """A live function, as the global `original_run` of a problem file."""
 
-import contextlib
 import inspect
 from dataclasses import replace
 from types import FunctionType
@@ -10,22 +9,22 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from kettle.authoring.capture.code import Code, is_plain_function
-from kettle.authoring.capture.definitions import find_definition
+from kettle.authoring.capture.definitions import find_definition, is_mere_tag
 from kettle.common.errors import UsageError
 from kettle.problems.formats.format import RUN
 
 
 def is_function(subject: object) -> bool:
+    if is_mere_tag(subject):
+        return is_plain_function(subject)
     if isinstance(subject, nn.Module | type) or inspect.ismethod(subject):
         return False
     return inspect.isfunction(subject) or is_plain_function(subject)
 
 
-def add_function(code: Code, function: FunctionType) -> str:
-    """Returns its source if it is imported and not PyTorch's, since the file then hides it."""
+def add_function(code: Code, function: FunctionType) -> None:
     function = getattr(function, "_torchdynamo_orig_callable", function)  # under torch.compile
-    imported = code.import_path(function)
-    if imported or is_plain_function(function):
+    if code.import_path(function) or is_plain_function(function):
         code.statements.append(f"original_run = {code.name_of(function)}")
     else:  # a lambda or an inner function, whose closure becomes globals
         found = find_definition(inspect.unwrap(function))
@@ -41,7 +40,3 @@ def add_function(code: Code, function: FunctionType) -> str:
                 f"The function reads {name}, whose values a solution would never get. "
                 "Pass its tensors as arguments, or make the function a module that holds them."
             )
-    if imported and imported[0].partition(".")[0] != "torch":
-        with contextlib.suppress(UsageError):  # it runs all the same
-            return find_definition(inspect.unwrap(function)).source
-    return ""

@@ -65,7 +65,16 @@ class Inputs:
     def _tensor(self, name: str, example: torch.Tensor, fixed: bool, notes: list[str]) -> str:
         if example.layout != torch.strided or example.is_nested or example.is_meta:
             raise UsageError(f"The input {name} is a sparse, nested or meta tensor.")
-        values = example.detach().as_subclass(torch.Tensor).cpu()
+        tensor = example.detach().as_subclass(torch.Tensor)
+        # An export runs its kernel only on the strides that were verified, so they are kept.
+        once = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+        text = self._values(name, once.cpu(), fixed, notes)
+        if _has_gaps(once):
+            empty = f"torch.empty_strided({tuple(once.shape)}, {once.stride()}, dtype={once.dtype})"
+            text = f"{empty}.copy_({text})"
+        return text if once.shape == tensor.shape else f"{text}.expand({tuple(tensor.shape)})"
+
+    def _values(self, name: str, values: torch.Tensor, fixed: bool, notes: list[str]) -> str:
         kind = "fixed" if fixed else _kind_of(values)
         if kind == "drawn":
             return _draw(values)
@@ -83,6 +92,17 @@ class Inputs:
             )
             warnings.warn(message, stacklevel=2)
         return f"EXAMPLES[{key!r}].clone()"
+
+
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    """As a slice has. Windows that overlap are drawn as a dense tensor."""
+    end, has_gaps = 1, False
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride < end:
+                return False
+            end, has_gaps = stride * size, has_gaps or stride > end
+    return has_gaps and tensor.numel() > 0
 
 
 def _constructor_fields(example: object) -> list[str] | None:
@@ -125,7 +145,7 @@ def _is_whole(flat: torch.Tensor) -> bool:
 def _draw(values: torch.Tensor) -> str:
     """Of the example's dtype, shape and order in memory."""
     order = list(range(values.dim()))
-    if not values.is_contiguous() and 0 not in values.stride():
+    if not values.is_contiguous():
         order.sort(key=lambda axis: -values.stride()[axis])
     shape = tuple(values.shape[axis] for axis in order)
     flat = values.flatten()

@@ -1,13 +1,15 @@
 """The file beside the problem: the module as it is, and the example values that are kept."""
 
+import copyreg
 import importlib
 import pickle
 import pkgutil
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 
 from kettle.authoring.capture.code import Code, is_plain_function
 from kettle.authoring.capture.definitions import closure_of
@@ -30,6 +32,17 @@ class _Global:
         return defined_in_problem, (self._name,)
 
 
+def _state_without_library(layer: nn.Module, code: Code) -> dict[str, object]:
+    """An object that no code reads, such as a config, keeps only its plain fields."""
+    state = dict(vars(layer))
+    for name, value in state.items():
+        if code.is_cut_down(type(value)) and not code.mentions(name):
+            fields = getattr(value, "__dict__", {}).items()
+            plain = {k: v for k, v in fields if isinstance(v, bool | int | float | str | None)}
+            state[name] = SimpleNamespace(**plain)
+    return state
+
+
 def save(contents: dict[str, object], code: Code, path: Path) -> None:
     """Every class and function that the contents refer to is added to `code` on the way."""
 
@@ -37,9 +50,15 @@ def save(contents: dict[str, object], code: Code, path: Path) -> None:
         def reducer_override(self, thing: Any) -> Any:
             if isinstance(thing, ModuleType):
                 return importlib.import_module, (thing.__name__,)
+            if isinstance(thing, MethodType):
+                code.refuse_left_out([thing.__name__])
+            if isinstance(thing, nn.Module) and code.is_cut_down(type(thing)):
+                return copyreg.__newobj__, (type(thing),), _state_without_library(thing, code)  # type: ignore[attr-defined]
             if thing is defined_in_problem or not isinstance(thing, type | FunctionType):
                 return NotImplemented
             if found := code.import_path(thing):
+                if not found[1].startswith("_"):  # as the helpers of `__reduce__` do
+                    code.imported.append(thing)
                 if found[1] == thing.__qualname__:
                     return NotImplemented
                 return pkgutil.resolve_name, (":".join(found),)  # such as F.max_pool2d

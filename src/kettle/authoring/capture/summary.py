@@ -1,21 +1,19 @@
 """What a reader of the problem must know to write ModelNew, and the saved file hides."""
 
+import functools
 import inspect
 import re
 import reprlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from types import FunctionType
 
 import torch
 from torch import nn
 
 from kettle.authoring.capture.code import Code, is_plain_function
-from kettle.authoring.capture.definitions import find_definition
-from kettle.common.errors import UsageError
+from kettle.authoring.capture.library import maths_of
 
 _LONGEST_VALUE = 600
-_IMPORTED_SOURCE_CHARS = 30_000
 
 
 def describe(module: nn.Module) -> str:
@@ -46,35 +44,11 @@ def plain_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     ]
 
 
-def imported_source(module: nn.Module, code: Code) -> str:
-    """The source of the layers that are imported, but not PyTorch's, and of their own helpers."""
-    classes = (cls for layer in module.modules() for cls in type(layer).__mro__)
-    waiting: list[type | FunctionType] = [
-        cls
-        for cls in dict.fromkeys(classes)
-        if issubclass(cls, nn.Module) and code.import_path(cls)
-    ]
-    shown: list[str] = []
-    for thing in waiting:
-        package = thing.__module__.partition(".")[0]
-        if package == "torch":
-            continue
-        try:
-            definition = find_definition(thing)
-        except UsageError:  # it runs all the same
-            continue
-        if sum(map(len, shown)) + len(definition.source) > _IMPORTED_SOURCE_CHARS:
-            continue
-        shown.append(definition.source)
-        for name in dict.fromkeys(re.findall(r"\b\w+(?:\.\w+)?(?=\()", definition.source)):
-            first, _, second = name.partition(".")
-            used = definition.namespace.get(first)
-            used = vars(used).get(second) if inspect.ismodule(used) else used
-            if is_plain_function(used):
-                helper = inspect.unwrap(used)  # type: ignore[arg-type]
-                if helper.__module__.partition(".")[0] == package and helper not in waiting:
-                    waiting.append(helper)
-    return "\n\n".join(shown)
+def imported_source(code: Code) -> str:
+    """The maths of the layers and functions that the file imports, and would otherwise hide."""
+    layers = (c for each in code.imported if isinstance(each, type) for c in each.__mro__)
+    classes = [cls for cls in layers if issubclass(cls, nn.Module)]
+    return maths_of([*classes, *filter(is_plain_function, code.imported)])
 
 
 def _mode(module: nn.Module) -> str:
@@ -102,13 +76,16 @@ def _attributes(module: nn.Module) -> list[str]:
     return _table(
         (name, f" = {_value(value)}")
         for name, value in _members(layers)
-        if not torch.is_tensor(value)
+        if not torch.is_tensor(value) and not name.endswith("_is_hf_initialized")
     )
 
 
 def _value(value: object) -> str:
     if inspect.isroutine(value):
         return value.__name__
+    if isinstance(value, functools.partial):
+        given = [*map(_value, (value.func, *value.args))]
+        return f"partial({', '.join(given + [f'{k}={v!r}' for k, v in value.keywords.items()])})"
     if type(value).__repr__ is object.__repr__:
         return f"{type(value).__name__}({reprlib.repr(getattr(value, '__dict__', ...))})"
     text = " ".join(repr(value).split())
