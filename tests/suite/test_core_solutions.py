@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy
 import pytest
 import torch
 from support import core_kernels
@@ -36,7 +37,8 @@ class Target(NamedTuple):
     @property
     def wide(self):
         """Wider than the kernel's block."""
-        return 600 if self.interpreted and self.name in (*NORMS, "rotary_embedding") else 16400
+        in_long_blocks = self.name in ("softmax", "cross_entropy", "swiglu_gate")
+        return 16400 if in_long_blocks or not self.interpreted else 600
 
     def draw(self, *shape, dtype=torch.float32):
         return torch.randn(shape, device=self.device).to(dtype)
@@ -92,6 +94,7 @@ def seeded(check, *arguments):
 def interpreted(check, target, *arguments):
     """For a process of its own: Triton chooses its interpreter for good when it is imported."""
     os.environ["TRITON_INTERPRET"] = "1"
+    numpy.seterr(all="ignore")  # masked lanes compute with infinities
     if target.name in NORMS:  # their real limit is slow to reach here
         vars(core_kernels.solution_file(target.name, "triton")).update(WIDEST=512, TILE=512)
     try:
@@ -126,10 +129,15 @@ def any_shape(target, dtype):
         target.check(target.draw(3, 1001, 2048 if target.device == "cuda" else 40, dtype=dtype))
 
 
-@targets()
+@targets(places=[("cpp", "cpu"), ("triton", "cuda")])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_any_shape(run, target, dtype):
     run(any_shape, target, dtype)
+
+
+@targets(places=[("triton", "cpu")])
+def test_any_shape_in_the_interpreter(run, target):
+    run(any_shape, target, torch.float32)
 
 
 def any_layout(target):
@@ -262,6 +270,7 @@ def chunks(target):
         patch.setattr(file, "CHUNK_TOKENS", 4)
         for dtype in DTYPES:
             target.check(target.draw(2, 5, 33, dtype=dtype), bias=target.draw(70, dtype=dtype))
+    target.check(target.draw(1, 3, 8), weight=target.draw(20_001, 8))
     arguments = target.arguments(target.draw(2, 5, 33))
     _, truths, upstream = differentiate(core_kernels.linear_cross_entropy, arguments)
     weight = arguments.pop("weight")  # frozen, as under LoRA

@@ -5,7 +5,9 @@ import asyncio
 import pytest
 from support.shipped import solved_in
 
-from kettle.problems.catalog import find_problem, shipped_solution
+from kettle.agent.providers.shipped import tuned_solution
+from kettle.common.errors import UsageError
+from kettle.problems.catalog import find_problem, find_problems, shipped_solution
 from kettle.records.job import Job, Settings
 from kettle.tools.static_check import check
 
@@ -36,6 +38,52 @@ def test_the_solutions_that_the_manual_promises_are_there():
     assert (
         solved_in("triton") == solved_in("cpp") == ["gelu_sum", "logsumexp", "masked_sum", "mean"]
     )
+
+
+def core_solved_in(backend):
+    return [each.name for each in find_problems("core") if shipped_solution(each, backend)]
+
+
+def train(executor, name, backend, precision):
+    problem = find_problem(name)
+    settings = Settings(sizes=("awkward",), precision=precision, backward=True, timing=False)
+    solution = shipped_solution(problem, backend)
+    job = Job(task="evaluate", problem=problem, solution=solution, settings=settings)
+    result = asyncio.run(executor.submit(job))
+    assert (result.verdict, result.flags) == ("correct", ()), result.message
+    assert result.build.path != "stock"
+
+
+@pytest.mark.parametrize(("backend", "count"), [("triton", 12), ("cpp", 7)])
+def test_the_core_solutions_are_there_and_the_static_check_finds_nothing(backend, count):
+    problems = [find_problem(name) for name in core_solved_in(backend)]
+    assert [check(shipped_solution(p, backend), p.source) for p in problems] == [[]] * count
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("softmax", "only triton. Choose"), ("csr_spmm", "Leave that problem out")]
+)
+def test_a_missing_solution_is_explained(name, words):
+    with pytest.raises(UsageError, match=words):
+        tuned_solution(find_problem(f"core/{name}"), "cpp")
+
+
+def test_a_core_solution_trains_on_the_cpu(executor):
+    train(executor, "core/rms_norm_residual", "cpp", "bf16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", core_solved_in("cpp"))
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_each_core_solution_trains_on_the_cpu(executor, name, precision):
+    train(executor, name, "cpp", precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", core_solved_in("triton"))
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_each_core_solution_trains_on_the_gpu(gpu_executor, name, precision):
+    train(gpu_executor, name, "triton", precision)
 
 
 @solutions(*BACKENDS)

@@ -6,7 +6,7 @@ from kettle.agent.code_block import fenced
 from kettle.agent.model import Conversation
 from kettle.backends.table import BACKENDS
 from kettle.common.errors import UsageError, spell
-from kettle.problems.catalog import shipped_solution
+from kettle.problems.catalog import builtin_problems, shipped_solution
 from kettle.records.events import SUBMIT, Reply, ToolCall
 from kettle.records.job import Problem
 from kettle.tools.arguments import KernelArguments
@@ -39,7 +39,13 @@ def tuned_solution(problem: Problem, backend: str) -> str:
         return solution
     if others := [other for other in BACKENDS if shipped_solution(problem, other)]:
         raise UsageError(
-            f"kettle ships no {backend} solution for {problem.name}, only {' and '.join(others)}."
+            f"kettle ships no {backend} solution for {problem.name}, only {' and '.join(others)}. "
+            f"Choose one with {spell('backend')}."
+        )
+    if any(problem.source == builtin.source for builtin in builtin_problems()):
+        raise UsageError(
+            f"kettle ships no solution for {problem.name}. Leave that problem out, "
+            f"or name a language model with {spell('model')}."
         )
     raise UsageError(
         f"`shipped` has solutions for the built-in problems only, and {problem.name} is not one. "
