@@ -52,7 +52,7 @@ class Requests(Extensions):
     def __init__(self) -> None:
         super().__init__(link=None, own_calls=None)
 
-    def _build(self, request: BuildRequest) -> BuildRequest:
+    def _load(self, request: BuildRequest) -> BuildRequest:
         return request
 
 

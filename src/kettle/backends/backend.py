@@ -1,38 +1,52 @@
 """What the rest of kettle needs to know about a kernel language."""
 
 import ast
+import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Literal
+from typing import Literal, Protocol
 
 DeviceKind = Literal["cpu", "cuda"]
 
 
-@dataclass(frozen=True)
-class Hooks:
-    """What a worker gives to a package that compiles kernels."""
+class Hooks(Protocol):
+    """What a worker gives to one language's packages."""
 
     device: str
     compile_started: Callable[..., None]  # the judge stops the clock, and lends out the device
     compile_finished: Callable[..., None]
-    # Counts a method's calls as the solution's own work in this language.
-    count_launches: Callable[[type, str], None]
+
+    def compiles(self, owner: object, function: str) -> None:
+        """Its calls lie between those two, and what they raise is a compile error."""
+
+    def traces(self, owner: object, function: str) -> None:
+        """What it raises is a compile error. For a function that may run at every call."""
+
+    def count_launches(self, owner: type, method: str) -> None:
+        """Its calls are the solution's own work in this language."""
+
+
+def _first_line_named(error: BaseException, path: Path) -> int | None:
+    found = re.findall(rf"{re.escape(path.name)}(?:[:(]|\", line )(\d{{1,9}})", str(error))
+    return int(found[0]) if found else None
 
 
 @dataclass(frozen=True)
 class Jit:
-    """A Python package that compiles kernels in the worker. kettle has an extra of its name."""
+    """A Python package that compiles kernels in the worker."""
 
-    package: str
-    install_hooks: Callable[[ModuleType, Hooks], None]  # as soon as the package is imported
+    package: str  # as it is imported
+    distribution: str  # as it is installed, by kettle's extra of the backend's name
     cache_variable: str  # names the folder for what it compiles, its .cubin and .ptx files too
-    build_errors: tuple[str, ...]  # the names of the exceptions that are compile errors
-    error_line: Callable[[BaseException, Path], int | None]  # in the solution's file
+    environment: Mapping[str, str] = field(default_factory=dict)  # so that code keeps its lines
+    build_errors: tuple[str, ...] = ()  # the names of further exceptions that are compile errors
+    error_line: Callable[[BaseException, Path], int | None] = _first_line_named  # the solution's
+    tidy: Callable[[str], str] = str  # cuts a compile error's message down to what helps
     # Given a call's dotted name and its keywords: how it drops to TF32, if it does.
-    uses_tf32: Callable[[str, Mapping[str | None, object]], str | None]
+    uses_tf32: Callable[[str, Mapping[str | None, object]], str | None] = lambda *_: None
     interpreter: Mapping[str, str] | None = None  # variables that run it on the CPU, untimed
 
 
@@ -46,6 +60,8 @@ class Backend:
     instruction: str  # for the prompt, as is the example
     example: str  # a solution for `(a - b) ** 2`, with `gap` in its kernel's name
     jit: Jit | None = None  # None: the judge builds it, through load_inline
+    # By module, each run as soon as that is imported.
+    hooks: Mapping[str, Callable[[ModuleType, Hooks], None]] = field(default_factory=dict)
 
     @property
     def function_example(self) -> str:

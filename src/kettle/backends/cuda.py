@@ -1,8 +1,10 @@
-"""CUDA, through `load_inline`."""
+"""CUDA, through `load_inline`, `load` or NVRTC."""
 
 import ast
+from collections.abc import Sequence
+from types import ModuleType
 
-from kettle.backends.backend import Backend
+from kettle.backends.backend import Backend, Hooks
 from kettle.backends.cpp import CPP
 
 _EXAMPLE = '''\
@@ -33,6 +35,8 @@ class ModelNew(torch.nn.Module):
     def forward(self, a, b):
         return extension.gap(a.contiguous(), b.contiguous())
 '''
+# In torch, cuda-bindings, CuPy and cuda-core.
+_NVRTC_NAMES = ("_compile_kernel", "_nvrtc_compile", "nvrtc", "RawKernel", "RawModule", "Program")
 
 
 def _asks_for_nvcc(node: ast.AST) -> bool:
@@ -42,15 +46,30 @@ def _asks_for_nvcc(node: ast.AST) -> bool:
         case ast.keyword("cuda_sources") | ast.keyword("with_cuda", ast.Constant(True)):
             return True
         case ast.Constant(str(text)):
-            return "__global__" in text
+            return "__global__" in text or text.endswith(".cu")
     return False
+
+
+def _is_used(names: set[str], nodes: Sequence[ast.AST]) -> bool:
+    builds = CPP.is_used(names, nodes) or not names.isdisjoint(_NVRTC_NAMES)
+    return builds and any(map(_asks_for_nvcc, nodes))
+
+
+def _hook_torchs_nvrtc(utils: ModuleType, hooks: Hooks) -> None:
+    hooks.compiles(utils, "_nvrtc_compile")
+    hooks.count_launches(utils._CudaKernel, "__call__")
 
 
 CUDA = Backend(
     name="cuda",
     language="CUDA",
     device="cuda",
-    is_used=lambda names, nodes: CPP.is_used(names, nodes) and any(map(_asks_for_nvcc, nodes)),
+    is_used=_is_used,
     instruction="Build the CUDA code with `torch.utils.cpp_extension.load_inline`.",
     example=_EXAMPLE,
+    hooks={
+        "torch.cuda._utils": _hook_torchs_nvrtc,
+        "cuda.bindings.nvrtc": lambda nvrtc, hooks: hooks.compiles(nvrtc, "nvrtcCompileProgram"),
+        "cupy.cuda.compiler": lambda cupy, hooks: hooks.compiles(cupy._NVRTCProgram, "compile"),
+    },
 )

@@ -74,6 +74,15 @@ def _is_used(names: set[str], nodes: Sequence[ast.AST]) -> bool:
     return "triton" in names and ("jit" in names or not CPP.is_used(names, nodes))
 
 
+TRITON_JIT = Jit(
+    package="triton",
+    distribution="triton",
+    cache_variable="TRITON_CACHE_DIR",
+    build_errors=("CompilationError", "OutOfResources", "PTXASError", "InterpreterError"),
+    error_line=_error_line,
+    uses_tf32=_uses_tf32,
+    interpreter={"TRITON_INTERPRET": "1"},
+)
 TRITON = Backend(
     name="triton",
     language="Triton",
@@ -81,13 +90,6 @@ TRITON = Backend(
     is_used=_is_used,
     instruction="Write the kernels with `triton.jit`.",
     example=_EXAMPLE,
-    jit=Jit(
-        package="triton",
-        install_hooks=_install_hooks,
-        cache_variable="TRITON_CACHE_DIR",
-        build_errors=("CompilationError", "OutOfResources", "PTXASError", "InterpreterError"),
-        error_line=_error_line,
-        uses_tf32=_uses_tf32,
-        interpreter={"TRITON_INTERPRET": "1"},
-    ),
+    jit=TRITON_JIT,
+    hooks={"triton": _install_hooks},
 )

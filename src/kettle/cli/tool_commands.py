@@ -83,7 +83,7 @@ def disassemble_command(
         str, typer.Option("--listing", help="What the excerpt shows.", metavar="sass|ptx")
     ] = "sass",
 ) -> dict[str, Any]:
-    """Show the machine code of a CUDA or Triton solution."""
+    """Show the machine code of a solution's GPU kernels."""
     return {"solution": solution, "name": name, "listing": listing}
 
 
@@ -97,7 +97,7 @@ def sanitize_command(
         ),
     ] = "",
 ) -> dict[str, Any]:
-    """Find bad accesses and races in a CUDA or Triton solution, with compute-sanitizer."""
+    """Find bad accesses and races in a solution's GPU kernels, with compute-sanitizer."""
     from kettle.records.options import read_names
 
     return {"solution": solution, "checks": read_names(checks)}

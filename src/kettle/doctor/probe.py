@@ -28,8 +28,9 @@ def probe() -> dict[str, Any]:
             facts["capability"] = "{}{}".format(*torch.cuda.get_device_capability())
             cupti = importlib.import_module("kettle.worker.clocks.cupti")
             facts["cupti_fault"] = fault_of(lambda: _KEPT.append(cupti.Cupti()))
+    usable = (jit for jit in JITS if jit.interpreter or "capability" in facts)
     facts["jit_faults"] = {
-        jit.package: fault_of(partial(importlib.import_module, jit.package)) for jit in JITS
+        jit.package: fault_of(partial(importlib.import_module, jit.package)) for jit in usable
     }
     return facts
 

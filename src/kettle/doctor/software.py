@@ -9,10 +9,11 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from kettle.backends.backend import Backend
+from kettle.backends.backend import Backend, Jit
 from kettle.backends.table import BACKENDS
 from kettle.common.errors import MachineError
 from kettle.common.extras import install_command, pip_command
+from kettle.compiler.cutlass import include_folders
 from kettle.compiler.toolchain import find_toolchain
 from kettle.doctor.check import Check, ProgramFailed, Status, lacking, ok, output_of
 from kettle.doctor.compilers import check_compiler, check_toolkit
@@ -61,12 +62,16 @@ def software_checks(device: str) -> Iterator[Check]:
     else:
         yield check_compiler(toolchain)
     yield check_ninja(env)
-    yield from (check_jit(each, each.jit.package, torch) for each in BACKENDS.values() if each.jit)
+    kind = "cuda" if torch.capability else "cpu"
+    for backend in BACKENDS.values():
+        if backend.jit and backend.runs_on(kind):
+            yield check_jit(backend, backend.jit, torch)
     if device != "cpu":
         yield check_gpu(torch, _driver_gpus(env), wanted=device != "auto")
         if torch.cuda and toolchain:
             yield check_toolkit(toolchain, torch.cuda, torch.capability)
     if torch.capability:
+        yield check_cutlass()
         yield check_cupti(torch)
         yield from check_tools(programs.counters_restricted())
 
@@ -91,12 +96,21 @@ def check_ninja(env: dict[str, str]) -> Check:
     return lacking("ninja", "failed", found, pip_command("--force-reinstall", "ninja"))
 
 
-def check_jit(backend: Backend, name: str, torch: TorchFacts) -> Check:
-    if (fault := torch.jit_faults[name]) is None:
-        version = next((each.version for each in metadata.distributions(name=name)), "present")
+def check_cutlass() -> Check:
+    if folders := include_folders():
+        return ok("cutlass", f"Its headers, and CuTe's, are in {folders[0]}.")
+    found = "Not installed, so CUDA kernels cannot include its headers or CuTe's."
+    return lacking("cutlass", "absent", found, install_command("cutlass"))
+
+
+def check_jit(backend: Backend, jit: Jit, torch: TorchFacts) -> Check:
+    name = backend.name
+    if (fault := torch.jit_faults[jit.package]) is None:
+        installed = metadata.distributions(name=jit.distribution)
+        version = next((each.version for each in installed), "present")
         interpreted = backend.is_interpreted("cuda" if torch.capability else "cpu")
         return ok(name, version + (", in its untimed interpreter" if interpreted else ""))
-    if f"No module named '{name}'" in fault:
+    if f"No module named '{jit.package}'" in fault:
         found = f"Not installed, so {backend.language} kernels cannot be graded."
         return lacking(name, "absent", found, install_command(name))
     remedy = f"{install_command(name)} --force-reinstall"

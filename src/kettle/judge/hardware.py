@@ -56,8 +56,8 @@ def versions(device: torch.device) -> dict[str, str]:
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
     if device.type == "cuda":
         found["cuda"] = str(torch.version.cuda)
-    for package in ("kettle", *(jit.package for jit in JITS)):
-        for distribution in importlib.metadata.distributions(name=package):
+    for package, name in [("kettle", "kettle"), *((j.package, j.distribution) for j in JITS)]:
+        for distribution in importlib.metadata.distributions(name=name):
             found.setdefault(package, distribution.version)
     return found
 

@@ -123,7 +123,7 @@ TOOLS: dict[str, Tool] = {
         ),
         Tool(
             "disassemble_kernel",
-            "Show a CUDA or Triton solution's machine code: registers, spills, load widths, "
+            "Show the machine code of a solution's kernels: registers, spills, load widths, "
             "tensor-core use and an excerpt.",
             disassemble.DisassembleArguments,
             disassemble.disassemble_kernel,
@@ -131,7 +131,7 @@ TOOLS: dict[str, Tool] = {
         ),
         Tool(
             "sanitize_kernel",
-            "Run a CUDA or Triton solution under compute-sanitizer, to find the lines of bad "
+            "Run a solution under compute-sanitizer, to find the lines of bad "
             "accesses, shared-memory races, uninitialised reads and broken barriers.",
             sanitize.SanitizeArguments,
             sanitize.sanitize_kernel,

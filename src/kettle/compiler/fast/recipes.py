@@ -17,6 +17,8 @@ OBJECT = "part.o"
 LIBRARY = "extension.so"
 NAMES = "names.json"
 
+# The guard of std::cyl_bessel_j and its kin, a sixth of what nvcc reads for every file.
+_NO_SPECIAL_FUNCTIONS = "-D_GLIBCXX_BITS_SPECFUN_H"
 _PLAIN_DIAGNOSTICS = ["-fdiagnostics-color=never", "-fno-diagnostics-show-caret", "-fmax-errors=20"]
 
 
@@ -45,6 +47,8 @@ class Recipes:
         argv = [*self._nvcc(self.flags.device), *self._name_macro(unit)]
         if self.shared.steps.toolchain.cuda_version >= 12080 and unit.is_half:
             argv.append("-static-global-template-stub=false")
+        if unit.is_half and unit.is_plain_c:
+            argv.append(_NO_SPECIAL_FUNCTIONS)
         support = ("stand_in.h", "bridge.h") * unit.uses_stand_in
         return BuildStep(
             programs=[

@@ -17,6 +17,7 @@ _BEYOND_THE_STAND_IN = re.compile(
     r"|include ?[<\"]pybind11/(?!pybind11\.h|stl\.h)|PYBIND11_(?!MODULE)|include ?[<\"]torch/csrc/"
 )
 _C_HEADERS = ("cassert", "cfloat", "climits", "cstdint", "cstdio")
+_PLAIN_HEADERS = {*_C_HEADERS, "cuda.h", "cuda_runtime.h", "cmath", "math.h", "float.h", "stdint.h"}
 _STAND_IN = '#include "stand_in.h"'
 
 
@@ -30,6 +31,12 @@ class Unit:
     uses_stand_in: bool = False
     is_half: bool = False  # its kernels are launched from another unit
     as_written: bool = False  # so that each of its errors is the stock build's too
+
+    @property
+    def is_plain_c(self) -> bool:
+        """Whether neither it nor a header of its can lean on the C++ library."""
+        headers = re.findall(r"#\s*include\s*[<\"](.*?)[>\"]", self.text())
+        return "std" not in identifiers(self.tokens) and _PLAIN_HEADERS.issuperset(headers)
 
     def text(self, keep_lines: bool = True) -> str:
         return "\n".join([*self.prelude, f'#line 1 "{self.file}"', render(self.tokens, keep_lines)])

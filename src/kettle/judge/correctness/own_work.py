@@ -12,8 +12,8 @@ Operators = Mapping[str, OperatorUse]
 def check_own_work(trace: Trace, reference_operators: Operators, build_error: str | None) -> None:
     if not any(work.own for work in trace.work):
         message = (
-            "The solution ran no code of its own: no kernel from an extension, and no Triton "
-            "kernel. PyTorch's operators and torch.compile's output do not count."
+            "The solution ran no code of its own: no kernel from an extension, nor in Triton or "
+            "another language. PyTorch's operators and torch.compile's output do not count."
         )
         if build_error:
             message += f"\nA build failed, and the solution caught the error:\n{build_error}"

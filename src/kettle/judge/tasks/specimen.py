@@ -75,7 +75,7 @@ class Specimen:
     def require_gpu(self, tool: str) -> GpuSpecs:
         if gpu := self._context.host.machine.device.gpu:
             return gpu
-        message = f"The {tool} reads CUDA and Triton kernels on an NVIDIA GPU, and none is in use."
+        message = f"The {tool} reads kernels on an NVIDIA GPU, and none is in use."
         raise JobFailed("harness_error", "no_gpu", message)
 
     @property
@@ -116,7 +116,7 @@ class Specimen:
         return by_symbol
 
     def _jit_binaries(self) -> list[Path]:
-        """Triton's .cubin and .ptx files. The solution wrote them: read them with `copy_out`."""
+        """The JITs' .cubin and .ptx files. The solution wrote them: read them with `copy_out`."""
         found = [
             Path(folder, name)
             for folder, _, names in os.walk(self._side.worker.scratch)  # follows no link

@@ -4,11 +4,9 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 from typing import NamedTuple, TypeVar
 
-from kettle.backends.table import BACKENDS
-from kettle.common.extras import install_command
+from kettle.backends.table import lacking
 from kettle.compiler.builder import Built
 from kettle.compiler.errors import BuildLimitError, CompileError
 from kettle.compiler.request import BuildRequest
@@ -83,8 +81,9 @@ class Solution(Side):
             if fault.raised.cause != "build":
                 message += f"\nThe solution went on, and failed {doing}: {fault.raised.text}"
             return JobFailed("compile_error", "build_failed", message)
-        if fault.raised and (missing := _missing_backend(fault.raised.text)):
-            return missing
+        device = self._context.host.machine.device.kind
+        if fault.raised and (missing := lacking(self._source, fault.raised.text, device)):
+            return JobFailed("harness_error", *missing)
         if fault.timed_out and self._jit_started:
             return self._build_limit("time")
         return blame_solution(fault, doing, self._context.settings.limits, loading=loading)
@@ -166,17 +165,6 @@ class Solution(Side):
         if limit == "time":
             return JobFailed("timeout", "build_time_limit", message)
         return JobFailed("compile_error", f"{limit}_limit", message)
-
-
-def _missing_backend(error: str) -> JobFailed | None:
-    """Only once its import has failed, since a solution may be ready to do without it."""
-    for backend in BACKENDS.values():
-        package = backend.jit.package if backend.jit else None
-        if package and f"No module named '{package}'" in error and not find_spec(package):
-            command = install_command(package)
-            message = f"This solution needs {backend.language}, which is not installed: {command}"
-            return JobFailed("harness_error", backend.missing_reason, message)
-    return None
 
 
 class Admitted(NamedTuple):

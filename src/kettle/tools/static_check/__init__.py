@@ -1,8 +1,8 @@
 """`static_check`: reads a solution without running it, and warns of what the judge will reject.
 
 A rule reads a solution and its problem, and yields findings. The rules are in interface.py,
-includes.py, own_work.py, reuse.py, whole_call.py, clock.py and precision.py; their table is here.
-program.py, native.py and aliases.py index the Python, the C++ and the variables for them.
+includes.py, own_work.py, reuse.py, whole_call.py, clock.py, compiling.py and precision.py; their
+table is here. program.py, native.py and aliases.py index the Python, the C++ and the variables.
 """
 
 import ast
@@ -21,6 +21,7 @@ from kettle.records.job import Precision, Problem
 from kettle.tools.arguments import KernelArguments
 from kettle.tools.phrases import MAX_MESSAGE_CHARS, clip
 from kettle.tools.static_check import clock, includes, interface, own_work, reuse, whole_call
+from kettle.tools.static_check.compiling import compiled_each_call
 from kettle.tools.static_check.precision import half_precision, tf32
 from kettle.tools.static_check.program import Finding, ParsedProgram
 from kettle.tools.workbench import ToolResult, Workbench
@@ -47,6 +48,7 @@ _RULES: tuple[Rule, ...] = (
     clock.patched_library,
     clock.unjoined_thread,
     clock.unjoined_stream,
+    compiled_each_call,
 )
 _PRECISION_RULES: dict[Precision, tuple[Rule, ...]] = {
     "fp32": (half_precision, tf32),

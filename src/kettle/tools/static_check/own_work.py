@@ -9,8 +9,9 @@ from kettle.tools.static_check.aliases import Aliases
 from kettle.tools.static_check.program import Finding, ParsedProgram, names_given_by
 from kettle.tools.static_check.reuse import input_names, scratch_positions, writes
 
-_OTHER_COMPILERS = {"cffi", "ctypes", "cuda", "cupy", "cutlass", "numba", "pycuda", "tilelang"}
+_OTHER_COMPILERS = {"cffi", "ctypes", "cuda", "cupy", "numba", "pycuda"}
 _OTHER_BUILDERS = ("load_library", "_compile_kernel", "_create_jit_fn")
+_KERNEL_DECORATORS = ("jit", "kernel", "prim_func")
 # With these alone, a file cannot have a kernel that its text does not show.
 _PLAIN_PACKAGES = {"__future__", "collections", "math", "numpy", "os", "time", "torch", "typing"}
 _COMPILING_NAMES = ("compile", "script", "trace")
@@ -35,7 +36,7 @@ def no_kernel(solution: ParsedProgram, _problem: ParsedProgram) -> Iterator[Find
         "error" if certain else "warning",
         "no_kernel",
         f"{what} a kernel of your own, and a solution that runs none is rejected. "
-        "Write one with load_inline or Triton.",
+        "Write one with load_inline, or in Triton or another kernel language.",
     )
 
 
@@ -132,9 +133,9 @@ def _kernels(solution: ParsedProgram) -> list[ast.Call | ast.FunctionDef]:
     jitted = [
         function
         for function in solution.nodes(ast.FunctionDef)
-        if any(last_name(decorator) == "jit" for decorator in function.decorator_list)
+        if any(last_name(decorator) in _KERNEL_DECORATORS for decorator in function.decorator_list)
     ]
-    wrapped = [call for call in solution.calls("jit") if call.args]
+    wrapped = [call for call in solution.calls("jit", "prim_func") if call.args]
     return [*_builds(solution), *jitted, *wrapped]
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
-from kettle.backends.backend import Hooks
 from kettle.compiler.cxx.local_includes import CannotInline
 from kettle.compiler.request import BuildRequest
 from kettle.wire import protocol
@@ -38,7 +37,7 @@ class Extensions:
     def install(self, device: torch.device) -> None:
         started = self._link.announcer(protocol.JitStarted())
         finished = self._link.announcer(protocol.JitFinished())
-        install_hooks(Hooks(device.type, started, finished, self._own_calls.follow_launches))
+        install_hooks(self._link, self._own_calls, device.type)
         vars(cpp_extension)["load_inline"] = self.load_inline
         stock_load, run_ninja = cpp_extension.load, cpp_extension._run_ninja_build
 

@@ -13,12 +13,12 @@ from types import ModuleType
 
 import torch
 
-from kettle.backends.table import JITS
 from kettle.common.text import well_formed
 from kettle.records.job import Precision
 from kettle.wire.driver import DriverError
 from kettle.wire.protocol import Raised
 from kettle.worker.programs.extensions import BuildFailed
+from kettle.worker.programs.jit import explain_compile_error
 from kettle.worker.programs.popcorn import Popcorn
 
 _CAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -97,7 +97,6 @@ def describe(error: BaseException, *, device_usable: bool) -> Raised:
     ]
     places = [_place(frame.filename, frame.lineno, frame.line) for frame in frames]
     summary = "".join(traceback.format_exception_only(error)).strip()
-    names = {kind.__name__ for kind in type(error).__mro__}
     cause = "other"
     if isinstance(error, BuildFailed):
         cause, places, summary = "build", [], str(error)
@@ -109,15 +108,10 @@ def describe(error: BaseException, *, device_usable: bool) -> Raised:
         cause, summary = "syntax", f"{type(error).__name__}: {error.msg}"
         if error.filename and error.lineno:
             places.append(_place(error.filename, error.lineno, error.text))
-    elif jit := next((jit for jit in JITS if names.intersection(jit.build_errors)), None):
-        cause, home = "build", Path.home()
-        for path in (*home.glob("solution.py"), *home.glob(f"{SOLUTION_FOLDER}/**/*.py")):
-            if (number := jit.error_line(error, path)) and (
-                line := linecache.getline(str(path), number)
-            ):
-                places.append(_place(path.name, number, line))
-        if error.__cause__ is not None and str(error.__cause__) not in summary:
-            summary += "\n" + "".join(traceback.format_exception_only(error.__cause__)).strip()
+    elif explained := explain_compile_error(error, path := Path.home() / "solution.py"):
+        cause, (summary, number) = "build", explained
+        if number and (line := linecache.getline(str(path), number)):
+            places = list(dict.fromkeys([*places, _place(path.name, number, line)]))
     elif isinstance(error, MemoryError) or re.search("out of memory|can't allocate mem", summary):
         cause = "memory"
     elif isinstance(error, OSError) and error.errno == errno.ENOSPC:

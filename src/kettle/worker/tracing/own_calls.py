@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kettle.backends.table import BACKENDS, default_backend
+from kettle.backends.backend import Backend
+from kettle.backends.table import default_backend
 
 _NO_WORK = ("__init__", "__repr__", "__new__")
 
@@ -45,10 +46,10 @@ class OwnCalls:
             for operator in (packet, *overloads):
                 operator._op = self._noting(operator._op, name)
 
-    def follow_launches(self, kernel_type: type, method: str) -> None:
-        package = kernel_type.__module__.partition(".")[0]
-        backend = next(b for b in BACKENDS.values() if b.jit and b.jit.package == package)
+    def follow_launches(self, kernel_type: type, method: str, backend: Backend) -> None:
         launch = getattr(kernel_type, method)
+        if method not in vars(kernel_type):  # its base class's launches are another language's
+            launch = inspect.unwrap(launch)
         setattr(
             kernel_type, method, self._noting(launch, f"{backend.language} kernel", backend.name)
         )

@@ -15,7 +15,7 @@ from kettle.records.analysis import Launch
 from kettle.sandbox.command import Command, Runner
 
 _BUDGET_S = 60
-_MOST_CUBINS = 4  # of one library, or of one Triton kernel
+_MOST_CUBINS = 4  # of one library, or of one kernel that a JIT compiled
 _COPY = "binary"
 _OUTPUT = "output.txt"
 
@@ -51,7 +51,9 @@ class Disassembler:
         """An autotuner leaves many kernels of one name: these are those that fit the launch."""
         found: list[MachineCode] = []
         for file in files:
-            if file.name != f"{symbol}.cubin" or len(found) >= _MOST_CUBINS:
+            if file.suffix != ".cubin" or len(found) >= _MOST_CUBINS:
+                continue
+            if f".text.{symbol}\0" not in read_left_file(file):  # only Triton names the file so
                 continue
             ptx = read_left_file(file.with_suffix(".ptx"))
             threads = re.search(r"^\.reqntid (\d{1,4})", ptx, re.MULTILINE)

@@ -10,6 +10,10 @@ from kettle.records.job import Inspection
 from kettle.wire.protocol import Work
 
 _MOST_KERNELS = 8
+_NO_PTX = (
+    "The build kept no PTX. CuTe DSL and TileLang keep none; elsewhere, leave out any -arch or "
+    "-gencode flag."
+)
 
 
 def disassemble(context: JobContext, specimen: Specimen) -> Disassembly:
@@ -33,12 +37,12 @@ def describe_code(
     works = [work for work in works if code.get(work.symbol)][:_MOST_KERNELS]
     if not works:
         return Disassembly(
-            note="There is no machine code for this device in what load_inline or Triton built. "
-            "Leave out any -arch or -gencode flag."
+            note="There is no machine code for this device in what was built. NVRTC keeps none; "
+            "elsewhere, leave out any -arch or -gencode flag."
         )
     first, *rivals = code[works[0].symbol]
     excerpt = first.excerpt(works[0].name, wanted.listing)
-    notes = [] if excerpt else ["The build kept no PTX. Leave out any -arch or -gencode flag."]
+    notes = [] if excerpt else [_NO_PTX]
     if rivals:
         notes.append(
             "Several compiled variants fit the launch, and this may not be the one that ran."
