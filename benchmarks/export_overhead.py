@@ -51,7 +51,7 @@ def idle(original):
 
 
 def least_us(call):
-    return min(timeit.repeat(call, number=2000, repeat=25)) / 2000 * 1e6
+    return min(timeit.repeat(call, number=1000, repeat=25)) / 1000 * 1e6
 
 
 @torch.no_grad()

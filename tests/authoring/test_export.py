@@ -348,3 +348,83 @@ def test_a_function_is_exported_from_its_file(tmp_path):
     )
     done = python("-c", code, cwd=module.parent)
     assert done.returncode == 0, done.stderr
+
+
+TRAINING = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def affine(x, w, out, shift, count):
+    at = tl.arange(0, 256)
+    tl.store(out + at, 2 * (tl.load(x + at, at < count) * tl.load(w + at % 16) + shift), at < count)
+
+
+def launch(x, weight, shift):
+    affine[(1,)](x, weight, out := torch.empty_like(x), shift, x.numel())
+    return out
+
+
+class Affine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return launch(x, weight, 0.5)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        x, weight = ctx.saved_tensors
+        return launch(upstream.contiguous(), weight, 0.0), 2 * (x * upstream).sum(0)
+
+
+class ModelNew(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(16))
+
+    def forward(self, x, factor):
+        return Affine.apply(x, self.weight)
+"""
+OWNER_OF_GAIN = """
+import copy, importlib, inspect, pathlib, pickle, sys, unittest, pytest, torch
+sys.modules["kettle"] = None
+from test_fast_gain import TestKernel
+outcome = unittest.main(exit=False).result
+assert outcome.wasSuccessful() and outcome.testsRun == 2
+import fast_gain
+from fast_gain import ModelNew, counts, problem
+
+def agree(fast, own, *args, **kwargs):
+    x = torch.randn(3, 16, requires_grad=True)
+    ends = {m: m(x, *args, **kwargs) for m in (fast, own)}
+    results = [(y, torch.autograd.grad(y.sum(), [x, m.weight])) for m, y in ends.items()]
+    torch.testing.assert_close(*results)
+    return counts.kernel, counts.original
+
+own, fast = problem.Gain(), ModelNew()
+assert str(inspect.signature(fast.forward)) == "(x, shift=None, *, factor=2.0)"
+fast.load_state_dict(own.state_dict())
+copies = fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)), ModelNew.like(own)
+assert [agree(each, own) for each in copies][-1] == (4, 0)
+assert agree(fast, own, 1.0) == (4, 1) and agree(fast, own, factor=3.0) == (4, 2)
+own.eps = fast.eps = 4.0
+assert agree(fast, own) == (4, 3) and agree(ModelNew.like(own), own) == (4, 4)
+with pytest.raises(TypeError, match="not LayerNorm"):
+    ModelNew.like(torch.nn.LayerNorm(16))
+
+edited = pathlib.Path("problem.py")
+edited.write_text(edited.read_text().replace("+ self.eps", "- self.eps"))
+with pytest.warns(UserWarning, match="problem.py has changed"):
+    assert importlib.reload(fast_gain).ModelNew()(torch.zeros(4, 16)).max() == -1
+"""
+
+
+@needs_triton
+@pytest.mark.filterwarnings("ignore:.*interpreter")
+def test_a_problem_captured_by_the_first_release_is_exported_for_training(tmp_path):
+    problem = ROOT / "tests/fixtures/captured_v1/gain.py"
+    (module,) = kettle.export(problem, TRAINING, out=tmp_path, device="cpu", backward=True)
+    done = python("-c", OWNER_OF_GAIN, cwd=module.parent)
+    assert done.returncode == 0, done.stderr

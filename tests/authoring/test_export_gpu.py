@@ -167,15 +167,6 @@ def test_a_cuda_graph_holds_the_kernel(models):
     assert (counts.kernel, counts.original) == (2, 0), counts
 
 
-@pytest.mark.parametrize("mode", ["eager", "default", "reduce-overhead"])
-def test_training_gets_the_kernel(models, mode):
-    original, fast, counts = models
-    call = fast if mode == "eager" else torch.compile(fast, fullgraph=True, mode=mode)
-    for x in (draw(), draw(), draw(), draw(5, 33)):
-        assert_close(step(fast, x, call), step(original, x), rtol=1e-3, atol=1e-3)
-    assert counts.kernel and not counts.original, counts
-
-
 def test_a_saved_program_holds_the_kernel(models, tmp_path):
     original, fast, counts = models
     shapes = torch.export.ShapesCollection()
@@ -183,6 +174,15 @@ def test_a_saved_program_holds_the_kernel(models, tmp_path):
     torch.export.save(torch.export.export(fast, (x,), dynamic_shapes=shapes), tmp_path / "p.pt2")
     assert_close(torch.export.load(tmp_path / "p.pt2").module()(x := draw(3, 7)), original(x))
     assert (counts.kernel, counts.original) == (1, 0), counts
+
+
+@pytest.mark.parametrize("mode", ["eager", "default", "reduce-overhead"])
+def test_training_gets_the_kernel(models, mode):
+    original, fast, counts = models
+    call = fast if mode == "eager" else torch.compile(fast, fullgraph=True, mode=mode)
+    for x in (draw(), draw(), draw(), draw(5, 33)):
+        assert_close(step(fast, x, call), step(original, x), rtol=1e-3, atol=1e-3)
+    assert counts.kernel and not counts.original, counts
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ import pytest
 import torch
 from support.guards import facts_of, kernel_for
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from kettle.standalone import guarded
@@ -27,8 +28,11 @@ class Norm(nn.Module):
 
     def forward(self, x, scale=2.0, *, shift=None):
         y = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight
-        y = self.act(y) * self.table * scale * self.config.gains[0]
+        y = self.act(y) * self.table * scale * self.gain()
         return y if shift is None else y + shift
+
+    def gain(self):
+        return self.config.gains[0]
 
 
 class NormKernel(nn.Module):
@@ -91,6 +95,11 @@ class Tagged(torch.Tensor):
     pass
 
 
+def tangent_of(function):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(*torch.randn(2, 4, 8)))).tangent
+
+
 CALLS = {
     "strides": (lambda f: f(torch.randn(8, 4).T), "other strides"),
     "slice": (lambda f: f(torch.randn(4, 16)[:, :8]), "other strides"),
@@ -103,15 +112,12 @@ CALLS = {
     "value": (lambda f: f(torch.randn(4, 8), 3.0), "scale is 3.0"),
     "tensor for a value": (lambda f: f(torch.randn(4, 8), torch.tensor(3.0)), "scale is"),
     "further argument": (lambda f: f(torch.randn(4, 8), shift=1), "without the argument shift"),
+    "forward mode": (tangent_of, "forward-mode"),
     "subclass": (lambda f: f(torch.randn(4, 8).as_subclass(Tagged)), "not a plain tensor"),
     "vmap": (lambda f: torch.vmap(f)(torch.randn(3, 4, 8)), "not a plain tensor"),
     "gradient": (
         torch.enable_grad()(lambda f: f(torch.randn(4, 8)).grad_fn.name() == ""),
         "gradient",
-    ),
-    "forward mode": (
-        lambda f: torch.func.jvp(f, (torch.randn(4, 8),), (torch.ones(4, 8),)),
-        "plain tensor|forward-mode",
     ),
 }
 
@@ -127,7 +133,7 @@ def test_other_calls_get_the_original(name):
         results.append(call(function))
     assert_close(*results, rtol=0, atol=0)
     assert (counts.kernel, counts.original) == (1, 1)
-    assert any(part in next(iter(counts.reasons)) for part in reason.split("|")), counts
+    assert reason in next(iter(counts.reasons))
 
 
 CHANGES = {
@@ -138,6 +144,7 @@ CHANGES = {
     "further layer": lambda m: m.act.append(nn.Tanh()),
     "hook": lambda m: m.act[0].register_forward_hook(lambda *given: given[2] + 1),
     "inner forward": lambda m: setattr(m.act, "forward", torch.sin),
+    "method": lambda m: setattr(m, "gain", lambda: 3),
     "table": lambda m: m.table.mul_(2),
     "table's data": lambda m: m.table.data.mul_(2),
     "cast": lambda m: m.double(),
@@ -210,6 +217,18 @@ def test_mode_and_autocast_matter_only_where_the_original_depends_on_them():
     assert [
         "autocast" in each or "training is False" in each for each in kernel.counts.reasons
     ] == [True] * 2
+
+
+def test_autocast_is_noticed_after_a_plain_call():
+    def square(x):
+        return x @ x.T
+
+    fast = kernel_for(square, lambda x: (x[:, None] * x).sum(-1), lambda: norm_inputs()[:1]).around(
+        square
+    )
+    assert fast(x := torch.randn(4, 8)).dtype == torch.float32
+    with torch.autocast("cpu"):
+        assert fast(x).dtype == torch.bfloat16
 
 
 def test_shared_memory_is_held_to_what_was_verified():
@@ -303,6 +322,9 @@ def test_compiled_code_calls_the_operator_and_follows_changes():
     assert [agree(4), agree(7), agree(65)] == [(2, 0), (4, 0), (4, 2)]
     layers[0].eps = plain[0].eps = 1.0
     assert agree(7)[0] == 5
+    for each in (layers, plain):
+        each[1].table.data.mul_(2)
+    assert agree(7)[0] == 5
 
 
 def test_an_exported_program_holds_the_operator():
@@ -320,7 +342,7 @@ def test_an_exported_program_holds_the_operator():
 
 def test_the_operator_is_registered_as_pytorch_wants():
     def update(cache, x):
-        return cache.add_(x).T, x
+        return cache.add_(x).T, x, x.sum()
 
     kernel = kernel_for(update, update, lambda: [torch.randn(4, 8), torch.randn(4, 8)])
     fast = kernel.around(update)
@@ -328,8 +350,9 @@ def test_the_operator_is_registered_as_pytorch_wants():
     torch.library.opcheck(kernel.operator, ([*torch.randn(2, 4, 8)], [0]), test_utils=checks)
     cache, x = torch.zeros(5, 8), torch.randn(5, 8)
     outputs = torch.compile(lambda *a: fast(*a), fullgraph=True, backend="aot_eager")(cache, x)
-    assert_close([*outputs, cache], [x.T, x, x])
+    assert_close([*outputs, cache], [x.T, x, x.sum(), x])
     assert not kernel.counts.original
+    assert kernel.operator([cache.fill_(1), cache], [0])[2] == 80  # the sum sees the write
 
 
 def test_axes_that_the_original_combines_move_together():

@@ -44,6 +44,7 @@ class Case(Record):
     weights: tuple[GuardedWeight, ...] = ()
     constants: tuple[str, ...] = ()  # the weights that are in no state_dict
     attributes: dict[str, JsonValue] = Field(default_factory=dict)  # those that forward reads
+    methods: dict[str, str] = Field(default_factory=dict)  # those that it calls
     layers: dict[str, str] = Field(default_factory=dict)
     evaluating: bool = False
     autocast: tuple[str, ...] = ()  # the types under which the original gives the same bits

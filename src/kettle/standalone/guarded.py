@@ -33,10 +33,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch._C import _get_tracing_state, _is_any_autocast_enabled, _len_torch_dispatch_stack
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 Json = Any
 Function = Callable[..., Any]
@@ -45,6 +46,7 @@ F = TypeVar("F", bound=Function)
 ALIGNMENT = 16  # bytes; what vector loads and TMA need
 _MOST_PLANS = 4096
 _MOST_REASONS = 64
+_MOST_TABLES = 256
 _MISSING = "<missing>"
 _KERNELS: "weakref.WeakValueDictionary[str, Kernel]" = weakref.WeakValueDictionary()
 
@@ -97,6 +99,18 @@ def find(holder: Any, path: str) -> Any:
     for name in path.split(".") if path else ():
         holder = getattr(holder, name, _MISSING)
     return holder
+
+
+def method_at(module: nn.Module, path: str) -> str:
+    owner, _, name = path.rpartition(".")
+    holder = find(module, owner)
+    return "set on the instance" if name in holder.__dict__ else _method_of(type(holder), name)
+
+
+@_constant
+def _method_of(cls: type, name: str) -> str:
+    found = getattr(getattr(cls, name, None), "__qualname__", _MISSING)
+    return found.replace("OriginalModel.", "Model.")
 
 
 def digest(tensor: Tensor) -> str:
@@ -264,6 +278,11 @@ def _module_differs(case: Json, module: nn.Module) -> str | None:
         found, wanted = layers.get(path, "missing"), case["layers"].get(path, "missing")
         if found != wanted:
             return f"its layer {path} is {found}, and was verified as {wanted}"
+    if layers and (_global_forward_hooks or _global_forward_pre_hooks):
+        return "there are hooks on all modules, which the kernel would not call"
+    for path, wanted in case["methods"].items():
+        if method_at(module, path) != wanted:
+            return f"its method {path} is not the one that was verified"
     for path, wanted in case["attributes"].items():
         found = describe(find(module, path))
         if found != wanted:
@@ -392,6 +411,11 @@ class _WatchedTensor(Tensor):
 
 _WATCHED: dict[type, Any] = {nn.Parameter: _WatchedParameter, Tensor: _WatchedTensor}
 _PLAIN_TYPES = (*_WATCHED, *_WATCHED.values())
+
+
+def _show_writes(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.__class__ = _WATCHED.get(type(tensor), type(tensor))
 
 
 @contextlib.contextmanager
@@ -653,7 +677,7 @@ class _Plan:
         fits = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         trains, is_grad_enabled = torch.is_grad_enabled(), torch.is_grad_enabled
         device, gpu = self._kernel.guard["device"], self._gpu if self._one_stream else None
-        cast, held = self._autocast and torch.get_autocast_dtype(device), tuple(weights)
+        any_cast, cast, held = _is_any_autocast_enabled(), _autocast_on(device), tuple(weights)
 
         def is_like(given: tuple[Any, ...]) -> bool:
             if len(given) != len(types):
@@ -665,10 +689,12 @@ class _Plan:
             given += held
             if not fits(*given) or is_grad_enabled() != trains or forward_ad._current_level >= 0:
                 return False
+            if _is_any_autocast_enabled() != any_cast or _get_tracing_state() is not None:
+                return False
             for tensor in given:
                 if tensor.data_ptr() % ALIGNMENT:
                     return False
-            if cast and torch.get_autocast_dtype(device) != cast:
+            if any_cast and _autocast_on(device) != cast:
                 return False
             return gpu is None or not torch._C._cuda_getCurrentRawStream(gpu)
 
@@ -680,7 +706,9 @@ class _Plan:
         if self._strides:
             run = functools.partial(_restrided, run, self._strides)
         if self._written:
-            run = functools.partial(_noting_writes, run, self._written, weights)
+            pairs = zip(weights, case["weights"], strict=True)
+            counters = [t for t, each in pairs if each["written"] and not each["kernel_name"]]
+            run = functools.partial(_noting_writes, run, self._written, weights, counters)
         if not case["returns_alike"]:
             run = functools.partial(_then, run, lambda value: _shaped(returns, value, classes))
         if self.trains:
@@ -688,6 +716,10 @@ class _Plan:
         if self._autocast:
             run = functools.partial(_without_autocast, run, self._kernel.guard["device"])
         return functools.partial(_on_gpu, run, self._gpu) if self._other_gpus else run
+
+
+def _autocast_on(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def _restrided(run: Function, strides: Sequence[Any], *args: Any) -> Any:
@@ -698,12 +730,16 @@ def _restrided(run: Function, strides: Sequence[Any], *args: Any) -> Any:
     return run(*with_tensors(args, iter(views)))
 
 
-def _noting_writes(run: Function, written: list[int], weights: Sequence[Tensor], *args: Any) -> Any:
+def _noting_writes(
+    run: Function, written: list[int], weights: Sequence[Tensor], counters: Any, *args: Any
+) -> Any:
     """Autograd notices that a saved tensor was overwritten only by its version."""
     tensors: list[Tensor] = []
     outline(args, tensors)
     tensors += weights
     torch.autograd.graph.increment_version([tensors[index] for index in written])
+    for counter in counters:  # a kernel need not keep `num_batches_tracked`
+        counter.add_(1)
     return run(*args)
 
 
@@ -797,9 +833,8 @@ class Guarded:
             return "torch.jit.trace and forward-mode gradients cannot see into a kernel"
         if self._has_changed and self._has_changed():
             self._look_at_module()
-        cast = torch.is_autocast_enabled(self._device) and torch.get_autocast_dtype(self._device)
         try:
-            key = (torch.is_grad_enabled(), cast, *_keys(given + self._weights))
+            key = torch.is_grad_enabled(), _autocast_on(self._device), *_keys(given + self._weights)
         except RuntimeError:  # as for a sparse tensor, or one under vmap
             return "an argument is not a plain tensor"
         if (found := self._plans.get(key)) is None:
@@ -860,15 +895,15 @@ class Guarded:
         if self.module is None:
             assert not isinstance(kernel.entry, str)
             return kernel.entry
-        if index not in self._instances:
+        key = index, weights[0].device if weights else None
+        if key not in self._instances:
             with torch.cuda.device_of(weights[0]) if weights else contextlib.nullcontext():
                 made = kernel.instance(case, functools.partial(find, self.module))
-            if kernel.guard["weights"] == "shared":
-                bind(places(made, case), weights)
-            else:
+            if is_copied := kernel.guard["weights"] == "copied":
                 copy_weights(made, case, weights)
-            self._instances[index] = made
-        made = self._instances[index]
+            self._instances[key] = made, [] if is_copied else places(made, case)
+        made, found = self._instances[key]
+        bind(found, weights)
         return made if any(_hooks(made)) else made.forward
 
     # A module's attributes are compared only after one of them has been set.
@@ -876,7 +911,7 @@ class Guarded:
     def _forget(self) -> None:
         self._device = self.kernel.guard["device"]
         self._plans: dict[tuple[Any, ...], Any] = {}
-        self._instances: dict[int, nn.Module] = {}
+        self._instances: dict[Any, tuple[nn.Module, Any]] = {}
         self._cases = list(enumerate(self.kernel.guard["cases"]))
         self._unfit: str | None = None
         self._weights: tuple[Tensor, ...] = ()
@@ -887,7 +922,7 @@ class Guarded:
     def _look_at_module(self) -> None:
         module, guard = self.module, self.kernel.guard
         assert module is not None
-        instances, weights_before = self._instances, self._weights
+        instances = self._instances
         self._forget()
         copied = guard["weights"] == "copied"
         wanted = {each["name"]: each for case in guard["cases"] for each in case["weights"]}
@@ -899,11 +934,12 @@ class Guarded:
         ]
         self._unfit = None if self._cases else reasons[0]
         self._weights = tuple(found.values())
-        if not copied and list(map(id, weights_before)) == list(map(id, self._weights)):
-            self._instances = instances
+        self._instances = {} if copied else instances
         self._follows_versions = copied and bool(self._cases)
         paths = [*wanted, *(path for case in guard["cases"] for path in case["attributes"])]
-        self._has_changed = _watch(module, paths, [t for t in followed if not t.is_inference()])
+        methods = {path for case in guard["cases"] for path in case["methods"]}
+        followed = [tensor for tensor in followed if not tensor.is_inference()]
+        self._has_changed = _watch(module, [*paths, *methods], methods, followed)
 
     def _module_refusal(self, case: Json, followed: Sequence[Tensor]) -> str | None:
         assert self.module is not None
@@ -992,10 +1028,13 @@ def _keys(values: Iterable[Any]) -> list[Any]:
     return keys
 
 
-def _watch(module: nn.Module, paths: Iterable[str], tensors: list[Tensor]) -> Callable[[], bool]:
+def _watch(
+    module: nn.Module, paths: Iterable[str], methods: set[str], tensors: list[Tensor]
+) -> Callable[[], bool]:
     """A quick test of whether an attribute, a layer, a hook or one of the tensors has changed."""
     entries: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
-    sized, mutable = [module._modules], []
+    sized: list[Any] = [module._modules, _global_forward_hooks, _global_forward_pre_hooks]
+    mutable = []
     for path, layer in module.named_modules(remove_duplicate=False):
         if path:
             sized += [layer._modules, *_hooks(layer)]
@@ -1005,10 +1044,9 @@ def _watch(module: nn.Module, paths: Iterable[str], tensors: list[Tensor]) -> Ca
         owner, _, name = path.rpartition(".")
         table = _table_of(holder := find(module, owner), name)
         entries[id(holder), name] = table, name
-        if name not in table or not _is_frozen(table[name]):
+        if path not in methods and (name not in table or not _is_frozen(table[name])):
             mutable.append(path)
-    for tensor in tensors:
-        tensor.__class__ = _WATCHED.get(type(tensor), type(tensor))
+    _show_writes(tensors)
     tables, names = ([each[part] for each in entries.values()] for part in (0, 1))
 
     def slower() -> Json:
@@ -1053,6 +1091,7 @@ class _Operator:
         self._lock = threading.RLock()  # all modules share one instance of the kernel here
         self._instances: dict[Any, Any] = {}
         self._plans: dict[Any, Any] = {}
+        self._versions: dict[Any, tuple[Any, float]] = {}
         self._originals: dict[int, tuple[Function, nn.Module | None, Any]] = {}
         define: Any = functools.partial(torch.library.custom_op, mutates_args=())
         name = f"kettle::{kernel.key}"
@@ -1115,7 +1154,10 @@ class _Operator:
     ) -> list[Tensor]:
         case = self._cases[cases[0]]
         written = [each["written"] for each in case["inputs"] + case["weights"]]
-        tensors = [t.clone() if w else t for t, w in zip(tensors, written, strict=True)]
+        if counted:
+            tensors = _in_new_memory(tensors, written)
+        else:
+            tensors = [t.clone() if w else t for t, w in zip(tensors, written, strict=True)]
         function, module, classes = self._original(cases[0])
         count = len(case["inputs"])
         args = _build(["tuple", [], case["arguments"]], iter(tensors[:count]), classes)
@@ -1144,13 +1186,27 @@ class _Operator:
         weights = tensors[len(case["inputs"]) :]
         if isinstance(plan, str):
             return plan
-        if reason := plan.refusal(tensors) or self._kernel.values_differ(case["weights"], weights):
+        if reason := plan.refusal(tensors) or self._tables_differ(case, weights):
             return str(reason)
         run: Any = self._kernel.entry
         if self._original(index)[1] is not None:
             run = functools.partial(self._on_weights, index, tensors[0].device, weights)
         wrapped: Function = plan.wrapped(run, weights, classes)
         return wrapped
+
+    def _tables_differ(self, case: Json, weights: Sequence[Tensor]) -> str | None:
+        """Comparing waits for the device, so a tensor is compared only after it has changed."""
+        for wanted, tensor in zip(case["weights"], weights, strict=True):
+            key = wanted["digest"], wanted["digest"] and tensor.data_ptr()
+            if not wanted["digest"] or self._versions.get(key, (0, -1))[1] == _version(tensor):
+                continue
+            if reason := self._kernel.values_differ([wanted], [tensor]):
+                return reason
+            if len(self._versions) >= _MOST_TABLES:
+                self._versions.clear()
+            _show_writes([tensor])
+            self._versions[key] = tensor, _version(tensor)  # held, so its address stays its own
+        return None
 
     def _on_weights(self, index: int, device: Any, weights: list[Tensor], *args: Any) -> Any:
         case = self._cases[index]
@@ -1172,6 +1228,23 @@ class _Operator:
                 module = _with_weights(module, case, [None] * len(case["weights"]))
             self._originals[index] = _by_name(user), module, user.classes
         return self._originals[index]
+
+
+def _version(tensor: Tensor) -> float:
+    return math.nan if tensor.is_inference() else tensor._version
+
+
+def _in_new_memory(tensors: list[Tensor], written: list[bool]) -> list[Tensor]:
+    """Those that are written, with the views that share their memory and see the writes."""
+    storages = (tensor.untyped_storage() for tensor in compress(tensors, written))
+    copies = {storage.data_ptr(): storage.clone() for storage in storages}
+
+    def moved(tensor: Tensor) -> Tensor:
+        storage: Any = copies.get(tensor.untyped_storage().data_ptr())
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return tensor if storage is None else tensor.new_empty(0).set_(storage, *layout)
+
+    return list(map(moved, tensors)) if copies else tensors
 
 
 def _by_name(user: Guarded) -> Function:
@@ -1206,7 +1279,11 @@ def _laid_out(
     taken, outputs = {tensor.untyped_storage().data_ptr() for tensor in given}, []
     for result, order in zip(results, orders, strict=True):
         memory = result.untyped_storage().data_ptr()
-        if memory in taken or result.storage_offset() or not result.permute(*order).is_contiguous():
+        if (
+            memory in taken
+            or result.storage_offset()
+            or not result.permute(list(order)).is_contiguous()
+        ):
             result = _empty(result, order).copy_(result)
         taken.add(result.untyped_storage().data_ptr())
         outputs.append(result.detach())

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Literal
@@ -128,8 +129,8 @@ def _module(
     is_function = FORMATS[offer.problem.format].is_function
     is_captured = _passing_on(workload.source) is not None
     use = (
-        "    fast = ModelNew(...)  # with the arguments of get_init_inputs() in problem.py\n"
-        "    fast.load_state_dict(original.state_dict())"
+        "    fast = ModelNew.like(original)  # shares its weights, and takes its attributes\n"
+        "    fast = ModelNew(...)  # or a new one, with the arguments of get_init_inputs()"
     )
     header = [
         f"A faster {offer.problem.name}. It runs kernel.py on what was verified, and otherwise\n"
@@ -222,6 +223,8 @@ def _record(
 def _limits(guard: Guard, offer: Offer) -> list[str]:
     """Where a user would expect the kernel, and gets the original."""
     limits = []
+    if re.search(r"#\s*include\s*[<\"](cutlass|cute)/", offer.solution):
+        limits.append("It includes CUTLASS's headers. Put their folder in CPATH to import it.")
     if guard.weights == "copied":
         limits.append(
             "It keeps something that it derives from its weights, so training, torch.compile and "

@@ -79,7 +79,8 @@ class _Original:
         versions = [version_of(each) for each in (*tensors, *held.values())]
         attributes_before = _every_attribute(module)
         reads: set[str] = set()
-        with noting_reads(module, reads):
+        methods: set[str] = set()
+        with noting_reads(module, reads, methods):
             returned = self._call(inputs)
         moved = map(int.__ne__, versions, map(version_of, (*tensors, *held.values())))
         written = [i for i, has_moved in enumerate(moved) if has_moved]
@@ -90,7 +91,9 @@ class _Original:
         returns = guarded.outline(returned, outputs)
         changed = {name for i, name in enumerate(held, len(tensors)) if i in written}
         # Some operators update running statistics and leave their versions.
-        changed |= {name for name in held if "running_" in name and self._has_moved(name)}
+        changed |= set(filter(self._has_moved, held))
+        pairs = zip(tensors, tensors_of(self._placed(self._drawn)), strict=True)
+        written += [index for index, pair in enumerate(pairs) if not identical(*pair)]
         case = Case(
             size=self._options["name"],
             arguments=tuple(structure),
@@ -98,16 +101,17 @@ class _Original:
             weights=tuple(self._weights(twin, learnt, reads, changed)),
             constants=tuple(name for name in registered(module) if name not in module.state_dict()),
             attributes=self._attributes(twin, reads),
+            methods={path: guarded.method_at(module, path) for path in sorted(methods)},
             layers=guarded.layers_of(module),
             evaluating=not any(layer.training for layer in module.modules()),
             autocast=tuple(self._neutral_autocasts()),
             returns=returns,
             output_orders=tuple(tuple(guarded.order_of(each)) for each in outputs),
-            no_operator=self._no_operator(returns, structure != _structure(inputs)),
         )
+        reason = self._no_operator(case, structure != _structure(inputs))
         pairs = zip(tensors_of(self._arguments), tensors_of(other_arguments), strict=True)
         facts = OriginalFacts(
-            case=case,
+            case=case.model_copy(update={"no_operator": reason}),
             parameters=tuple(names),
             classes=dict(_classes([self._drawn, returned])),
             groups=tuple(self._groups(case)) if self._options["sizes"] != "none" else (),
@@ -219,6 +223,10 @@ class _Original:
         for path, described in found.items():
             if described != guarded.describe(guarded.find(twin, path)):
                 raise _Refusal(f"The original's {path} differs from one instance to the next.")
+            if described == ["tensor"] and path not in _held(self._module):
+                raise _Refusal(
+                    f"The original's {path} is a tensor that no layer holds as a buffer."
+                )
         return {path: each for path, each in found.items() if each not in (["tensor"], ["layer"])}
 
     def _refuse_own_state(self, before: Mapping[str, Any]) -> None:
@@ -239,7 +247,12 @@ class _Original:
                 if all(a.dtype == b.dtype and identical(a, b) for a, b in pairs):
                     yield dtype_name(dtype)
 
-    def _no_operator(self, returns: Any, rearranges: bool) -> str | None:
+    def _no_operator(self, case: Case, rearranges: bool) -> str | None:
+        returns = case.returns
+        if self._options["backward"] and any(each.written for each in case.inputs):
+            return "an operator cannot both write to its inputs and be differentiated"
+        if '["values",' in json.dumps(case.attributes):
+            return "an operator cannot take the tensors in a plain list"
         if self._watched(self._drawn).random:
             return "an operator cannot draw random numbers"
         if rearranges:

@@ -14,8 +14,8 @@ _DEEPEST_OBJECT = 3
 
 
 @contextlib.contextmanager
-def noting_reads(module: nn.Module, paths: set[str]) -> Iterator[None]:
-    """Adds paths such as `norm.eps` and `config.hidden_act`."""
+def noting_reads(module: nn.Module, paths: set[str], methods: set[str]) -> Iterator[None]:
+    """Adds paths such as `norm.eps` and `config.hidden_act`, and those of the methods it calls."""
     holders: dict[int, list[str]] = {}
     objects: dict[int, Any] = {}
 
@@ -39,8 +39,11 @@ def noting_reads(module: nn.Module, paths: set[str]) -> Iterator[None]:
                 read |= {(id(each), name) for each in alike for name in vars(each)}
         yield
     for identity, name in read:
-        if identity in objects and _is_data(objects[identity], name):
-            paths.update(prefix + name for prefix in holders[identity])
+        if identity in objects and _is_its_own(holder := objects[identity], name):
+            member = None if name in vars(holder) else inspect.getattr_static(holder, name, None)
+            if inspect.isfunction(member) or not hasattr(member, "__get__"):
+                found = methods if inspect.isfunction(member) else paths
+                found.update(prefix + name for prefix in holders[identity])
 
 
 @contextlib.contextmanager
@@ -80,12 +83,9 @@ def _named_in_forward(layer: nn.Module) -> set[str]:
     return set(names)
 
 
-def _is_data(holder: object, name: str) -> bool:
-    if name.startswith("__") or "." in name:
-        return False
-    if isinstance(holder, nn.Module) and name != "training" and hasattr(_BARE, name):
-        return False
-    return name in vars(holder) or not hasattr(inspect.getattr_static(holder, name, 0), "__get__")
+def _is_its_own(holder: object, name: str) -> bool:
+    is_pytorchs = isinstance(holder, nn.Module) and name != "training" and hasattr(_BARE, name)
+    return not (is_pytorchs or name.startswith("__") or "." in name)
 
 
 _BARE = nn.Module()
