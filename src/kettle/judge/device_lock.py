@@ -11,7 +11,8 @@ from pathlib import Path
 
 from kettle.records.job_record import JobFailed
 
-_POLL_S, _NEXT_IN_LINE_POLL_S = 0.002, 0.0005
+# Seldom, since the holder may be a thread of this process, which each poll would interrupt.
+_POLL_S, _NEXT_IN_LINE_POLL_S = 0.02, 0.002
 _REPORT_EVERY_S = 5
 _TIMEOUT_S = 3600
 _BUILDS_TIMEOUT_S = 300

@@ -24,6 +24,7 @@ from kettle.judge.group import Group
 from kettle.judge.tasks.table import TASKS
 from kettle.judge.timing.roofline import known_ceilings
 from kettle.judge.toolchain_check import ToolchainCheck
+from kettle.judge.warming import warm_up
 from kettle.judge.workers.handle import Setup
 from kettle.judge.workers.pool import WorkerPool
 from kettle.judge.workers.stock import Stock
@@ -56,6 +57,8 @@ class Judge:
             sandbox_missing=tuple(layer for layer in LAYERS if layer not in sandbox.layers),
         )
         self.machine = machine.model_copy(update={"ceilings": known_ceilings(cache, machine)})
+        if device.type == "cuda":
+            warm_up(device)
         capability = machine.device.gpu.capability if machine.device.gpu else None
         aside = partial(_run_aside, sandbox, device.type)
         builder = Builder(cache_dir, sandbox.scratch_root, aside, capability, aside)

@@ -20,6 +20,7 @@ from kettle.worker.link import Link
 from kettle.worker.programs.loading import allow_imports_from, describe
 from kettle.worker.ranks import fork_ranks
 from kettle.worker.session import WorkerSession
+from kettle.worker.warming import warm_guards, warm_libraries
 
 
 def preload() -> Entry:
@@ -63,9 +64,14 @@ def _link(descriptor: int) -> Link:
 def _serve_rank(start: protocol.Start, rank: int, link: Link) -> None:
     with contextlib.suppress(ChannelClosed):
         session = WorkerSession(link, start, rank)
+        if warms := start.device == "cuda" and not start.wrapped:
+            warm_guards(torch.device("cuda", rank))
         link.send(protocol.Ready(clock=session.clock.name))
         while True:
             request, _ = link.receive()
+            if warms and isinstance(request, protocol.Load):
+                is_problem = request.role == "problem"
+                warm_libraries(request.source, request.precision, in_fp64_too=is_problem)
             reply = _answer(session, request)
             if isinstance(reply, protocol.Raised) and reply.device_usable:
                 session.release_memory()  # only now has the traceback let go of its tensors

@@ -40,6 +40,7 @@ from kettle.records.roofline import Roofline
 from kettle.wire.protocol import Trace
 
 _REHEARSAL_S = 120
+_SHARING_ROUNDS = 4  # so many of a group share the time that one has for further timed rounds
 
 
 def evaluate(context: JobContext) -> Result:
@@ -260,6 +261,7 @@ class _Evaluator:
         share = self.launches.own_time_share if self.launches else None
         timed = sum(each.timed for each in context.workloads)
         count = timed if times_all(context.job.problem, settings) else 1
+        count *= _SHARING_ROUNDS if context.group else 1
         others = load_baselines(context.for_only(workload), reference)
         with _dismissing(context, others.values()), context.workers.lock.held():
             base = reference.draw("the timed inputs", "timed")
