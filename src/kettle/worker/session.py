@@ -1,5 +1,7 @@
 """One worker's state, and what it does for each request."""
 
+import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -43,6 +45,7 @@ _ON_ZEROED_MEMORY = (
 _KEEPING_MEMORY = (
     protocol.Call | protocol.MapArena | protocol.AdoptState | protocol.ExportWrittenState
 )
+_MOST_RESTING_BYTES = 2**29
 
 
 class WorkerSession:
@@ -92,7 +95,7 @@ class WorkerSession:
         return reply
 
     def release_memory(self) -> None:
-        if self._device.type == "cuda" and torch.cuda.memory_reserved() >= 2 * LARGE_BYTES:
+        if self._device.type == "cuda" and _reserved_bytes() >= 2 * LARGE_BYTES:
             torch.cuda.empty_cache()
 
     def _dispatch(self, request: protocol.Request) -> protocol.WorkerReply | None:
@@ -168,6 +171,8 @@ class WorkerSession:
                 self._caller.probe(self._program, request)
             case protocol.MeasureCeilings():
                 return protocol.Measured(ceilings=measure_ceilings(self.clock, self._device))
+            case protocol.Rest():
+                return self._rest(request)
             case protocol.PackJitFiles():
                 jit.pack()
             case protocol.Compile():
@@ -186,6 +191,22 @@ class WorkerSession:
             keeps_state=bool(self._effects.state),
             leaves_unwritten=reaches_outputs or bool(self._unwritten.blank_inputs),
         )
+
+    def _rest(self, request: protocol.Rest) -> protocol.Rested:
+        self.clock.rest()
+        self._caller = Caller(self._link, self._device, self.clock, self._watcher, self._guards)
+        if request.unload:
+            self._effects, self._writes = Effects(), None
+            for name in ("_entry", "_program", "_problem", "_learnt"):
+                vars(self).pop(name, None)
+            sys.modules.pop("problem", None)
+        gc.collect()
+        if self._device.type == "cpu":
+            held = () if request.unload else self._program.state.state_dict().values()
+            return protocol.Rested(nbytes=sum(t.nbytes for t in held if has_memory(t)))
+        if _reserved_bytes() > _MOST_RESTING_BYTES:
+            torch.cuda.empty_cache()
+        return protocol.Rested(nbytes=_reserved_bytes())
 
     def _compile(self, request: protocol.Compile) -> None:
         def give_up_device() -> None:
@@ -258,6 +279,12 @@ class WorkerSession:
         learnt = (name for name, tensor in theirs.items() if tensor.is_floating_point())
         unmatched = tuple(name for name in learnt if name not in self._effects.pairs)
         return protocol.StateLoaded(unmatched=unmatched, differed=differed)
+
+
+def _reserved_bytes() -> int:
+    """Ten times as quick as `memory_reserved`, which shows in every request."""
+    count: int = torch.cuda.memory_stats_as_nested_dict()["reserved_bytes"]["all"]["current"]
+    return count
 
 
 def _warm_up(device: torch.device, watcher: CallWatcher) -> None:

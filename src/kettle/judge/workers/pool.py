@@ -90,7 +90,7 @@ class WorkerPool:
                 with contextlib.suppress(Fault):
                     worker.seconds_left = _RESTING_S
                     worker.shed_memory(_MOST_KEPT_ARENA_BYTES)
-                    nbytes = worker.arena_bytes
+                    nbytes = worker.ask(rest, protocol.Rested).nbytes + worker.arena_bytes
                     worker.serve = lambda _: False  # it would hold on to the whole job
                     self._working.remove(worker)
                     self._stock.keep(self._job.problem, role, worker, nbytes)
