@@ -146,7 +146,7 @@ CHANGES = {
     "inner forward": lambda m: setattr(m.act, "forward", torch.sin),
     "method": lambda m: setattr(m, "gain", lambda: 3),
     "table": lambda m: m.table.mul_(2),
-    "table's data": lambda m: m.table.data.mul_(2),
+    "table's data": lambda m: setattr(m.table, "data", m.table * 2),
     "cast": lambda m: m.double(),
     "weight's layout": lambda m: setattr(m.weight, "data", torch.randn(16)[::2]),
 }
@@ -323,7 +323,7 @@ def test_compiled_code_calls_the_operator_and_follows_changes():
     layers[0].eps = plain[0].eps = 1.0
     assert agree(7)[0] == 5
     for each in (layers, plain):
-        each[1].table.data.mul_(2)
+        each[1].table.mul_(2)
     assert agree(7)[0] == 5
 
 

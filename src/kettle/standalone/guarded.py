@@ -398,24 +398,14 @@ class _WatchedParameter(nn.Parameter):
     data = property(Tensor.detach, _set_data)
 
 
-class _WatchedTensor(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    data = vars(_WatchedParameter)["data"]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return copy.deepcopy(self.detach(), memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
-
-
-_WATCHED: dict[type, Any] = {nn.Parameter: _WatchedParameter, Tensor: _WatchedTensor}
-_PLAIN_TYPES = (*_WATCHED, *_WATCHED.values())
+_PLAIN_TYPES = (Tensor, nn.Parameter, _WatchedParameter)
 
 
 def _show_writes(tensors: Iterable[Tensor]) -> None:
+    """Not of buffers, since compiled code refuses a subclass of Tensor."""
     for tensor in tensors:
-        tensor.__class__ = _WATCHED.get(type(tensor), type(tensor))
+        if type(tensor) is nn.Parameter:
+            tensor.__class__ = _WatchedParameter
 
 
 @contextlib.contextmanager
@@ -1051,7 +1041,7 @@ def _watch(
 
     def slower() -> Json:
         described = [describe(find(module, path)) for path in mutable]
-        return described, [tensor._version for tensor in tensors]
+        return described, [(tensor._version, tensor.data_ptr()) for tensor in tensors]
 
     get: Any = dict.get
     seen, lengths = list(map(get, tables, names)), list(map(len, sized))
@@ -1204,7 +1194,6 @@ class _Operator:
                 return reason
             if len(self._versions) >= _MOST_TABLES:
                 self._versions.clear()
-            _show_writes([tensor])
             self._versions[key] = tensor, _version(tensor)  # held, so its address stays its own
         return None
 
