@@ -191,6 +191,13 @@ def test_a_manifest_finds_the_sources_that_it_only_names(tmp_path):
         read_solution(tmp_path / "solution.json", 10**5)
 
 
+@pytest.mark.parametrize("name", ["best.py", "tuned.cu", "tuned.json"])
+def test_the_one_text_reads_back_from_any_file(tmp_path, name):
+    text = read_solution(write(tmp_path, {"k.cu": '#include "k.h"', "k.h": ""}) / "k.cu", 999)
+    (tmp_path / name).write_text(text)
+    assert (list(unpack(text)), read_solution(tmp_path / name, 999)) == (["k.cu", "k.h"], text)
+
+
 def test_stored_solutions_are_matched_by_their_folders(checkout, tmp_path):
     names = ("gap_py/submission.py", "gap/backward.cu", "sol/gap/solution.json", "scores.json")
     folder = write(tmp_path / "kernels", dict.fromkeys(names, ""))

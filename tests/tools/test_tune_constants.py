@@ -125,3 +125,15 @@ def test_an_unknown_or_ambiguous_name_says_what_there_is():
 def test_a_value_cannot_reach_past_its_place(value):
     with pytest.raises(BadArguments, match="values"):
         validate_arguments(Choice, {"name": "N", "values": [value]})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "#define A {a}\nconstexpr int B = {b};\nPYBIND11_MODULE(name, m) {{}}\n",
+        "# ==> k.cu <==\n#define A {a} // é\n# ==> solution.py <==\nimport k\nB = {b}\n",
+    ],
+)
+def test_an_extension_and_several_files_have_constants_too(source):
+    rewritten = Constants(source.format(a=1, b=2)).rewritten({"A": "30", "B": "40"})
+    assert rewritten == source.format(a=30, b=40)

@@ -40,13 +40,13 @@ def tune_command(
     from kettle.executor.grader import Grader
     from kettle.executor.opening import open_executor
     from kettle.problems.catalog import find_problem
-    from kettle.problems.source import read_source
+    from kettle.problems.solutions import read_solution
     from kettle.tools.arguments import BadArguments
     from kettle.tools.tune import tune_kernel
     from kettle.tools.workbench import Workbench
 
     found = find_problem(problem)
-    given = _arguments(read_source(solution, settings.limits.source_bytes), constants or [])
+    given = _arguments(read_solution(solution, settings.limits.source_bytes), constants or [])
     if out:
         _check_out(out, overwrite)
     opening = open_executor(

@@ -103,12 +103,19 @@ def is_packed(text: str) -> bool:
     return bool(FILE_MARK.match(text.lstrip()))
 
 
+def is_extension(text: str) -> bool:
+    """C++ or CUDA that binds its functions, and not Python that holds such code."""
+    return bool(_BINDING.search(text)) and not _IMPORT.search(text)
+
+
 def pack(files: Mapping[str, str]) -> str:
     for path, text in files.items():
         _check_path(path)
         if FILE_MARK.search(text):
             raise UsageError(f"{path} has a line like `# ==> FILE <==`, which starts another file.")
-    return "".join(f"# ==> {path} <==\n{text.rstrip()}\n" for path, text in files.items())
+    # A comment in the file's own language, so that one file with its mark is still that file.
+    marks = {path: "//" if path.endswith(_NATIVE) else "#" for path in files}
+    return "".join(f"{marks[p]} ==> {p} <==\n{text.rstrip()}\n" for p, text in files.items())
 
 
 def unpack(text: str, *, flat: bool = False) -> dict[str, str]:
@@ -135,7 +142,7 @@ def solution_files(text: str, form: Format) -> SolutionFiles | None:
         files = unpack(text)
     elif text.lstrip().startswith("{") and '"sources"' in text:
         files = {MANIFEST: text}
-    elif form.is_function and _BINDING.search(text) and not _IMPORT.search(text):
+    elif form.is_function and is_extension(text):
         files = {"solution.cu" if _CUDA.search(text) else "solution.cpp": text}
     else:
         return None
@@ -193,9 +200,11 @@ def read_solution(path: Path, limit_bytes: int) -> str:
             raise UsageError(f"{path} holds several solutions. Name one, such as {manifests[0]}.")
         text = read_solution(manifests[0], limit_bytes) if manifests else _folder(path, limit_bytes)
     elif path.suffix == ".json":
-        text = _manifest(path, limit_bytes)
+        text = read_text(path, limit_bytes)
+        text = text if is_packed(text) else _manifest(path, text, limit_bytes)
     elif path.suffix in _NATIVE:
-        text = pack(_with_headers(path, limit_bytes))
+        text = _file(path, limit_bytes)
+        text = text if is_packed(text) else pack(_with_headers(path, limit_bytes))
     else:
         return read_source(path, limit_bytes)
     if len(text.encode()) > limit_bytes:
@@ -238,9 +247,8 @@ def _is_beside(path: Path, name: str) -> bool:
     return bool(_PATH.fullmatch(name)) and (path.parent / name).is_file()
 
 
-def _manifest(path: Path, limit_bytes: int) -> str:
+def _manifest(path: Path, text: str, limit_bytes: int) -> str:
     """Its sources become files of their own, which a person can read and a model can edit."""
-    text = read_text(path, limit_bytes)
     written = load_json(text, str(path))
     manifest = validated(Manifest, written, str(path))
     outside = (_check_path(s.path.removeprefix("./")) for s in manifest.sources if not s.content)

@@ -43,7 +43,7 @@ def format_verdict(
     passed: bool | None = all(check.passed for check in checks.values())
     if any(word in text for word in rule.forbidden):
         passed = False
-    elif failure and failure.verdict not in ("incorrect", "rejected"):
+    elif failure and failure.verdict in ("compile_error", "timeout"):
         passed = False if failure.verdict == "compile_error" or not passed else None
     elif failure and passed:
         done = {row.name for row in rows if row.verdict == "correct"}

@@ -49,6 +49,8 @@ def load_yaml(text: str, name: str) -> object:
 
 
 def validated(kind: type[D], data: object, name: str) -> D:
+    if not isinstance(data, dict):
+        raise UsageError(f"{name}: it should hold names with values, and is empty or another kind.")
     try:
         return kind.model_validate(data)
     except ValidationError as error:

@@ -8,6 +8,8 @@ from itertools import accumulate
 from typing import Literal
 
 from kettle.common.syntax import last_name, parse
+from kettle.problems.solutions import MANIFEST, is_extension, is_packed
+from kettle.problems.source import FILE_MARK
 
 Kind = Literal["python", "python_text", "cxx"]
 
@@ -40,7 +42,7 @@ class Place:
 
 
 class Constants:
-    """What is assigned at the top level, or defined by `#define` or `constexpr` in a string."""
+    """What is assigned at the top level, or defined by `#define` or `constexpr` in C++."""
 
     def __init__(self, source: str) -> None:
         """Raises `SyntaxError`. Lines end in a line feed."""
@@ -48,8 +50,13 @@ class Constants:
         self._lines = [line.encode() for line in source.split("\n")]
         self._line_starts = [0, *accumulate(len(line) + 1 for line in source.split("\n"))]
         self.places: dict[str, list[Place]] = {}
-        tree = parse(source)
-        found = [*self._in_python(tree), *self._in_strings(tree)]
+        found: list[tuple[str, Place]] = []
+        for start, end, is_python in _files(source):
+            if is_python:
+                tree = parse("\n" * source.count("\n", 0, start) + source[start:end])
+                found += [*self._in_python(tree), *self._in_strings(tree)]
+            else:
+                found += self._in_cxx(start, end)
         end = 0
         for name, place in sorted(found, key=lambda each: each[1].start):
             if place.start >= end:  # else it is in a macro's body
@@ -89,13 +96,15 @@ class Constants:
 
     def _in_strings(self, tree: ast.Module) -> Iterator[tuple[str, Place]]:
         for node in _strings(tree):
-            start, end = self._span(node)
-            text = _COMMENT.sub(lambda comment: " " * len(comment[0]), self._source[start:end])
-            for found in _definitions(text):
-                value = found[2].rstrip()
-                if value and not _FILLED_IN_BY_PYTHON.search(value):
-                    first = start + found.start(2)
-                    yield found[1], Place(first, first + len(value), "cxx")
+            yield from self._in_cxx(*self._span(node))
+
+    def _in_cxx(self, start: int, end: int) -> Iterator[tuple[str, Place]]:
+        text = _COMMENT.sub(lambda comment: " " * len(comment[0]), self._source[start:end])
+        for found in _definitions(text):
+            value = found[2].rstrip()
+            if value and not _FILLED_IN_BY_PYTHON.search(value):
+                first = start + found.start(2)
+                yield found[1], Place(first, first + len(value), "cxx")
 
     def _span(self, node: ast.expr) -> tuple[int, int]:
         assert node.end_lineno and node.end_col_offset is not None
@@ -105,6 +114,17 @@ class Constants:
     def _offset(self, line: int, column_bytes: int) -> int:
         before = self._lines[line - 1][:column_bytes]
         return self._line_starts[line - 1] + len(before.decode())
+
+
+def _files(source: str) -> Iterator[tuple[int, int, bool]]:
+    """Where each file of code starts and ends, and whether it is Python."""
+    if not is_packed(source):
+        yield 0, len(source), not is_extension(source)
+        return
+    marks = list(FILE_MARK.finditer(source))
+    for mark, end in zip(marks, [*(each.start() for each in marks[1:]), len(source)], strict=True):
+        if mark[1] != MANIFEST:
+            yield mark.end(), end, mark[1].endswith(".py")
 
 
 def _kind_of(value: ast.expr) -> Kind | None:
