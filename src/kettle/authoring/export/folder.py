@@ -19,6 +19,7 @@ from kettle.common.errors import UsageError
 from kettle.common.files import writing
 from kettle.common.syntax import try_parse
 from kettle.common.units import microseconds
+from kettle.compiler import cutlass
 from kettle.problems.files import copy_file, declared_files
 from kettle.problems.formats.table import FORMATS
 from kettle.problems.workloads import select_workloads, size_names
@@ -151,6 +152,8 @@ def _module(
         eval_mode=checked.result.eval_mode,
         # A worker has imported it, which `import torch` alone does not.
         needs_extensions="utils.cpp_extension." in offer.solution,
+        needs_cutlass=cutlass.is_included(offer.solution),
+        cutlass_folders=cutlass.FOLDERS,
     )
 
 
