@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -239,3 +240,25 @@ def test_robust_kbench_takes_a_function_for_either_pass(executor_for_device, tmp
     assert both(backward) == ("correct", True), backward.message
     wrong = grade(executor_for_device, task, right.replace("-out", "out"), **one)
     assert both(wrong) == ("wrong_output", False) and "['centre'] is wrong" in wrong.message
+
+
+TVM_FFI = """
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+
+void gap(tvm::ffi::TensorView b, tvm::ffi::TensorView a, tvm::ffi::TensorView out) {
+  const float *x = (float*)a.data_ptr(), *y = (float*)b.data_ptr();
+  float* z = (float*)out.data_ptr();
+  for (int64_t i = 0; i < a.numel(); ++i) z[i] = (x[i] - y[i]) * (x[i] - y[i]);
+}
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, gap);
+"""
+
+
+def test_tvm_ffi_binds_a_solution_or_is_asked_for(executor, tmp_path):
+    source = manifest({"gap.cc": TVM_FFI}, "gap.cc::run", languages=[], language="cpp")
+    result = grade(executor, write(tmp_path, sol()), source, sizes=["1"])
+    if find_spec("tvm_ffi"):
+        assert both(result) == ("correct", True), result.message
+    else:
+        assert result.reason == "no_package" and "pip install apache-tvm-ffi" in result.message

@@ -239,7 +239,7 @@ class WorkerSession:
         self._watcher.follow_solution()
         seed_everything(0, self._device)
         with self._guarding():
-            entry = load_solution(request, self._device)
+            entry = load_solution(request, self._device, self._watcher.own_calls)
 
         def construct(*arguments: object) -> object:
             with self._guarding():

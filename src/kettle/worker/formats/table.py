@@ -14,6 +14,7 @@ from kettle.worker.formats.solutions import import_solution
 from kettle.worker.programs.loading import PROBLEM_FOLDER, import_source, lay_out
 from kettle.worker.programs.popcorn import Popcorn
 from kettle.worker.programs.program import constructor_of
+from kettle.worker.tracing.own_calls import OwnCalls
 
 # For the formats whose `parts` is None.
 ADAPTERS: dict[str, Adapter] = {
@@ -42,10 +43,10 @@ def load_problem(request: protocol.Load, popcorn: Popcorn, device: torch.device)
     return replace(parts, reference=constructor_of(form, parts.reference))
 
 
-def load_solution(request: protocol.Load, device: torch.device) -> Constructor:
+def load_solution(request: protocol.Load, device: torch.device, own_calls: OwnCalls) -> Constructor:
     form = FORMATS[request.format]
     _lay_out_problem(request, device)
-    entry = import_solution(request.source, form)
+    entry = import_solution(request.source, form, own_calls)
     if form.parts is None:
         return ADAPTERS[form.name].constructor(entry, device)
     return constructor_of(form, entry.target)

@@ -46,6 +46,10 @@ class OwnCalls:
             for operator in (packet, *overloads):
                 operator._op = self._noting(operator._op, name)
 
+    def follow_function(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        """Of an extension that is no Python module."""
+        return self._noting(function, name)
+
     def follow_launches(self, kernel_type: type, method: str, backend: Backend) -> None:
         launch = getattr(kernel_type, method)
         if method not in vars(kernel_type):  # its base class's launches are another language's
