@@ -7,8 +7,10 @@ import torch
 from support import small_problems as small
 from support.cases import VARIANT, Cases, body_of, kernels, problem, run_job, solution
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from kettle.problems.arguments import problem_from
+from kettle.worker.programs.checkpointing import checkpointed
 
 cases = Cases()
 case = partial(cases, backward=True)
@@ -39,7 +41,7 @@ def gated():
 @case(gated, WRONG, "two forward calls", variant="keeps_a_global")
 @case(gated, WRONG, r"^output\[0\] .* under torch.no_grad", variant="other_path")
 @case(gated, "runtime_error/exception", r"only output\[0\].*backward", variant="expects_both")
-@case(gated, "runtime_error/exception", "checkpointing", variant="unpacks_twice")
+@case(gated, "runtime_error/exception", "checkpointing.*only once", variant="unpacks_twice")
 @case(gated, CHANGED, r"changed the upstream gradient of output\[0\]", variant="into_upstream")
 @case(gated, CHANGED, r"changed inputs\[0\]", variant="into_input")
 @case(gated, "rejected/output_reused", variant="one_buffer")
@@ -262,6 +264,22 @@ def a_problem_at_fault():
 @pytest.mark.parametrize(("each", "device"), cases.params)
 def test_gradients(each, device, executor_for_device):
     each.check(executor_for_device, device)
+
+
+def test_checkpointing_recomputes_as_pytorchs_does():
+    x, runs = torch.randn(40, requires_grad=True), []
+
+    def region():
+        runs.append(None)
+        return nn.functional.dropout(x.sin()).exp()
+
+    def gradient(wrap):
+        torch.manual_seed(0)
+        return torch.autograd.grad(wrap(region).sum(), x)[0], torch.rand(1)
+
+    ours = gradient(partial(checkpointed, device=x.device))
+    assert len(runs) == 2
+    torch.testing.assert_close(ours, gradient(partial(checkpoint, use_reentrant=False)))
 
 
 @problem

@@ -91,7 +91,7 @@ class UpstreamNode(Record):
 
     node: Literal["upstream"] = "upstream"
     gradients: dict[Name, TensorNode]  # by what they arrive at: `output[0]`, or a written input
-    wanted: tuple[Name, ...]  # the tensors that get a gradient: `inputs[0]`, `self.weight`
+    wanted: dict[Name, TensorNode]  # the tensors that get a gradient: `inputs[0]`, `self.weight`
     frozen: tuple[Name, ...] = ()  # those of them that get none in this call
     overwritten: tuple[Name, ...] = ()  # the inputs that forward may write to
     way: Literal["plain", "no_grad", "forward_only", "checkpointed", "interleaved"] = "plain"
@@ -104,14 +104,14 @@ class GradientsNode(Record):
 
     node: Literal["gradients"] = "gradients"
     output: "Tree"
-    gradients: dict[Name, "Tree"]  # None for a parameter that the module lacks
+    gradients: dict[Name, "Tree"]
     missing: tuple[Name, ...] = ()  # autograd gave none for these, so they stand as zeros
 
 
 @dataclass(frozen=True)
 class WithGradients:
     output: object
-    gradients: Mapping[str, torch.Tensor | None]
+    gradients: Mapping[str, torch.Tensor]
     missing: tuple[str, ...] = ()
 
 

@@ -12,7 +12,7 @@ from kettle.judge.draws import Draw
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import Side
 from kettle.records.job_record import JobFailed
-from kettle.wire.calls import input_name, is_effect, optional_paths, without_state
+from kettle.wire.calls import input_name, is_effect, optional_paths, upstream_of, without_state
 from kettle.wire.elements import bits
 from kettle.wire.protocol import Called
 from kettle.wire.tree import GRADIENT, Tree, Values, dense_strides, leaves, tensor_nodes
@@ -27,6 +27,7 @@ _BATCH_NORM = (
     "drops its statistics is wrong, though KernelBench, which compares only outputs, passes it."
 )
 _MOST_LAYOUTS = 4
+_MOSTLY = 0.5
 _UNSET_SYMPTOMS = ("never written", "NaN", "got nan", "off by a constant -")
 
 
@@ -102,6 +103,9 @@ def explaining(called: Called, wanted: Tree, draw: Draw) -> Iterator[None]:
         effects = filter(is_effect, tensor_nodes(wanted))
         path = next((path for path in effects if str(wrong).startswith(f"{path} ")), None)
         causes = [_cause(path, called, wanted, draw)] if path else []
+        is_an_output = str(wrong).startswith("output")
+        if is_an_output and wrong.wrong_share > _MOSTLY and upstream_of(draw.inputs.tree):
+            causes.append("Outputs are read after backward, which must not overwrite them.")
         if called.left_unset and any(words in str(wrong) for words in _UNSET_SYMPTOMS):
             causes.append(
                 f"{', '.join(called.left_unset)} came from torch.empty, so it started full of NaN "

@@ -13,6 +13,7 @@ from kettle.records.job_record import JobFailed
 from kettle.wire.calls import missing_gradients, upstream_of, with_upstream
 from kettle.wire.protocol import Surveyed
 from kettle.wire.tree import (
+    GRADIENT,
     Layout,
     MappingNode,
     TensorNode,
@@ -25,6 +26,7 @@ from kettle.wire.tree import (
 
 _MOST_TRIED_ALONE = 4
 _SLICE_MARGIN = 8  # elements on each side of a row, which leave it aligned to 16 bytes
+_UNPACKED = " Keep each parameter as a parameter, with the reference's name and shape."
 _STRIDES = "Call .contiguous() on the upstream gradient, or use its strides."
 
 
@@ -34,8 +36,8 @@ def require_differentiable(draw: Draw) -> None:
     why = "it has no trainable parameter, and no floating input outside FIXED_INPUTS"
     if plan.wanted:
         why = (
-            f"no output has a gradient with respect to {', '.join(plan.wanted[:6])}. Its outputs "
-            "are integers, or are computed under no_grad or after a detach"
+            f"no output has a gradient with respect to {', '.join(list(plan.wanted)[:6])}. Its "
+            "outputs are integers, or are computed under no_grad or after a detach"
         )
     message = f"The problem cannot be differentiated: {why}."
     raise JobFailed("problem_error", "not_differentiable", message)
@@ -48,9 +50,10 @@ def explain_missing(wrong: str, yielded: Tree, draw: Draw) -> None:
             message = (
                 f"{path} is missing on {draw.label}. Autograd does not see into a kernel: call it "
                 "in a torch.autograd.Function whose backward returns this gradient, and look for "
-                f"a detach, a no_grad or a requires_grad=False. {draw.suspect}"
+                f"a detach, a no_grad or a requires_grad=False."
             )
-            raise JobFailed("incorrect", "missing_gradient", message.rstrip())
+            message += _UNPACKED * path.startswith(f"{GRADIENT}self.")
+            raise JobFailed("incorrect", "missing_gradient", f"{message} {draw.suspect}".rstrip())
 
 
 def forward_only(draw: Draw) -> Draw:
@@ -70,7 +73,7 @@ def without_gradients(draw: Draw) -> Draw:
     """It yields the same tree, with zeros for the gradients."""
     plan = upstream_of(draw.inputs.tree)
     assert plan is not None
-    changed = replanned(draw, frozen=plan.wanted, way="no_grad")
+    changed = replanned(draw, frozen=tuple(plan.wanted), way="no_grad")
     return replace(changed, label=f"{draw.label} under torch.no_grad()")
 
 
@@ -80,7 +83,7 @@ def other_uses(base: Draw, reference: Reference, survey: Surveyed) -> Iterator[D
     yield from _other_layouts(base)
     for name in list(plan.gradients)[:_MOST_TRIED_ALONE] if len(plan.gradients) > 1 else ():
         yield _arriving_only_at(base, name)
-    for trained in _trained_groups(plan.wanted):
+    for trained in _trained_groups(tuple(plan.wanted)):
         frozen = tuple(name for name in plan.wanted if name not in trained)
         names = ", ".join(frozen[:3]) + " and more" * (len(frozen) > 3)
         label = f"a call with no gradient for {names}"

@@ -36,12 +36,6 @@ def check_structure(actual: Tree, expected: Tree, draw: str) -> None:
         message = f"On {draw}, the solution returned {_outline(got)}; expected {_outline(wanted)}."
         raise JobFailed("incorrect", "wrong_structure", message)
     for path, leaf in got.items():
-        if is_gradient(path) and leaf == ConstantNode(value=None):
-            message = (
-                f"{path} is missing: ModelNew has no such parameter. Training updates the "
-                "reference's parameters, so keep each of them, with its name and shape."
-            )
-            raise JobFailed("incorrect", "missing_gradient", message)
         if reason := _difference(leaf, wanted[path]):
             found, expected_leaf = _describe(leaf), _describe(wanted[path])
             message = f"On {draw}, {name_at(path)} is {found}; expected {expected_leaf}."

@@ -3,17 +3,15 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.utils import checkpoint
 
 from kettle.wire.calls import upstream_of, with_upstream
 from kettle.wire.tree import Values, WithGradients, flatten, tensor_nodes, unflatten
 from kettle.worker.layouts import lay_out, write
+from kettle.worker.programs.checkpointing import checkpointed
 from kettle.worker.programs.effects import Effects
 
 Named = dict[str, torch.Tensor]
@@ -78,8 +76,8 @@ class TrainingStep:
         if plan.way == "interleaved":
             values = inputs.tensors[count + len(plan.gradients) :]
             self._second = Tracked.of(_laid_out_like(self._inputs, values), self._active)
-        like = [*inputs.tensors, *ours.values()]
-        self._zero = torch.zeros(16, dtype=torch.uint8, device=like[0].device if like else None)
+        device = next((node.device for node in plan.wanted.values()), None)
+        self._zero = torch.zeros(16, dtype=torch.uint8, device=device)
         self._is_spent = False
 
     def __call__(self, *arguments: object) -> object:
@@ -128,16 +126,13 @@ class TrainingStep:
 
     def _checkpointed(self) -> object:
         """What forward may overwrite is made inside the region, or it could not run again."""
-        named, tree = self._tracked.named, self._inputs.tree
 
-        def region(*tensors: torch.Tensor) -> object:
-            pairs = zip(named, tensors, strict=True)
-            given = [t.clone() if name in self._plan.overwritten else t for name, t in pairs]
-            return self._forward(*unflatten(Values(tree, given)))
+        def region() -> object:
+            named = self._tracked.named.items()
+            given = [t.clone() if name in self._plan.overwritten else t for name, t in named]
+            return self._forward(*unflatten(Values(self._inputs.tree, given)))
 
-        _spare_checkpoints_the_compiler()
-        with checkpoint.set_checkpoint_early_stop(False):  # both sides update statistics twice
-            return checkpoint.checkpoint(region, *named.values(), use_reentrant=False)
+        return checkpointed(region, self._zero.device)
 
     @contextlib.contextmanager
     def _freezing(self) -> Iterator[None]:
@@ -151,10 +146,15 @@ class TrainingStep:
             for parameter in frozen:
                 parameter.requires_grad_(True)
 
-    def _zeros(self, name: str) -> torch.Tensor | None:
-        """Without a launch."""
-        like = self._parameters.get(name, self._tracked.named.get(name))
-        return None if like is None else self._zero.view(like.dtype)[0].expand(like.shape)
+    def _zeros(self, name: str) -> torch.Tensor:
+        """Without a launch. A solution need not have a parameter that nothing uses."""
+        node, like = (
+            self._plan.wanted[name],
+            self._parameters.get(name, self._tracked.named.get(name)),
+        )
+        return self._zero.view(node.torch_dtype if like is None else like.dtype)[0].expand(
+            node.shape
+        )
 
 
 def named_outputs(output: object) -> Named:
@@ -201,12 +201,3 @@ def _laid_out_like(inputs: Values, values: Sequence[torch.Tensor]) -> Values:
     for target, source in zip(tensors, values, strict=True):
         write(target, source)
     return Values(inputs.tree, tensors)
-
-
-@cache
-def _spare_checkpoints_the_compiler() -> None:
-    """Their functions are wrapped to keep Dynamo out of them, and importing it takes seconds."""
-    for name in ("checkpoint", "_run_fn_with_dynamo_disabled"):
-        wrapped: Any = getattr(vars(checkpoint).get(name), "__wrapped__", None)
-        if wrapped is not None:
-            vars(checkpoint)[name] = wrapped

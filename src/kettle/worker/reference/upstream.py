@@ -1,8 +1,9 @@
 """Drawing the upstream gradients, whose shapes only a call of the reference can tell."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from kettle.wire.tree import (
     SequenceNode,
@@ -48,14 +49,13 @@ class Upstreams:
         names = [f"inputs{path}" for path in tensor_nodes(inputs.tree)]
         given = enumerate(zip(names, inputs.tensors, strict=True))
         tracked = Tracked.of(inputs, [n for i, (n, t) in given if i not in frozen and _trains(t)])
-        trained = (f"self.{name}" for name, p in spare.state.named_parameters() if p.requires_grad)
-        wanted = (*tracked.edges, *trained)
+        wanted = {name: tracked.named[name] for name in tracked.edges}
         versions = {name: tensor._version for name, tensor in tracked.named.items()}
         try:
             with torch.enable_grad(), (flow := Flow({})):
                 outputs = named_outputs(spare.bind(tracked.values)())
         except Exception:  # noqa: BLE001 (the call that follows fails likewise, and is blamed)
-            return UpstreamNode(gradients={}, wanted=wanted)
+            return UpstreamNode(gradients={}, wanted=self._differentiable(wanted))
         positions = zip(names, argument_positions(inputs.tree), strict=True)
         scratch = [name for name, position in positions if position in self._scratch]
         written = {n: t for n, t in tracked.named.items() if t._version != versions[n]}
@@ -65,12 +65,19 @@ class Upstreams:
             for name, tensor in written.items()
             if name not in scratch and not flow.only_activated(tensor, outputs.values())
         }
-        gradients = {
+        wanted |= {f"self.{name}": p for name, p in spare.state.named_parameters()}
+        return UpstreamNode(
+            gradients=self._differentiable(outputs),
+            wanted=self._differentiable(wanted),
+            overwritten=(*written, *scratch),
+        )
+
+    def _differentiable(self, named: Mapping[str, torch.Tensor]) -> dict[str, TensorNode]:
+        return {
             name: TensorNode(dtype=dtype_name(t.dtype), shape=t.shape, device=self._device.type)
-            for name, t in outputs.items()
-            if t.requires_grad
+            for name, t in named.items()
+            if t.requires_grad and not is_lazy(t)
         }
-        return UpstreamNode(gradients=gradients, wanted=wanted, overwritten=(*written, *scratch))
 
     def _copy_of(self, inputs: Values) -> Values:
         def allocate(nbytes: int) -> torch.Tensor:
