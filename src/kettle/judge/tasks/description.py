@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from kettle.judge.context import JobContext
+from kettle.judge.correctness.gradients import forward_only, require_differentiable
 from kettle.judge.draws import OWN_INPUTS, Draw
 from kettle.judge.timing.roofline import floor_of, try_measuring_ceilings
 from kettle.judge.workers.reference import Reference
@@ -28,6 +29,7 @@ def describe(context: JobContext) -> Description:
             reference.construct_first()
             draw = reference.draw(OWN_INPUTS, "first")
             floor = floor_of(context.host, context.settings, draw, reference.survey(draw))
+            require_differentiable(draw)
             inputs = [line[:_MAX_CHARS] for line in _inputs(draw)]
         context.workers.close_all()
         if (more := len(inputs) - _MOST_INPUTS) > 0:
@@ -57,7 +59,7 @@ def _first_text(tree: Tree) -> str:
 
 
 def _inputs(draw: Draw) -> Iterator[str]:
-    for path, leaf in leaves(draw.inputs.tree):
+    for path, leaf in leaves(forward_only(draw).inputs.tree):
         if isinstance(leaf, TensorNode):
             layout = "contiguous"
             if placed := leaf.layout:
