@@ -38,6 +38,27 @@ async def widened(case: Case, groups: Sequence[Group], budget: float, judge: Jud
     return _with_dimensions(case, found, [])
 
 
+async def widened_at_once(case: Case, groups: Sequence[Group], judge: Judge) -> Case | None:
+    """For a kernel whose own tests cover all sizes, so that only the original is in question.
+
+    Its dimensions are tried together, and get no upper limit. None if it fails at any size above 1.
+    """
+    found: list[Ladder] = []
+    for group in groups:
+        if not _overlaps(group, found):
+            found.append(Ladder(group, group.size, passed=[group.size]))
+    chosen, count = [ladder.group for ladder in found], len(found)
+    own = tuple(group.size for group in chosen)
+    odd = tuple((size + 2 * index + 1) | 1 for index, size in enumerate(own))
+    trials = [[own, odd, (2,) * count, (7, 3, 5, 2, *own[4:])[:count]], [(1,) * count]]
+    outcomes = await judge([[_shapes_at(case, chosen, point) for point in t] for t in trials])
+    if not outcomes[0]:
+        return None
+    wide = _with_dimensions(case, found, [])
+    limits = Dimension(least=1 if outcomes[1:] == [True] else 2, most=None, step=1)
+    return wide.model_copy(update={"dimensions": dict.fromkeys(wide.dimensions, limits)})
+
+
 def shapes_with(case: Case, sizes: Mapping[Axis, int]) -> Shapes:
     return [
         [sizes.get((index, axis), int(size)) for axis, size in enumerate(tensor.shape)]

@@ -9,7 +9,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kettle.authoring.export.dimensions import Trial, covers, rigid, shapes_with, widened
+from kettle.authoring.export.dimensions import (
+    Trial,
+    covers,
+    rigid,
+    shapes_with,
+    widened,
+    widened_at_once,
+)
 from kettle.backends.table import detect_backend
 from kettle.common.errors import MachineError, UsageError
 from kettle.executor.base import Executor, Progress
@@ -46,15 +53,17 @@ async def establish_guard(
     progress: Progress | None = None,
     *,
     varying: Collection[tuple[str, int]] | None = None,
+    any_size: bool = False,
 ) -> Guard:
     """Grades it untimed, on the sizes in `settings` and on others around them.
 
     With `varying`, only dimensions are tried that include one of these inputs' axes.
+    `any_size` says that the kernel is known to take any size, so a few are enough to try.
     """
     device = (await executor.machine()).device
     untimed = {"timing": False, "classic": False, "energy": False, "baselines": ("eager",)}
     settings = settings.model_copy(update=untimed | {"stock_build": False, "seed": None})
-    verifier = _Verifier(problem, solution, settings, executor, progress, device, varying)
+    verifier = _Verifier(problem, solution, settings, executor, progress, device, varying, any_size)
     return await verifier.run()
 
 
@@ -83,6 +92,7 @@ class _Verifier:
     progress: Progress | None
     device: Device
     varying: Collection[tuple[str, int]] | None
+    any_size: bool
 
     async def run(self) -> Guard:
         workloads = select_workloads(self.problem, self.settings.sizes)
@@ -120,6 +130,21 @@ class _Verifier:
     async def _case(self, guard: Guard, found: _Found, case: Case) -> Case:
         own: list[Trial] = [[shapes_with(case, {})]]
         loosened = any(each.digest for each in case.inputs)
+
+        async def judge(trials: Sequence[Trial]) -> list[bool]:
+            result = await self._grade(guard, found, case, trials, loosened=loosened)
+            verdicts = [each.verdict for each in result.workloads if each.verdict]
+            passed = {tuple(re.findall(r"\[[\d, ]*\]", " ".join(each))) for each in result.inputs}
+            outcomes = [
+                verdict == "correct" and all(_is_among(shapes, passed) for shapes in trial)
+                for verdict, trial in zip(verdicts, trials, strict=False)
+            ]
+            return outcomes or [False]
+
+        if self.any_size and not loosened:
+            groups = [each for each in found.original.groups if self._may_vary(each, case, False)]
+            if wide := await widened_at_once(case, groups, judge):
+                return wide
         result = await self._grade(guard, found, case, own, loosened=loosened)
         if loosened and result.verdict != "correct":  # it relies on values that never varied
             loosened = False
@@ -131,16 +156,6 @@ class _Verifier:
                 "and shapes, and derive nothing from them in __init__."
             )
             raise Unfit(f"It is {result.verdict}. {result.message}{advice * bool(case.weights)}")
-
-        async def judge(trials: Sequence[Trial]) -> list[bool]:
-            result = await self._grade(guard, found, case, trials, loosened=loosened)
-            verdicts = [each.verdict for each in result.workloads if each.verdict]
-            passed = {tuple(re.findall(r"\[[\d, ]*\]", " ".join(each))) for each in result.inputs}
-            outcomes = [
-                verdict == "correct" and all(_is_among(shapes, passed) for shapes in trial)
-                for verdict, trial in zip(verdicts, trials, strict=False)
-            ]
-            return outcomes or [False]
 
         groups = [group for group in found.original.groups if self._may_vary(group, case, loosened)]
         own_work = sum(groups[0].work) if groups else 0
