@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from kettle.common.errors import KettleError, MachineError
 
 if TYPE_CHECKING:
+    from kettle.api.acceleration import accelerate, apply, survey
     from kettle.api.functions import (
         Episode,
         evaluate,
@@ -32,6 +33,8 @@ __all__ = [
     "Result",
     "Reward",
     "RewardFunction",
+    "accelerate",
+    "apply",
     "evaluate",
     "evaluate_async",
     "evaluate_many",
@@ -40,8 +43,10 @@ __all__ = [
     "new",
     "optimize",
     "optimize_async",
+    "survey",
 ]
 _HOMES = {
+    **dict.fromkeys(("survey", "accelerate", "apply"), "api.acceleration"),
     "Result": "records.result",
     "Reward": "rl.reward",
     "RewardFunction": "rl.reward_function",

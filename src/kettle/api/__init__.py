@@ -1,1 +1,1 @@
-"""The Python interface that `kettle` exports. `functions` has a function for each main command."""
+"""The Python interface that `kettle` exports. A function for each main command."""

@@ -20,13 +20,18 @@ def split_module_option(option: str, *, is_function: bool = False) -> tuple[str,
 
 
 def load_module_and_inputs(
-    source: str, expression: str, inputs: Sequence[str], *, is_function: bool = False
+    source: str,
+    expression: str,
+    inputs: Sequence[str],
+    *,
+    is_function: bool = False,
+    called: str = "",
 ) -> tuple[object, list[tuple[object, Mapping[str, object]]]]:
     """This runs the user's own code, with the user's own rights."""
     doing = f"Importing {source}"
     try:
         names = {"torch": importlib.import_module("torch"), **vars(_import(source))}
-        doing = "--function" if is_function else "--module"
+        doing = called or ("--function" if is_function else "--module")
         module = eval(expression.strip(), names)
         if (
             not is_function

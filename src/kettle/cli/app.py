@@ -11,6 +11,7 @@ from typing import Any, TextIO
 import typer
 
 from kettle.cli import (
+    accelerate,
     authoring,
     machine,
     problems,
@@ -26,6 +27,7 @@ from kettle.cli.options import as_flag
 from kettle.common.errors import KettleError, MachineError, spelled
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "accelerate": accelerate.accelerate_command,
     "run": run.run_command,
     "eval": tool_commands.eval_command,
     "compile": tool_commands.compile_command,

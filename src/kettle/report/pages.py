@@ -76,6 +76,11 @@ def episode_page(episode: EpisodeLog, summary: Summary) -> str:
     )
 
 
+def tables_page(title: str, sentences: Sequence[str], tables: Sequence[object]) -> str:
+    """It stands alone. A table has a `title`, `columns`, `rows`, and columns of `numbers`."""
+    return _render("tables.html", title=title, sentences=sentences, tables=tables)
+
+
 def following(page: bytes, version: str) -> bytes:
     """The page as a server sends it: it may ask that server whether there is a newer one."""
     page = page.replace(b"connect-src 'none'", b"connect-src 'self'", 1)

@@ -1,0 +1,109 @@
+"""Which of kettle's kernels computes what a site does, going by the numbers that both give."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kettle.acceleration import formulas
+from kettle.acceleration.problems import Subject
+from kettle.acceleration.proposals import Proposal, Proposer
+from kettle.acceleration.sites import Recorded, Workload
+from kettle.problems.catalog import find_problem, shipped_solution
+
+_BACKEND_OF = {"cuda": "triton", "cpu": "cpp"}
+_SCREENING_ROWS = 4
+# At the small scales, a norm's eps decides its result.
+_SCALES = (1.0, 4.0, 1e-3, 1e-6)
+_TOLERANCE = 2e-5  # in fp32, where the two forms of GELU differ by 2e-4
+
+
+@dataclass(frozen=True)
+class Match:
+    subject: Subject
+    proposal: Proposal
+
+    def solution(self, device: str) -> str | None:
+        """None if kettle has this kernel only for other devices."""
+        problem = find_problem(f"core/{self.proposal.problem}")
+        if not (source := shipped_solution(problem, _BACKEND_OF[device])):
+            return None
+        kernel = source.partition("\nclass ModelNew")[0].rstrip()
+        # The parameters may have the names of the kernel's own functions.
+        function, _, rest = self.proposal.call.partition("(")
+        run = f"def run({', '.join(self.subject.names)}):\n    return shipped_kernel({rest}\n"
+        return f"{kernel}\n\n\nshipped_kernel = {function}\n\n\n{run}"
+
+    def example(self, workload: Workload, most_rows: int, scale: float = 1.0) -> list[Any]:
+        """Random values, with about `most_rows` along each axis of rows. Unequal sizes stay so."""
+        device, proposal = workload.tensors[0].device, self.proposal
+        source: dict[str, Any] = {
+            "generator": torch.Generator(device).manual_seed(0),
+            "device": device,
+        }
+
+        sizes = sorted({size for each in workload.tensors for size in each.shape})
+        shortened = {size: min(size, most_rows + rank) for rank, size in enumerate(sizes)}
+
+        def drawn(name: str, like: Any) -> Any:
+            if not isinstance(like, Recorded):
+                return like
+            shape = [shortened[size] for size in like.shape]
+            if proposal.varying and len(shape) == len(workload.tensors[0].shape):
+                shape = [n if a in proposal.varying else like.shape[a] for a, n in enumerate(shape)]
+            if name == proposal.labels:
+                values = torch.randint(proposal.classes, shape, **source)
+                values.view(-1)[0], values.view(-1)[-1] = 0, proposal.classes - 1
+            elif name in proposal.weights:
+                values = torch.randn(like.shape, **source)
+                values = values * (like.shape[-1] ** -0.5 if len(like.shape) > 1 else 1)
+            else:
+                values = scale * torch.randn(*shape[:-1], like.shape[-1], **source)
+            return like.like(values)
+
+        return [drawn(*each) for each in zip(self.subject.names, workload.arguments, strict=True)]
+
+
+def find_match(subject: Subject) -> Match | None:
+    """Of those that agree in fp32, the one that rounds most like the original in its own types."""
+    workload = next(iter(subject.variant.workloads.values()))
+    matches = [Match(subject, proposal) for proposal in Proposer(subject)]
+    if subject.site.form == "head":  # its original is ours too
+        return next(iter(matches), None)
+    in_fp32 = replace(workload, arguments=[_widened(each) for each in workload.arguments])
+    with torch.no_grad():
+        for scale in _SCALES:
+            errors = [_error(m, subject.run_without_autocast, in_fp32, scale) for m in matches]
+            matches = [m for m, error in zip(matches, errors, strict=True) if error < _TOLERANCE]
+        return min(matches, key=lambda m: _error(m, subject.run, workload, 1.0), default=None)
+
+
+def _widened(given: object) -> object:
+    is_float = isinstance(given, Recorded) and given.dtype.is_floating_point
+    return replace(given, dtype=torch.float32) if is_float else given  # type: ignore[type-var]
+
+
+def _error(match: Match, original: Any, workload: Workload, scale: float) -> float:
+    """The largest difference, relative to the largest value. Infinite if they do not compare."""
+    inputs = match.example(workload, _SCREENING_ROWS, scale)
+    named, call = dict(zip(match.subject.names, inputs, strict=True)), match.proposal.call
+    for name, value in match.proposal.marks.items():
+        named[name][..., 3::5] = value
+    function, _, rest = call.partition("(")
+    if original is not match.subject.run:
+        rest = rest.replace(f"dtype={workload.outputs[0]}", "dtype=torch.float32")
+    try:
+        namespace = {"torch": torch, "_kernel": getattr(formulas, function)}
+        found = tree_leaves(eval(f"_kernel({rest}", namespace, named))
+        wanted = tree_leaves(original(*inputs))
+        if [each.shape for each in found] != [each.shape for each in wanted]:
+            return math.inf
+    except Exception:  # noqa: BLE001 (the user's code may raise anything at another shape)
+        return math.inf
+    pairs = zip(found, wanted, strict=True)
+    errors = [
+        (a.float() - b.float()).abs().max() / b.abs().max().clamp(min=1e-30) for a, b in pairs
+    ]
+    return float(torch.stack(errors).max().nan_to_num(math.inf))

@@ -1,0 +1,119 @@
+"""Confirmed kernels go into the model one by one, and stay only if it is right and faster."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from kettle.acceleration.comparing import Comparison
+from kettle.acceleration.folder import Folder
+from kettle.acceleration.record import Agreement, Replaced, Speed, VerifiedVariant
+from kettle.acceleration.runtime import applying
+from kettle.acceleration.sites import Site
+from kettle.acceleration.survey import Findings
+from kettle.acceleration.tables import gain
+from kettle.acceleration.timing import race
+from kettle.acceleration.usage import Usage
+from kettle.common import units
+from kettle.common.errors import KettleError
+from kettle.executor.base import Progress
+from kettle.standalone import guarded
+
+
+@dataclass(frozen=True)
+class Candidate:
+    site: Site
+    author: str
+    variants: list[VerifiedVariant]
+
+
+class Selection:
+    def __init__(
+        self, usage: Usage, findings: Findings, folder: Folder, progress: Progress, *, timing: bool
+    ) -> None:
+        self.kept: dict[Site, Replaced] = {}
+        self.reasons: dict[Site, str] = {}  # why the others are not
+        self.agreement: Agreement | None = None  # with all that is kept
+        self._usage, self._findings, self._progress, self._timing = (
+            usage,
+            findings,
+            progress,
+            timing,
+        )
+        self._kernels = applying.Kernels(folder.drafts, guarded)
+        self._current = self._prepared([])
+
+    def consider(self, candidates: Sequence[Candidate]) -> None:
+        if candidates:
+            sites = [*self.kept, *(each.site for each in candidates)]
+            comparison = Comparison(self._usage, self._findings, sites)
+        for candidate in candidates:
+            site = candidate.site
+            self._progress(f"Trying the model with a kernel for {site.name}")
+            try:
+                reason = self._why_not(candidate, comparison)
+            except KettleError:
+                raise
+            except Exception as error:  # noqa: BLE001 (a kernel, or a build of it, may raise anything)
+                reason = f"its kernel failed in the model. {type(error).__name__}: {error}"[:1000]
+            if reason:
+                self.reasons[site] = reason
+            self._progress(
+                f"Left {site.name}: {reason}"
+                if reason
+                else f"Kept it: {gain(self.kept[site].speed)}"
+            )
+
+    def overall(self) -> Speed | None:
+        """The gains were picked for being large, so the whole is timed anew."""
+        if not (self.kept and self._timing):
+            return None
+        self._progress("Timing the whole model")
+        return self._race(self._prepared([]), self._current)
+
+    def _why_not(self, candidate: Candidate, comparison: Comparison) -> str | None:
+        site = candidate.site
+        new = Replaced(
+            name=site.name,
+            author=candidate.author,
+            form=site.form,
+            owner=site.owner.__qualname__,
+            owner_digest=applying.forward_digest(site.owner),
+            spot=site.spot,
+            written=site.written,
+            variants=tuple(candidate.variants),
+            share=next((row.share for row in self._findings.survey if row.site is site), None),
+        )
+        with_it = self._prepared([*self.kept.values(), new])
+        agreement = comparison.check(_installed(with_it))
+        calls = {name: counts.kernel for name, counts in with_it.counts.items()}
+        if not calls.get(site.name):
+            reasons = with_it.counts[site.name].reasons if site.name in calls else ()
+            return f"no call reached its kernel: {next(iter(reasons), 'another kernel took them')}"
+        if not agreement.holds:
+            error = (
+                "by more than rounding"
+                if agreement.error is None
+                else f"by {units.error(agreement.error)}"
+            )
+            allowed = units.error(agreement.tolerance)
+            return f"its kernel changed {agreement.worst} {error}, where {allowed} is allowed"
+        speed = self._race(self._current, with_it) if self._timing else None
+        if speed and not speed.is_faster:
+            return f"its kernel is correct, but the model was no faster with it: {gain(speed)}"
+        self.kept[site] = new.model_copy(update={"speed": speed})
+        self.kept = {s: r.model_copy(update={"calls": calls[s.name]}) for s, r in self.kept.items()}
+        self._current, self.agreement = with_it, agreement
+        return None
+
+    def _prepared(self, replaced: Sequence[Replaced]) -> applying.Applied:
+        stored = [each.model_dump(mode="json") for each in replaced]
+        return applying.prepare(self._usage.model, stored, self._kernels, quiet=True)
+
+    def _race(self, before: applying.Applied, after: applying.Applied) -> Speed:
+        return race(self._usage, lambda: _installed(before), lambda: _installed(after))
+
+
+@contextmanager
+def _installed(applied: applying.Applied) -> Iterator[None]:
+    applied.install()
+    yield
