@@ -85,7 +85,7 @@ class Builder:
         if self._run_aside and not self._backlog:
             self._backlog = Backlog(replace(steps, run=self._run_aside))
         shared = SharedParts(steps, progress, self._indexed, None if warms else self._backlog)
-        with _disk_faults():
+        with _disk_faults(), self._noting(shared.missed):
             try:
                 if stock:
                     raise NeedsStockBuild("a setting that asks for it")
@@ -96,8 +96,6 @@ class Builder:
                 progress(slow_notice(reason))
                 ran.clear()
                 library = _build_stock(request, steps, self._capability, timeout_s)
-        if self._backlog:
-            self._backlog.add(shared.missed)
         name = f"kettle_{library.parent.name}.{request.name}"
         return Built(library, name, "cached" if not ran else "stock" if reason else "fast", reason)
 
@@ -105,6 +103,15 @@ class Builder:
         """After a job, whose timing it would disturb: precompile what its builds did without."""
         if self._backlog:
             self._backlog.start()
+
+    @contextmanager
+    def _noting(self, missed: list[BuildStep]) -> Iterator[None]:
+        """After a failure too, since the next attempt will have the same flags."""
+        try:
+            yield
+        finally:
+            if self._backlog:
+                self._backlog.add(missed)
 
     @cached_property
     def _toolchain(self) -> Toolchain:
