@@ -51,6 +51,7 @@ KERNELS = {
     "one wrong tail": (lambda rows, width: width % 4 != 3, [(5, 64)]),
     "powers of two": (lambda rows, width: width & (width - 1) == 0, [(5, 64)]),
     "a grid's second axis": (lambda rows, width: rows * width <= 65_535, [(1, 64), (500, 64)]),
+    "one far corner": (lambda rows, width: rows < 10_000 or width > 1, [(500, 1), (1, 500)]),
     "a squeeze": (lambda rows, width: rows > 1, [(2, 1)]),
     "even counts": (lambda rows, width: rows * width % 2 == 0, [(7, 64)]),
 }

@@ -31,10 +31,15 @@ async def widened(case: Case, groups: Sequence[Group], budget: float, judge: Jud
                 ladders.append(Ladder(group, largest_within(group, budget)))
         await _climb(case, ladders, judge)
         found += [ladder for ladder in ladders if ladder.dimension]
+    is_narrowed = False
     while len(found) > 1:
         if points := await _together(case, found, budget, judge):
             return _with_dimensions(case, found, points)
-        found.pop()
+        if is_narrowed:
+            found.pop()
+        for ladder in found if not is_narrowed else ():  # a far corner may be all that fails
+            ladder.narrow()
+        is_narrowed = True
     return _with_dimensions(case, found, [])
 
 
@@ -131,7 +136,7 @@ async def _together(
         for shift in (1, -3)
         if (numbered := enumerate(zip(own, limits, strict=True)))
     ]
-    large = _all_large(groups, limits, budget)
+    large = _all_large(groups, limits, budget, max(map(math.prod, alone)))
     needed = [[least], [*odd, large], *(corners[i : i + 4] for i in range(0, len(corners), 4))]
     # With the others small, one dimension has room to grow further, as a batch has in decoding.
     further = [
@@ -171,14 +176,17 @@ def _beside(point: Point, least: Point, limits: Sequence[Dimension]) -> Point:
     )
 
 
-def _all_large(groups: Sequence[Group], limits: Sequence[Dimension], budget: float) -> Point:
-    """Each dimension grows in turn, while the work allows."""
+def _all_large(
+    groups: Sequence[Group], limits: Sequence[Dimension], budget: float, most_product: int
+) -> Point:
+    """Each dimension grows in turn, as far as the work allows and as one has gone alone."""
     point = tuple(group.size for group in groups)
     for turn in range(20 * len(groups)):
         index = turn % len(groups)
         each = limits[index]
         grown = _but(point, index, _within(2 * point[index] + each.step, each))
-        if sum(groups[0].work) * math.prod(map(work_at, groups, grown)) <= budget:
+        work = sum(groups[0].work) * math.prod(map(work_at, groups, grown))
+        if work <= budget and math.prod(grown) <= most_product:
             point = grown
     return point
 

@@ -81,6 +81,11 @@ class Ladder:
             self.step = coarser  # it may need whole vectors or tiles
             self._lay_rungs()
 
+    def narrow(self) -> None:
+        """Give up the upper half of the range, as counted in doublings."""
+        middle = max(math.isqrt(self.group.size * max(self.passed)), min(self.passed))
+        self.passed = [size for size in self.passed if size <= middle + 3 * self.step]
+
     @property
     def dimension(self) -> Dimension | None:
         sizes = [self.group.size, *self.passed]
