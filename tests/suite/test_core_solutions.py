@@ -280,7 +280,7 @@ def chunks(target):
             return target.function(weight=weight, **rest)
 
     (loss,), (grad,), _ = differentiate(with_autocast, arguments, upstream)
-    assert (loss.dtype, grad.dtype) == (torch.float16, torch.float32)
+    assert loss.dtype == grad.dtype == torch.float32
     assert_near(grad, truths[0].double(), 4e-3)
 
 

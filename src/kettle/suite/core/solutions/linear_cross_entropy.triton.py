@@ -230,8 +230,9 @@ def linear_cross_entropy(
 ):
     """The mean or sum of the losses of int64 `targets` under the logits x @ weight.T + bias.
 
-    The logits have autocast's type if it is on, and so has the result, unless `dtype` names
-    another. `softcap` replaces them by softcap * tanh(logits / softcap), as in Gemma 2.
+    As in PyTorch, the logits and the result have x's type, or under autocast its type and float32.
+    `dtype` names another for the result. `softcap` replaces the logits by
+    softcap * tanh(logits / softcap), as in Gemma 2.
     """
     layer = (x, weight) if bias is None else (x, weight, bias)
     autocast = torch.is_autocast_enabled(x.device.type)
@@ -249,7 +250,9 @@ def linear_cross_entropy(
         loss = LinearCrossEntropy.apply(*arguments, tuple(dtypes))
     else:
         loss = run_forward(*arguments, [False] * 3)[0]
-    return loss.to(working if dtype is None else dtype)
+    if dtype is None:
+        dtype = torch.float32 if autocast else x.dtype
+    return loss.to(dtype)
 
 
 class ModelNew(nn.Module):
