@@ -51,20 +51,24 @@ def idle(original):
 
 
 def least_us(call):
-    return min(timeit.repeat(call, number=1000, repeat=25)) / 1000 * 1e6
+    return min(timeit.repeat(call, number=500, repeat=25)) / 500 * 1e6
 
 
 @torch.no_grad()
 def added_us(original, shapes):
+    """To a call like the last one, and to one whose batch differs from the last one's."""
     kernel = kernel_for(original, idle(original), lambda: [*map(torch.randn, shapes)])
     kernel.guard.update(device=DEVICE, any_stream=True)
     inputs = [torch.randn(shape, device=DEVICE) for shape in shapes]
+    others = [tensor[:1] for tensor in inputs]
     is_module = isinstance(original, type)
     fast = kernel.around(original().to(DEVICE) if is_module else original)
     bare = kernel.entry().forward if is_module else kernel.entry
-    added = least_us(lambda: fast(*inputs)) - least_us(lambda: bare(*inputs))
+    bare_us = least_us(lambda: (bare(*inputs), bare(*others)))
+    same_us = least_us(lambda: (fast(*inputs), fast(*inputs)))
+    changing_us = least_us(lambda: (fast(*inputs), fast(*others)))
     assert kernel.counts.kernel and not kernel.counts.original, kernel.counts
-    return added
+    return (same_us - bare_us) / 2, (changing_us - bare_us) / 2
 
 
 ROWS, HEADS = (2, 8, 64), (2, 4, 8, 64)
@@ -76,5 +80,6 @@ CASES = {
 }
 
 if __name__ == "__main__":
+    print(f"μs on {DEVICE}, at the same shape and at changing ones (target: under {TARGET_US})")
     for name, case in CASES.items():
-        print(f"{name:40}{added_us(*case):5.2f} μs on {DEVICE} (target: under {TARGET_US})")
+        print("{:40}{:6.2f}{:6.2f}".format(name, *added_us(*case)))

@@ -770,7 +770,7 @@ def _before_backward(gradients: Sequence[Tensor | None]) -> None:
 class Guarded:
     """Called like the original. `function` is that, and takes `module` first if there is one."""
 
-    _last: tuple[Callable[[Any], bool], Function | None]  # a test for such a call, and what it ran
+    _recent: dict[Any, tuple[Any, Function]]  # by the first input's shape: a test, and what to run
 
     def __init__(self, kernel: Kernel, function: Function, module: nn.Module | None) -> None:
         self.kernel, self.function, self.module = kernel, function, module
@@ -805,8 +805,11 @@ class Guarded:
         """What to call with the kernel's arguments; None where the original has to run."""
         if is_compiling() or _len_torch_dispatch_stack():  # both see only operators
             return self._as_operator(given)
-        is_like_last, run = self._last
-        if is_like_last(given) and not (self._has_changed and self._has_changed()):
+        try:
+            is_like, run = self._recent[given[0].shape]
+        except (LookupError, AttributeError, RuntimeError, TypeError):
+            is_like = None
+        if is_like and is_like(given) and not (self._has_changed and self._has_changed()):
             self.kernel.counts.kernel += 1
             return run
         found = self._looked_up(given)
@@ -830,13 +833,14 @@ class Guarded:
         if (found := self._plans.get(key)) is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
+                self._recent.clear()
             found = self._plans[key] = self._plan(given)
         if isinstance(found, str):
             return found
         run: Function
         plan, run, weights, is_like = found
-        if is_like:
-            self._last = is_like, run
+        if is_like and given and isinstance(given[0], Tensor):
+            self._recent[given[0].shape] = is_like, run
         reason: str | None = plan.has_checks and plan.refusal(_tensors_in(given) + weights)
         return reason or run
 
@@ -907,7 +911,7 @@ class Guarded:
         self._weights: tuple[Tensor, ...] = ()
         self._follows_versions = False
         self._has_changed: Callable[[], bool] | None = None if self.module is None else lambda: True
-        self._last = (lambda _: False), None
+        self._recent = {}
 
     def _look_at_module(self) -> None:
         module, guard = self.module, self.kernel.guard
@@ -1044,10 +1048,12 @@ def _watch(
         return described, [(tensor._version, tensor.data_ptr()) for tensor in tensors]
 
     get: Any = dict.get
+    empty, sized = [each for each in sized if not each], [each for each in sized if each]
     seen, lengths = list(map(get, tables, names)), list(map(len, sized))
     rest = slower() if mutable or tensors else None
     return lambda: (
         not all(map(is_, map(get, tables, names), seen))
+        or any(empty)
         or list(map(len, sized)) != lengths
         or (rest is not None and slower() != rest)
     )
