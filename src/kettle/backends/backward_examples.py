@@ -123,6 +123,28 @@ _EXAMPLES = {
 }
 
 
+_AROUND_FORWARD = """
+
+class Gap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return launch(a.detach(), b.detach())
+
+    @staticmethod
+    def backward(ctx, dy):
+        a, b = ctx.saved_tensors
+        da = 2 * (a - b) * dy  # launch a second kernel here in the same way
+        return da, -da
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, a, b):
+        return Gap.apply(a, b)
+"""
+
+
 def with_backward(backend: Backend) -> Backend:
-    """Another backend keeps its own example, and the prompt's text says what to add."""
-    return replace(backend, example=_EXAMPLES.get(backend.name, backend.example))
+    """A backend without an example here gets its forward one, and PyTorch's backward."""
+    wrapped = backend.function_example.replace("def run(", "def launch(") + _AROUND_FORWARD
+    return replace(backend, example=_EXAMPLES.get(backend.name, wrapped))
