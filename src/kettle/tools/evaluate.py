@@ -172,9 +172,10 @@ def _describe_speedup(speedup: float, interval: tuple[float, float]) -> str:
 
 
 def _describe_times(times: Times) -> str:
+    in_a_loop = f"; {duration(times.call_us)} a call in a loop"
     return (
         f"median {duration(times.median_us)}{_passes(times)}, std {duration(times.std_us)}, "
-        f"{times.samples} samples; {duration(times.call_us)} a call in a loop"
+        f"{times.samples} samples{'' if times.call_us == times.median_us else in_a_loop}"
     )
 
 

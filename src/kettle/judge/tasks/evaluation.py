@@ -281,8 +281,7 @@ class _Evaluator:
             return f"{passed}. It is not timed: {self.why_untimed}."
         if self.timing is None or "timer_overruled" in self.context.notes.flags:
             return f"{passed}."
-        calls = sum(each.timing.solution.samples for each in self.passed if each.timing)
-        return f"{passed}, and so did all {calls} timed calls."
+        return f"{passed}, and so did every round of timed calls."
 
 
 @contextlib.contextmanager

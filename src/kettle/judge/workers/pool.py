@@ -23,6 +23,7 @@ from kettle.wire import protocol
 
 _MOST_KEPT_ARENA_BYTES = 2**28
 _RESTING_S = 60
+_LEAST_FREE_SHARE = 0.75
 
 
 class WorkerPool:
@@ -129,9 +130,9 @@ class WorkerPool:
 
     @contextlib.contextmanager
     def stepping_aside(self) -> Iterator[None]:
-        """For work on the host. A large job keeps the device: others would find it full."""
+        """For work on the host. A job that fills the device keeps it, or others would fail."""
         with contextlib.ExitStack() as aside:
-            if not self._hold_much_memory():
+            if not self._fill_device():
                 aside.enter_context(self.lock.released())
             try:
                 yield
@@ -141,7 +142,7 @@ class WorkerPool:
     @contextlib.contextmanager
     def leaving_device(self) -> Iterator[None]:
         """For a build."""
-        leaving = contextlib.nullcontext() if self._hold_much_memory() else self.lock.released()
+        leaving = contextlib.nullcontext() if self._fill_device() else self.lock.released()
         with leaving, building():
             yield
 
@@ -160,6 +161,13 @@ class WorkerPool:
                 if is_large:
                     self.close_all()
                     torch.cuda.empty_cache()
+
+    def _fill_device(self) -> bool:
+        if not (self.on_gpu and self._hold_much_memory()):
+            return False
+        torch.cuda.empty_cache()
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        return free_bytes < _LEAST_FREE_SHARE * total_bytes
 
     def _hold_much_memory(self) -> bool:
         return any(worker.holds_much_memory for worker in self._working)
