@@ -2,7 +2,8 @@
 
 Each NAME.solution.py has its NAME.problem.py beside it. They are graded in an order that depends
 only on their names. Use a cache that holds the precompiled headers and nothing else. The clock
-starts once the judges have each graded a solution. With --jobs 1, nothing else runs meanwhile.
+starts once the judges have each graded a solution. A solution's own time leaves out its wait
+for the device. With --jobs 1 there is none, and its build has the cores to itself.
 """
 
 import asyncio
@@ -32,10 +33,13 @@ from kettle.records.job import Limits
 SUFFIX = ".solution.py"
 
 
-async def measure(pool: Pool, device: str, files: list[Path], seconds: float) -> None:
+async def measure(
+    pool: Pool, device: str, files: list[Path], seconds: float, seed: int | None
+) -> None:
     (jobs,) = (await pool.capacity()).values()
     problem, source = masked_sum_problem(), new_solution(device)
-    for result in await asyncio.gather(*(evaluate(pool, problem, source) for _ in range(jobs))):
+    firsts = [evaluate(pool, problem, source, timing=index == 0) for index in range(jobs)]
+    for result in await asyncio.gather(*firsts):
         expect(result)
     waiting, outcomes, took_s, device_s = iter(files), Counter(), [], []
     start = time.monotonic()
@@ -44,11 +48,13 @@ async def measure(pool: Pool, device: str, files: list[Path], seconds: float) ->
         for file in waiting:
             name, began = file.name.removesuffix(SUFFIX), time.monotonic()
             problem = problem_from(file.with_name(f"{name}.problem.py"))
-            result = await evaluate(pool, problem, file.read_text(), limits=Limits(run_s=25))
+            result = await evaluate(
+                pool, problem, file.read_text(), limits=Limits(run_s=25), seed=seed
+            )
             outcomes[outcome_of(result)] += 1
             device_s.append(result.spent.device_s)
             if result.verdict != "timeout":
-                took_s.append(time.monotonic() - began)
+                took_s.append(time.monotonic() - began - result.spent.queue_s)
             print(
                 f"{name}: {outcome_of(result)} in {time.monotonic() - began:.1f} s (building "
                 f"{result.build.seconds:.1f}, on the device {result.spent.device_s:.1f}, waiting "
@@ -71,13 +77,14 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--jobs", type=int, help="at a time; by default what suits the host")
     parser.add_argument("--seconds", type=float, default=3000, help="then the rest is left out")
+    parser.add_argument("--seed", type=int)
     options = parser.parse_args()
     files = sorted(
         options.folder.glob(f"*{SUFFIX}"),
         key=lambda file: hashlib.sha256(file.name.encode()).digest(),
     )
     with open_executor(options.device, jobs=options.jobs) as pool:
-        work = measure(pool, options.device, files, options.seconds)
+        work = measure(pool, options.device, files, options.seconds, options.seed)
         return int(not run_until(options.deadline, pool, work))
 
 
