@@ -12,12 +12,12 @@ from kettle.common.errors import MachineError, UsageError
 _GIB = 2**30
 _MOST_GPUS = 16
 # A judge builds on up to three cores, but spends part of its time waiting for the device.
-_CORES_PER_JUDGE = 2
+_CORES_PER_JUDGE = 2.5
 _HOST_BYTES_PER_JUDGE = 6 * _GIB
-# Its idle CUDA contexts take about 2 GiB; most of a GPU has to stay free for the problem.
-_DEVICE_BYTES_PER_JUDGE = 9 * _GIB
+# Its idle CUDA contexts take about 3 GiB; most of a GPU has to stay free for the problem.
+_DEVICE_BYTES_PER_JUDGE = 12 * _GIB
 # With more than this the device is never idle, and they only wait for its lock.
-_MOST_PER_DEVICE = 8
+_MOST_PER_DEVICE = 6
 
 
 def require_supported_system(system: str = sys.platform, machine: str = platform.machine()) -> None:
