@@ -143,7 +143,7 @@ def replayed(model, x):
 
 def step(model, x, call=None):
     x = x.clone().requires_grad_()
-    y = (call or model)(x)
+    y = model(x) if call is None else call(x)
     return y, torch.autograd.grad(y.sin().sum(), [x, model.gain])
 
 

@@ -219,6 +219,16 @@ def test_mode_and_autocast_matter_only_where_the_original_depends_on_them():
     ] == [True] * 2
 
 
+def test_a_lazy_layer_gets_the_kernel_once_it_has_weights():
+    class Lazy(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.LazyLinear(3))
+
+    fast = kernel_for(Lazy, Lazy, lambda: [torch.randn(4, 8)]).around(Lazy())
+    assert_close(fast(x := torch.randn(4, 8)), fast(x))
+    assert (fast.kernel.counts.kernel, fast.kernel.counts.original) == (1, 1)
+
+
 def test_autocast_is_noticed_after_a_plain_call():
     def square(x):
         return x @ x.T

@@ -431,7 +431,10 @@ def construct(
         tensors: list[Tensor] = []
         outline(arguments, tensors)
         placed = with_tensors(arguments, (place(tensor).clone() for tensor in tensors))
-        module: nn.Module = entry(*placed).to(device)._apply(place).requires_grad_(False)
+        module: nn.Module = entry(*placed).to(device)._apply(place)
+    for parameter in module.parameters():
+        if not nn.parameter.is_lazy(parameter):
+            parameter.requires_grad_(False)
     return module.eval() if case["evaluating"] else module
 
 
