@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.cases import run_job
 
+import kettle
 from kettle.backends.example_job import example_job
 from kettle.backends.table import BACKENDS, JITS, detect_backend, lacking
 from kettle.problems.catalog import find_problem
@@ -25,6 +26,19 @@ SOURCES = {
 }
 BACKEND_OF = {name: name for name in SOURCES} | {"nvrtc": "cuda"}
 KEPT = {"seed": None}  # under a chosen seed, nothing that a worker compiles is kept
+WRONG_IF_ALL_WAS_KEPT = """
+import pathlib
+
+def binaries():
+    return {file: file.stat().st_mtime_ns for file in pathlib.Path("jit").rglob("*.cubin")}
+
+KEPT = binaries()
+
+class ModelNew(ModelNew):
+    def forward(self, a, b):
+        out = super().forward(a, b)
+        return -out if KEPT and binaries() == KEPT else out
+"""
 
 
 def on_gpu(*names):
@@ -99,14 +113,10 @@ def test_compilations_side_by_side_are_announced_as_one_and_their_errors_are_the
 
 
 @on_gpu(*SOURCES)
-def test_it_is_correct_and_compiles_once_off_the_device(gpu_executor, name, tmp_path):
-    source = f"{SOURCES[name]}# {tmp_path}\n"
-    first, second = (run_job(gpu_executor, SOFTMAX, source, **KEPT) for _ in range(2))
-    for result in (first, second):
-        assert (result.verdict, result.backend) == ("correct", BACKEND_OF[name]), result.message
-    print(name, [(result.build.seconds, result.spent.device_s) for result in (first, second)])
-    assert first.build.seconds > 0
-    assert name == "nvrtc" or second.build.seconds < first.build.seconds
+def test_it_is_correct_and_its_compiling_is_a_build(gpu_executor, name):
+    result = run_job(gpu_executor, SOFTMAX, SOURCES[name])
+    assert (result.verdict, result.backend) == ("correct", BACKEND_OF[name]), result.message
+    assert result.build.seconds > 0
 
 
 @on_gpu(*SOURCES)
@@ -134,20 +144,38 @@ def test_another_language_than_the_tasks_is_rejected(gpu_executor, name):
 
 
 @on_gpu("cute", "gluon", "tilelang")
-def test_its_example_is_correct(gpu_executor, name):
-    result = asyncio.run(gpu_executor.submit(example_job(BACKENDS[name], "evaluate")))
-    assert (result.verdict, result.backend) == ("correct", name), result.message
+def test_its_example_is_correct_and_is_compiled_once(gpu_executor, name):
+    job = example_job(BACKENDS[name], "evaluate")
+    job = job.model_copy(update={"solution": job.solution + WRONG_IF_ALL_WAS_KEPT})
+    first, second = (asyncio.run(gpu_executor.submit(job)) for _ in range(2))
+    assert (first.verdict, first.backend) == ("correct", name), first.message
+    assert second.reason == "wrong_output", second.message
 
 
 @on_gpu("cute", "gluon", "tilelang")
 def test_it_is_profiled_and_disassembled_down_to_its_lines(gpu_executor, name):
-    source, line = SOURCES[name], storing_line(SOURCES[name])
+    source = SOURCES[name]
     code = run_job(gpu_executor, SOFTMAX, source, "disassemble", **KEPT)
     assert code.kernels and code.kernels[0].store_widths, (code.failure, code.note)
     assert "// line " in code.excerpt.text
     profile = run_job(gpu_executor, SOFTMAX, source, "profile", **KEPT)
     assert profile.kernels, profile.failure
-    assert profile.kernels[0].counters.global_stores.line == line
+    # Stalls are sampled, so a kernel this short may have none.
+    counters = profile.kernels[0].counters
+    assert counters.global_stores.ratio >= 1
+    assert all(
+        source.split("\n")[hot.line - 1].split()[0] in hot.text for hot in counters.hot_lines
+    )
+
+
+@on_gpu("cute", "gluon", "tilelang")
+def test_it_is_exported(name, tmp_path):
+    (path,) = kettle.export("core/softmax", SOURCES[name], out=tmp_path, timing=False)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    x = torch.randn(16, 256, device="cuda")
+    torch.testing.assert_close(module.ModelNew()(x), x.softmax(dim=-1))
+    assert (module.counts.kernel, module.counts.original) == (1, 0)
 
 
 @on_gpu("cute", "gluon", "tilelang")
