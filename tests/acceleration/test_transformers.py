@@ -134,7 +134,8 @@ def test_what_users_do_with_a_llama(device, executor_for_device, folders, tmp_pa
     model, original, replaced = accelerated("llama", device, executor_for_device, folders)
     both, ids = (model, original), tokens(device)
 
-    alike(*(m.eval().generate(ids[:1], max_new_tokens=6, do_sample=False) for m in both))
+    alike(*(m.eval().generate(ids, max_new_tokens=6, do_sample=False) for m in both))
+    assert not any(each.original for name, each in replaced.counts.items() if "loss" not in name)
     alike(*(m(ids, output_hidden_states=True).hidden_states for m in both))
     alike(*(step(m.train(), num_items_in_batch=torch.tensor(99)) for m in both))
     alike(*(m(ids, labels=ids).logits.argmax(-1) for m in both))

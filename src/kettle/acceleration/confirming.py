@@ -50,10 +50,22 @@ def claim_of(match: Match, solution: str, folder: Folder, readable: Sequence[Pat
         given[first].shape[a] for a in axes
     )
     most_rows = max(_LEAST_ROWS, int((_MOST_ELEMENTS / features) ** (1 / max(len(axes), 1))))
+    workloads += [_with_a_table_each(match, each) for each in workloads if proposal.tables]
     examples = [match.example(each, most_rows) for each in _representatives(workloads, axes)]
     problem = subject.problem(folder.problem_file(subject), examples, readable, proposal.marks)
     varying = tuple((first, axis) for axis in axes)
     return Claim(subject, problem, solution, varying, is_ours=True)
+
+
+def _with_a_table_each(match: Match, workload: Workload) -> Workload:
+    """Sequences share their positions in training, but not when a padded batch is generated."""
+    batch, arguments = workload.tensors[0].shape[0], list(workload.arguments)
+    for index in map(match.subject.names.index, match.proposal.tables):
+        if len((table := arguments[index]).shape) == 3:
+            _, length, width = table.shape
+            layout = {"shape": (batch, length, width), "strides": (length * width, width, 1)}
+            arguments[index] = replace(table, **layout)
+    return replace(workload, arguments=arguments)
 
 
 def _representatives(workloads: Sequence[Workload], varying: Collection[int]) -> list[Workload]:

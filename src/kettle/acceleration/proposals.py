@@ -28,6 +28,7 @@ class Proposal:
     classes: int = 0
     marks: dict[str, int] = field(default_factory=dict)  # the value for labels that are ignored
     varying: tuple[int, ...] = ()  # axes of the first tensor; by default all but its last
+    tables: tuple[str, ...] = ()  # inputs that a batch may share, or have one of for each sequence
 
 
 class Proposer:
@@ -106,7 +107,10 @@ class Proposer:
             for cos, sin in permutations(tables):
                 call = f"rotary({turned[0]}, {(*turned, None)[1]}, {cos}, {sin})"
                 yield Proposal(
-                    "rotary_embedding", call + "[0]" * (len(turned) == 1), varying=(0, 2)
+                    "rotary_embedding",
+                    call + "[0]" * (len(turned) == 1),
+                    varying=(0, 2),
+                    tables=(cos, sin),
                 )
 
     def _losses(self) -> Iterator[Proposal]:
