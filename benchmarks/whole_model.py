@@ -4,7 +4,7 @@
 
 It runs `accelerate`, unless `--out` is finished already, and then times a training step, a prefill
 and decoding. All ways share one set of weights, and take turns. Needs transformers, and
-liger-kernel for that column.
+liger-kernel for its row. `compile` is of each layer and the loss; `both` is that after `apply`.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from transformers.models.llama import modeling_llama
 
 import kettle
 
-BATCH, TOKENS, PROMPT, NEW_TOKENS = 4, 2048, 128, 16
+BATCH, TOKENS, PROMPT, NEW_TOKENS = 4, 2048, 128, 12
 
 
 def make_model(layers):
@@ -103,6 +103,13 @@ def measure(work, ways, ids, rounds):
     return {name: (statistics.median(times[name]), peaks[name]) for name in ways}
 
 
+def show(work, found):
+    for name, (time_ms, peak) in found.items():
+        speedup = found["eager"][0] / time_ms
+        row = f"{work.__name__:14} {name:8} {time_ms:7.1f} ms {speedup:6.3f}× {peak:6.2f} GiB"
+        print(row, flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
@@ -133,14 +140,13 @@ def main():
     ways = {"eager": (model, plain), "kettle": (ours, plain)}
     if importlib.util.find_spec("liger_kernel"):
         ways["Liger"] = with_liger(twin(model))
-    compiling = {"compile": (compiled(twin(model)), plain), "both": (compiled(both), plain)}
-    for work in (decoding, prefill, training_step):
-        found = measure(work, ways if work is decoding else ways | compiling, ids, options.rounds)
-        for name, (time_ms, peak) in found.items():
-            speedup = found["eager"][0] / time_ms
-            row = f"{work.__name__:14} {name:8} {time_ms:7.1f} ms {speedup:6.3f}× {peak:6.2f} GiB"
-            print(row, flush=True)
-    print(json.dumps({name: vars(counts) for name, counts in replaced.counts.items()}, indent=1))
+    for work in (training_step, prefill, decoding):
+        show(work, measure(work, ways, ids, options.rounds))
+    print(json.dumps({name: vars(counts) for name, counts in replaced.counts.items()}), flush=True)
+    ways = {"eager": (model, plain)}
+    ways |= {"compile": (compiled(twin(model)), plain), "both": (compiled(both), plain)}
+    for work in (training_step, prefill):
+        show(work, measure(work, ways, ids, options.rounds))
 
 
 if __name__ == "__main__":

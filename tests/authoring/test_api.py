@@ -37,6 +37,9 @@ SURFACE = {
     "optimize": "problem model model_options budget out device readable progress settings",
     "new": "path module args kwargs examples fixed overwrite device readable",
     "export": "run problem out overwrite format device readable progress settings",
+    "survey": "model use progress",
+    "accelerate": "model use out llm budget model_options timing readable progress",
+    "apply": "model folder",
     "Episode": "ending message folder report result solution best",
 }
 OTHER_NAMES = """
