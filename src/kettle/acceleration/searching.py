@@ -174,4 +174,11 @@ def _problem(subject: Subject, path: Path, readable: Sequence[Path]) -> Problem:
         ]
         for workload in workloads[:_MOST_WORKLOADS]
     ]
+    try:
+        with torch.no_grad():
+            subject.run(*examples[0])
+    except Exception as error:  # as when it reads an attribute by a name that it computes
+        raise UsageError(
+            f"Apart from the model it fails: {type(error).__name__}: {error}"
+        ) from error
     return subject.problem(path, examples, readable, marks)

@@ -13,7 +13,7 @@ Change = Callable[[], AbstractContextManager[object]]
 
 # Each look at the interval is another chance to be fooled by noise, so there are few.
 _LOOKS_AFTER = (6, 12, 24, 48, 96)
-_BUDGET_S = 5.0
+_BUDGET_S = 15.0  # no further look is begun after this
 
 
 def race(usage: Usage, before: Change, after: Change) -> Speed:

@@ -1,6 +1,7 @@
 """Running the user's function on the model, in such a way that no run leaves a trace."""
 
 import copy
+import gc
 import random
 import time
 from collections import OrderedDict, defaultdict
@@ -45,7 +46,7 @@ class Usage:
         with _modules_kept(self.model), _weights_kept(self.model), _generators_kept(self.device):
             for module in self.model.modules():
                 uninstall(module)
-            with changed or nullcontext():
+            with changed or nullcontext(), _without_collections():
                 if is_gpu:
                     torch.cuda.synchronize(self.device)
                     torch.cuda.reset_peak_memory_stats(self.device)
@@ -129,6 +130,18 @@ def _weights_kept(model: nn.Module) -> Iterator[None]:
                 parameter.requires_grad = requires_grad
     if changed := [name for name, parameter, *_, old in kept if _version(parameter) != old]:
         raise UsageError(f"{_NO_STEP} It has written to {changed[0]}.")
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Those that our own copies of the modules set off would fall into the time of `use`."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _version(tensor: torch.Tensor) -> int:
