@@ -24,6 +24,7 @@ from kettle.records.job import Settings
 from kettle.records.job_record import JobFailed
 from kettle.records.result import Accuracy
 from kettle.wire.calls import is_gradient, is_output, name_at
+from kettle.wire.elements import identical
 from kettle.wire.protocol import Origin, Surveyed
 from kettle.wire.tree import Values, tensor_nodes
 
@@ -254,6 +255,8 @@ class Checker:
         """Against the same-precision reference, turning to fp64 only on a miss."""
         for index, path in self._compared(actual):
             given = actual.tensors[index]
+            if identical(given, outputs.tensors[index]):  # one pass, where measuring takes twenty
+                continue
             wanted = self._expected(outputs, index, path, None, usual=True)
             if not wanted.accepts(wanted.measure(given)):
                 kept = Values(outputs.tree, [tensor.clone() for tensor in outputs.tensors])
