@@ -1,4 +1,4 @@
-"""How repeatable timings are: one small kernel again and again, and the reference against itself.
+"""How repeatable timings are: small calls again and again, and the reference against itself.
 
 The second part uses stability_problem.py as both problem and solution, at sizes that take from
 about 1 μs to about 10 ms on an H100.
@@ -8,12 +8,13 @@ import statistics
 import sys
 from pathlib import Path
 
+from clock import problem_of, solution_of
 from common import (
     command_line,
     evaluate,
     expect,
     masked_sum_problem,
-    new_solution,
+    masked_sum_solution,
     outcome_of,
     run_until,
 )
@@ -31,18 +32,21 @@ def agree(first_us: float, second_us: float, share: float) -> bool:
     return abs(first_us - second_us) <= max(share * second_us, 2 * TICK_US) + 1e-9
 
 
-async def one_kernel(executor: LocalExecutor, device: str, repeats: int) -> None:
-    problem, source, medians = masked_sum_problem(), new_solution(device), []
-    for _ in range(repeats):
-        timing = expect(await evaluate(executor, problem, source)).timing
-        medians.append(timing.solution.median_us)
-        print(f"{medians[-1]:.3f} μs, reference {timing.reference.median_us:.3f}, {timing.method}")
-    middle = statistics.median(medians)
-    close = sum(agree(median, middle, 0.01) for median in medians)
-    print(
-        f"One kernel: {close} of {repeats} medians within 1 % or two ticks of {middle:.3f} μs "
-        f"(from {min(medians):.3f} to {max(medians):.3f})"
-    )
+async def repeated(executor: LocalExecutor, problem: Problem, source: str, repeats: int) -> None:
+    results = [expect(await evaluate(executor, problem, source)) for _ in range(repeats)]
+    timings = [result.timing for result in results if result.timing]
+    for side in ("solution", "reference"):
+        medians = sorted(getattr(timing, side).median_us for timing in timings)
+        verdict = "within" if agree(medians[-1], medians[0], 0.02) else "NOT within"
+        print(
+            f"{problem.name}, the {side}'s {getattr(results[0].launches, side)} kernel(s): "
+            f"{' '.join(f'{us:.2f}' for us in medians)} μs, {medians[-1] / medians[0] - 1:.1%} "
+            f"apart: {verdict} 2 % or two ticks"
+        )
+    middle = statistics.median(timing.speedup for timing in timings)
+    covering = sum(low <= middle <= high for low, high in (t.speedup_ci for t in timings))
+    device_s = statistics.median(result.spent.device_s for result in results)
+    print(f"{covering} of {len(timings)} intervals cover {middle:.3f}×; {device_s:.2f} s of device")
 
 
 def own_solution(count: int) -> tuple[Problem, list[str]]:
@@ -77,7 +81,10 @@ async def against_itself(executor: LocalExecutor, count: int) -> None:
 
 async def measure(executor: LocalExecutor, device: str, repeats: int, sizes: int) -> None:
     if repeats:
-        await one_kernel(executor, device, repeats)
+        await repeated(
+            executor, masked_sum_problem(), masked_sum_solution(device, 10**6, 10**6), repeats
+        )
+        await repeated(executor, problem_of(2**14), solution_of(device), repeats)
     if device == "cpu":
         print("The reference against itself needs a GPU: Triton's interpreter is not timed.")
     elif sizes:
@@ -86,7 +93,7 @@ async def measure(executor: LocalExecutor, device: str, repeats: int, sizes: int
 
 def main() -> int:
     parser = command_line(__doc__)
-    parser.add_argument("--repeats", type=int, default=10, help="of the small kernel; 0 skips it")
+    parser.add_argument("--repeats", type=int, default=10, help="of the small calls; 0 skips it")
     parser.add_argument("--sizes", type=int, default=20, help="of the reference; 0 skips it")
     options = parser.parse_args()
     with LocalExecutor(options.device) as executor:

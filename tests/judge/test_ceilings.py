@@ -5,15 +5,14 @@ import subprocess
 import sys
 
 import pytest
-from support import cases, small_problems
+import torch
 from support.event_logs import MACHINE
 
 from kettle.common.cache import Cache
-from kettle.executor.local import LocalExecutor
 from kettle.judge.timing.roofline import _stored, keep_ceilings, known_ceilings
 from kettle.records.roofline import Ceilings
-from kettle.worker.clocks.ceilings import _Sampler
-from kettle.worker.clocks.timers import WallClock
+from kettle.worker.clocks.ceilings import _Sampler, measure_ceilings
+from kettle.worker.clocks.timers import EventClock, WallClock
 
 BUSY = Ceilings(dram_gb_s=10, fp32_tflops=3, launch_floor_us=9, disturbed=True)
 QUIET = Ceilings(dram_gb_s=20, fp32_tflops=2, launch_floor_us=1)
@@ -54,20 +53,23 @@ def test_a_process_on_the_same_core_is_noticed():
 
 
 @pytest.mark.gpu
-def test_a_gpus_ceilings_are_disturbed_only_while_another_process_uses_it(tmp_path):
+def test_a_gpus_ceilings_are_disturbed_only_while_another_process_uses_it():
     """It needs the GPU to itself."""
+    device = torch.zeros(1, device="cuda").device
+    clock = EventClock(device)
+    tf32 = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
 
-    def measure(folder):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("KETTLE_CACHE_DIR", str(tmp_path / folder))
-            with LocalExecutor(device="cuda") as executor:
-                return cases.run_job(executor, small_problems.leaky, "", "roofline").ceilings
+    def measure():
+        try:
+            return measure_ceilings(clock, device)
+        finally:
+            torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = tf32
 
-    assert not measure("quiet").disturbed
+    assert not measure().disturbed
     code = "import torch; x = torch.ones(8192, 8192).cuda(); x @ x; print()\nwhile True: x @ x"
     with subprocess.Popen([sys.executable, "-uc", code], stdout=subprocess.PIPE) as rival:
         try:
             rival.stdout.readline()
-            assert measure("busy").disturbed
+            assert measure().disturbed
         finally:
             rival.kill()

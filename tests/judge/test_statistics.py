@@ -3,6 +3,8 @@ import random
 import pytest
 
 from kettle.judge.timing.statistics import has_enough, is_settled, median_interval, speedup
+from kettle.worker.clocks.cupti import Activity
+from kettle.worker.clocks.timers import span_ns
 
 
 @pytest.mark.parametrize(
@@ -32,7 +34,7 @@ def test_identical_ticks_still_leave_an_interval():
 
 def test_the_interval_covers_the_drift_of_several_short_kernels():
     _, low, high = speedup([6.4] * 20, [1.0] * 20, launches=(3, 1))
-    assert 6.0 < low < 6.2 / 1.0 and 6.6 / 1.0 < high < 6.8
+    assert 6.2 < low < 6.4 * 0.98 and 6.4 * 1.02 < high < 6.6
     _, low, high = speedup([6400] * 20, [1000] * 20, launches=(3, 1))
     assert high - low < 0.002
 
@@ -45,8 +47,8 @@ def test_only_a_steady_series_is_settled():
 @pytest.mark.parametrize(
     ("rounds", "spread_us", "elapsed_s", "stops"),
     [
-        (19, 0, 1, False),
-        (20, 0, 0.1, True),
+        (9, 0, 0.5, False),
+        (10, 0, 0.1, True),
         (20, 3, 0.1, False),  # known to 0.7 %
         (20, 3, 0.5, True),
         (20, 6, 0.5, False),
@@ -72,3 +74,18 @@ def test_the_noisier_side_decides_when_timing_stops(rounds, spread_us, elapsed_s
 )
 def test_a_far_slower_kernel_gets_few_rounds(rounds, time_us, elapsed_s, stops):
     assert has_enough([[100] * rounds, [time_us] * rounds], elapsed_s) == stops
+
+
+@pytest.mark.parametrize(
+    ("extents", "time_ns"),
+    [
+        ([], 0),
+        ([(0, 1000), (2050, 3050)], 3000),
+        ([(2400, 3400), (0, 1000)], 3000),  # the same kernels in another process
+        ([(0, 1000), (1300, 2300)], 2300),  # as in a graph
+        ([(0, 1000), (51_000, 52_000)], 51_400),  # a wait for the host
+        ([(0, 9000), (1000, 2000), (3400, 9500)], 9500),  # beside a kernel, there is no gap
+    ],
+)
+def test_the_usual_gap_between_kernels_counts_alike_in_every_process(extents, time_ns):
+    assert span_ns(Activity("kernel", *extent, 0, 0) for extent in extents) == time_ns

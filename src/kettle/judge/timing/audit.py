@@ -27,7 +27,9 @@ from kettle.judge.timing.series import Series
 from kettle.judge.timing.statistics import TICK_US
 
 _BELOW_LAUNCH_FLOOR = 0.8  # the floor's kernel does a little work
-_TRIES, _LEAST_TRIES, _TRYING_S, _FAILURES = 6, 3, 1.0, 2
+_TRIES, _FAILURES, _OWN_SAMPLES = 6, 2, 3
+_LEAST_TRIES, _TRYING_S = {"cpu": 3, "cuda": 2}, {"cpu": 1.0, "cuda": 0.3}
+_FAR_FACTOR, _FAR_TRIES, _FAR_TRYING_S = 1.2, 10, 2.0
 _SLOWED, _EXCUSED_EMPTY_SHARE = 1.3, 0.03
 # Without a batch, only a far longer round trip than the reference's shows a false report.
 _ROUND_TRIP_FACTOR, _ROUND_TRIP_US = 4, 5000
@@ -51,7 +53,7 @@ class Margin:
 
 
 # docs/timing.md states these. On the CPU, waking and cold caches are spread over few calls.
-CPU_TIME = Margin(queued=False, share=0.15, least_us=7, empty_share=0.1, excused_us=50)
+CPU_TIME = Margin(queued=False, share=0.15, least_us=7, empty_share=0.05, excused_us=50)
 DEVICE_TIME = Margin(queued=True, share=0.15, least_us=1.2, empty_share=0.005, excused_us=2)
 # Forking and joining streams takes time before the first kernel and after the last.
 _FORKING_DEVICE_TIME = replace(DEVICE_TIME, excused_us=12)
@@ -78,6 +80,7 @@ class Audit:
         self._batches = Batches(rounds, device)
         self._floor_us = max(min(launch_floor_us or 0, self._reference.median_us), TICK_US)
         self._estimates: dict[bool, list[Estimate]] = defaultdict(list)  # by `queued`
+        self._least_tries = _LEAST_TRIES[device.type]
         self.coarse = self.overruled = False
 
     def bounded(
@@ -105,7 +108,13 @@ class Audit:
         """On a GPU, given the device time that was confirmed."""
         if self._batches.sizes.is_huge:  # the host's share is too small to be worth the memory
             return max(reported_us, device_us)
-        return stats.median(self.bounded(CALL_TIME, [reported_us], reference_us))
+        try:
+            return stats.median(self.bounded(CALL_TIME, [reported_us], reference_us))
+        except Delayed:  # busy cores may lengthen a call time, but must not cost the speedup
+            if not (estimates := self._estimates[CALL_TIME.queued]):
+                raise
+            least_us = min(CALL_TIME.least_report_us(each.call_us, each) for each in estimates)
+            return max(reported_us, least_us)
 
     def _confirm(self, margin: Margin, reported_us: float) -> bool:
         def confirms(estimate: Estimate) -> bool:
@@ -118,16 +127,24 @@ class Audit:
 
         estimates, start, failures = self._estimates[margin.queued], time.monotonic(), 0
         while not any(map(confirms, estimates)):
-            late = time.monotonic() - start > _TRYING_S
-            if _prompt(estimates) >= _TRIES or (
-                len(estimates) >= _LEAST_TRIES and (late or _agree(margin, estimates))
-            ):
+            if self._has_tried_enough(margin, reported_us, time.monotonic() - start):
                 return False
             if estimate := self._batches.of_solution(queued=margin.queued):
                 estimates.append(estimate)
             elif (failures := failures + 1) == _FAILURES:
                 raise Untimed("called in a batch, it gave wrong outputs or none")
         return True
+
+    def _has_tried_enough(self, margin: Margin, reported_us: float, elapsed_s: float) -> bool:
+        estimates, kind = self._estimates[margin.queued], self._device.type
+        if len(estimates) < self._least_tries:
+            return False
+        least_us = min(margin.least_report_us(each.call_us, each) for each in estimates)
+        if margin.queued and least_us > _FAR_FACTOR * reported_us and estimates[-1].lap.all_queued:
+            # Each turn that a starting worker takes on the GPU adds the same, so two may agree.
+            return len(estimates) >= _FAR_TRIES or elapsed_s > _FAR_TRYING_S
+        late = elapsed_s > _TRYING_S[kind]
+        return late or _prompt(estimates) >= _TRIES or _agree(margin, estimates)
 
     def _corrected(
         self, margin: Margin, samples_us: Sequence[float], reference_us: float
@@ -145,23 +162,31 @@ class Audit:
             """What batches add to the reference's known time, they add to the solution's too."""
             return call_us - (theirs_us - reference_us) * min(max(call_us / theirs_us, 0), 1)
 
-        least_us = min(
+        # A CPU's speed comes and goes, so there the quickest batch is quicker than the median call.
+        on_cpu = self._device.type == "cpu"
+        bounds_us = sorted(
             margin.least_report_us(min(adjusted(each.call_us), each.call_us), each)
             for each in estimates
         )
+        least_us = bounds_us[_prompt(estimates) // 3 if on_cpu else 0]
         # The start and the end of a batch vary by a few per cent of an empty one.
         excused_us = margin.excused_us + _EXCUSED_EMPTY_SHARE * estimates[-1].empty_us
         if self._is_possible(reported_us) and (
             margin.excused_factor * reported_us + excused_us >= least_us
         ):
             return [us + max(least_us - reported_us, 0) for us in samples_us]
+        if not (margin.queued and self._solution.held) and cores_are_busy():
+            raise Delayed(BUSY_CORES)  # not every wait for a core is counted
         self.overruled = True
         own_us = sorted(adjusted(self._whole(margin, each.call_us)) for each in estimates)
-        return [max(us, self._floor_us) for us in own_us[:_LEAST_TRIES]]
+        return [max(us, self._floor_us) for us in own_us[:_OWN_SAMPLES]]
 
     def _require_quiet(self, estimates: Sequence[Estimate], *, slowed: bool) -> None:
-        if (slowed or _prompt(estimates) < _LEAST_TRIES) and cores_are_busy():
-            raise (Disturbed if slowed or self._batches.reference_delayed else Delayed)(BUSY_CORES)
+        delayed = _prompt(estimates) < self._least_tries
+        if (slowed or (delayed and self._batches.reference_delayed)) and cores_are_busy():
+            raise Disturbed(BUSY_CORES)
+        if delayed:
+            raise Delayed(BUSY_CORES)
         if self._device.type == "cuda":
             require_own_gpu(self._reference)
 
@@ -172,7 +197,7 @@ class Audit:
         allowed_us = _ROUND_TRIP_FACTOR * usual_us + _ROUND_TRIP_US + margin.share * reported_us
         if unexplained_us[0] > allowed_us:
             self.overruled = True
-            return [reported_us + us - usual_us for us in unexplained_us[:_LEAST_TRIES]]
+            return [reported_us + us - usual_us for us in unexplained_us[:_OWN_SAMPLES]]
         if not self._is_possible(reported_us):
             raise Untimed("its process reported less time than one launch takes")
         return None

@@ -12,8 +12,8 @@ from kettle.judge.timing.stopwatch import Lap
 from kettle.sandbox.host_limits import host_limits
 from kettle.wire.tree import packed_bytes, tensor_nodes
 
-# A further try has twice the calls, over which its cold start is spread. After a delay it has half,
-# which fit between two interruptions.
+# On the CPU, a further try has twice the calls, over which its cold start is spread. After a delay
+# it has half, which fit between two interruptions.
 _FIRST_CALLS, _LEAST_GROWTH, _MOST_GROWTH = 16, 0.5, 4
 _BATCH_US = 2000
 _BATCH_BYTES = {"cuda": 2**30, "cpu": 2**23}
@@ -54,7 +54,7 @@ class BatchSizes:
             self._most[queued],
             growth * _FIRST_CALLS,
             growth * _BATCH_US // self.rough_us(series) + 1,
-            (1 if kind == "cuda" else growth) * _BATCH_BYTES[kind] // self._call_bytes,
+            growth * _BATCH_BYTES[kind] // self._call_bytes,
             _QUEUED_LAUNCHES // (launches + self._tensors + 1),
         ]
         if self._checker.reference.keeps_state and not self._checker.survey.repeatable:
@@ -67,7 +67,8 @@ class BatchSizes:
             self._most[queued] = 1
             return
         growth = self._growth[queued] * (0.5 if lap.delay_us else 2)
-        self._growth[queued] = min(max(growth, _LEAST_GROWTH), _MOST_GROWTH)
+        most = _MOST_GROWTH if self._device.type == "cpu" else 1
+        self._growth[queued] = min(max(growth, _LEAST_GROWTH), most)
         if queued and not lap.all_queued:
             self._most[queued] = calls // 4
 

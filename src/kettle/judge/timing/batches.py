@@ -14,7 +14,7 @@ from kettle.judge.correctness.compare import Expected, min_tolerances
 from kettle.judge.draws import Draw
 from kettle.judge.timing.batch_sizes import BatchSizes, NoBatch
 from kettle.judge.timing.load import Untimed, require_own_gpu
-from kettle.judge.timing.rounds import Rounds
+from kettle.judge.timing.rounds import Rounds, is_finite
 from kettle.judge.timing.series import Series, hold_until_wait
 from kettle.judge.timing.stopwatch import Batch, Lap, Manner, Stopwatch
 from kettle.judge.workers.handle import Fault
@@ -26,7 +26,9 @@ from kettle.wire.tree import CallNode, Tree, Values, tensor_nodes
 _WARMED_BELOW_US = 50_000
 _TURN_US = 1500  # a batch that is longer may hold another process's turn on the GPU
 _LEAST_LAPS, _MOST_EMPTY_LAPS, _EMPTY_AGREEMENT = 2, 10, 1.1
-_LAPS_FOR_FEW_CALLS, _REFERENCE_LAPS = 6, 4
+_LAPS_FOR_FEW_CALLS, _REFERENCE_LAPS = 6, 3
+
+Outputs = Sequence[Sequence[torch.Tensor]]  # of each call
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Batches:
         self.reference_delayed = False
         # A solution must wait to learn a shape, and may join its streams by waiting.
         self._may_skip_waits = not (self._shapes_vary or self._solution.last.forked)
+        self._derives = rounds.all_variable
         self._empty_laps_us: dict[object, list[float]] = defaultdict(list)
 
     def of_solution(self, *, queued: bool) -> Estimate | None:
@@ -85,13 +88,18 @@ class Batches:
     def _estimate(self, *, queued: bool, skips_waits: bool = False) -> Estimate | None:
         batch, yields = self._draw(self._solution, queued=queued, skips_waits=skips_waits)
         manner = self._manner(self._solution, batch, queued=queued, skips_waits=skips_waits)
+        wanted = self._answers_to(batch)
+        if any(draw.variation for draw in batch.draws) and self._derives and wanted == []:
+            self._derives = False  # the problem needs some structure that deriving breaks
+            return self._estimate(queued=queued, skips_waits=skips_waits)
         empty_laps_us = self._time_empty(batch, manner)
         if queued and empty_laps_us[0] > _TURN_US:
             require_own_gpu(self._reference)
         effects.align_state(self._checker.reference, self._solution.side)
         lap = self._solution_lap(batch, manner)
         try:
-            right = self._check(batch, manner, yields, lap.outputs if lap else [])
+            made = lap.outputs if lap else []
+            right = self._agree(batch, wanted, made) or self._check(batch, manner, yields, made)
         except _ShapesVary:
             if self._shapes_vary:
                 raise NoBatch("the outputs' shapes vary for the same inputs") from None
@@ -118,7 +126,11 @@ class Batches:
         calls = self.sizes.calls(series, queued=queued)
         if queued and not (series.held or skips_waits):
             calls = 1  # after a wait, the host's time before the next call would count
-        draws = [self._rounds.next_draw("in a batch") for _ in range(calls)]
+        draws = [self._rounds.next_draw("in a batch")]
+        derives = self._derives and series is self._solution and self._compares_at_once
+        for _ in range(1, calls):  # a draw of the problem's own takes a request
+            drawn = self._rounds.derived_from(draws[0]) if derives else None
+            draws.append(drawn or self._rounds.next_draw("in a batch"))
         seeds = tuple(self._checker.next_random_seed() for _ in draws)
         yields = [self._yielded] * calls
         self._shapes_vary |= any(draw.inputs.tree != base.inputs.tree for draw in draws)
@@ -183,10 +195,8 @@ class Batches:
         batch: Batch,
         manner: Manner,
         yields: Sequence[Tree],
-        made: Sequence[Sequence[torch.Tensor]],
+        made: Outputs,
     ) -> bool:
-        if self._checker.survey.repeatable and made and self._agrees_at_once(batch, made):
-            return True
         # The reference makes every call in any case, which keeps modules with state in step.
         if manner.warm_calls and not self._checker.survey.repeatable:
             self._call_reference(batch.earlier, batch.random_seeds[0])
@@ -200,21 +210,33 @@ class Batches:
             raise _ShapesVary
         return right
 
-    def _agrees_at_once(self, batch: Batch, made: Sequence[Sequence[torch.Tensor]]) -> bool:
-        """With the reference's own batch: one request and one comparison, where that is enough."""
-        survey, paths = self._checker.survey, list(tensor_nodes(self._yielded))
-        if (
-            len(made) == 1
-            or self._shapes_vary
-            or survey.has_check
-            or len(survey.origins) != len(paths)
-            or self._checker.reference.may_leave_unwritten
-            or any(call.reused_outputs for call in self._reference.calls)
-        ):
-            return False
+    @property
+    def _compares_at_once(self) -> bool:
+        """Whether the reference's own batch can give the answers, in one request."""
+        survey = self._checker.survey
+        return (
+            survey.repeatable
+            and len(survey.origins) == len(tensor_nodes(self._yielded))
+            and not (self._shapes_vary or survey.has_check)
+            and not self._checker.reference.may_leave_unwritten
+            and not any(call.reused_outputs for call in self._reference.calls)
+        )
+
+    def _answers_to(self, batch: Batch) -> Outputs | None:
+        """Empty if the reference fails on these inputs."""
+        if len(batch.draws) == 1 or not self._compares_at_once:
+            return None
         manner = replace(self._manner(self._reference, batch, queued=False), warm_calls=0)
-        if not (wanted := self._reference_lap(batch, manner).outputs):
+        try:
+            answers = self._reference_lap(batch, manner).outputs
+        except NoBatch:
+            return []
+        return answers if is_finite(answers[-1] if answers else ()) else []
+
+    def _agree(self, batch: Batch, wanted: Outputs | None, made: Outputs) -> bool:
+        if not (wanted and made):
             return False
+        survey, paths = self._checker.survey, list(tensor_nodes(self._yielded))
         for index, path in enumerate(tensor_nodes(batch.outputs[0])):
             theirs, ours = (torch.stack([call[index] for call in side]) for side in (wanted, made))
             types = survey.origins[paths.index(path)].float_types

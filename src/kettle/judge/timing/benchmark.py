@@ -11,7 +11,7 @@ import torch
 from kettle.judge.correctness.checker import Checker
 from kettle.judge.device_lock import without_builds
 from kettle.judge.draws import Draw
-from kettle.judge.timing import audit, statistics
+from kettle.judge.timing import audit, refining, statistics
 from kettle.judge.timing.baselines import give_up_baseline
 from kettle.judge.timing.load import BUSY_CORES, Delayed, LoadWatch, Untimed
 from kettle.judge.timing.passes import forward_shares, split
@@ -32,7 +32,7 @@ _WARMED_BELOW_US = 1000
 _HOLD_TRIES = 3
 _LONG_US = 50_000  # beside such a call, launches and cold starts do not show
 _LOOP_S = 0.01
-_LOOP_CALLS = 50
+_LOOP_CALLS = 25
 _PAUSES_S = (0.2, 0.5, 1)  # before each further attempt
 
 
@@ -191,6 +191,10 @@ class Benchmark:
             [s.times_us for s in self._all], time.monotonic() - start, self._workloads
         ):
             self._round()
+            is_due = len(self._reference.calls) == refining.AFTER_ROUNDS
+            if is_due and refining.refine(self._rounds, self._all):
+                watch.check_gpu(self._all)  # busy cores cannot lengthen calls behind a hold
+                return
             if len(self._reference.calls) == statistics.LEAST_ROUNDS:
                 watch.look_early(self._all)
         spoilt = watch.leave_out_disturbed_calls(self._all)

@@ -50,12 +50,12 @@ class LoadWatch:
 
     def look_early(self, timed: Sequence[Series]) -> None:
         """After the first rounds, for load that may be gone by the last."""
-        self._check_gpu(timed)
+        self.check_gpu(timed)
         self._cores_were_busy = self._are_uneven() and cores_are_busy()
 
     def leave_out_disturbed_calls(self, timed: Sequence[Series]) -> list[Series]:
         """Returns the further baselines that have too few calls left."""
-        self._check_gpu(timed)
+        self.check_gpu(timed)
         if not (self._are_uneven() and (self._cores_were_busy or cores_are_busy())):
             return []
         spoilt = []
@@ -77,7 +77,7 @@ class LoadWatch:
             for series in self._trusted
         )
 
-    def _check_gpu(self, timed: Sequence[Series]) -> None:
+    def check_gpu(self, timed: Sequence[Series]) -> None:
         if self._on_gpu and any(series.median_us > _UNCUT_US for series in timed):
             require_own_gpu(self._reference)
 

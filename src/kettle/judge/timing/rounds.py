@@ -1,7 +1,9 @@
 """Inputs for timed calls, and the check of what each call gave."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import torch
 
 from kettle.judge.correctness import effects, rules
 from kettle.judge.correctness.checker import Checker, WrongOutput
@@ -25,8 +27,8 @@ class Rounds:
         self.reference, self.solution = Series(checker.reference), solution
         self._problem = checker.reference
         # Deriving leaves indices and masks as they are, and work on them could be kept.
-        all_variable = len(base.variable) == len(base.inputs.tensors)
-        self._redraws = base.inputs.nbytes <= _REDRAWN_BYTES or not all_variable
+        self.all_variable = len(base.variable) == len(base.inputs.tensors)
+        self._redraws = base.inputs.nbytes <= _REDRAWN_BYTES or not self.all_variable
         self._may_derive = bool(base.variable)
         self._draws = 0
 
@@ -64,6 +66,10 @@ class Rounds:
             self._redraws = False  # its shapes vary in a way that kettle cannot hold still
         return reshuffled(self.base, label, self.checker.seeds.derive("timed", self._draws))
 
+    def derived_from(self, draw: Draw) -> Draw:
+        self._draws += 1
+        return reshuffled(draw, draw.label, self.checker.seeds.derive("timed", self._draws))
+
     def check(
         self,
         draw: Draw,
@@ -99,12 +105,12 @@ class Rounds:
                 raise
             self._problem.recover()
             return None
-        if draw.variation is None or _is_finite(self._problem.worker.view(wanted.outputs)):
+        if draw.variation is None or is_finite(self._problem.worker.view(wanted.outputs).tensors):
             return wanted
         self.reference.forget_last_call()
         return None
 
 
-def _is_finite(outputs: Values) -> bool:
-    floats = (tensor for tensor in outputs.tensors if tensor.is_floating_point())
+def is_finite(outputs: Sequence[torch.Tensor]) -> bool:
+    floats = (tensor for tensor in outputs if tensor.is_floating_point())
     return all(piece.float().isfinite().all() for tensor in floats for (piece,) in chunks(tensor))

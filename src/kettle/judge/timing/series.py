@@ -38,6 +38,7 @@ class Series:
     calls: list[Called] = field(default_factory=list)
     round_trips_us: list[float] = field(default_factory=list)  # by the judge's own clock
     left_out: set[int] = field(default_factory=set)  # the calls that load disturbed
+    finer_us: list[float] = field(default_factory=list)  # these take the calls' place
 
     @property
     def last(self) -> Measurement:
@@ -49,7 +50,8 @@ class Series:
 
     @property
     def times_us(self) -> list[float]:
-        return [m.time_us for i, m in enumerate(self.measurements) if i not in self.left_out]
+        kept = (m for index, m in enumerate(self.measurements) if index not in self.left_out)
+        return self.finer_us or [measured.time_us for measured in kept]
 
     @property
     def median_us(self) -> float:
@@ -77,4 +79,4 @@ class Series:
         del self.calls[-1], self.round_trips_us[-1]
 
     def clear(self) -> None:
-        self.calls, self.round_trips_us, self.left_out = [], [], set()
+        self.calls, self.round_trips_us, self.left_out, self.finer_us = [], [], set(), []

@@ -9,17 +9,17 @@ from kettle.records.result import Times
 _TAIL = 0.025
 # CUPTI's timestamps move in steps of this size, so no median is known more finely.
 TICK_US = 0.032
-# The gap between two kernels differs from one process to the next, which no sample shows.
-_GAP_DRIFT_US, _DRIFT_SHARE = 0.2, 0.04
+# Several kernels differ this much from one process to the next, which no sample shows.
+_GAP_DRIFT_US, _DRIFT_SHARE = 0.06, 0.01
 
-_BUDGET_S = 2.0
+_BUDGET_S = 1.0
 LEAST_ROUNDS = 5
-_ROUNDS_BEFORE_STOPPING_EARLY = 20
+_ROUNDS_BEFORE_STOPPING_EARLY = 10
 _MOST_ROUNDS = 200
 # Nobody needs the last per cent of a kernel that is this much slower than the reference.
 _FAR_SLOWER, FAR_SLOWER_ROUNDS, _FAR_SLOWER_BUDGET_S = 10, 3, 0.25
 # Halving the share takes four times the rounds, so the finer one is sought only for a short while.
-_FINE_SHARE, _FINE_FOR_S, _SETTLED_SHARE = 0.005, 0.4, 0.01
+_FINE_SHARE, _FINE_FOR_S, _SETTLED_SHARE = 0.005, 0.2, 0.01
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
@@ -56,6 +56,11 @@ def is_settled(samples: Sequence[float], share: float) -> bool:
     """Whether the median is known to within `share` of itself either way, or nearly to a tick."""
     low, high = median_interval(samples)
     return (high - low) / 2 <= max(share * statistics.median(samples), 1.5 * TICK_US)
+
+
+def is_fine(samples: Sequence[float]) -> bool:
+    low, high = median_interval(samples)
+    return (high - low) / 2 <= max(_FINE_SHARE * statistics.median(samples), 1.01 * TICK_US)
 
 
 def is_far_slower(solution: Sequence[float], reference: Sequence[float]) -> bool:

@@ -36,6 +36,7 @@ from kettle.wire.tree import Tree, packed_bytes
 _POLL_S = 5e-5
 _UNBLOCKING_S = 5
 _WAKING_US = 250  # a process takes up to this long to wake on a quiet machine
+_HARMLESS_DELAY_SHARE = 0.05
 
 Copy = tuple[torch.Tensor, torch.Tensor]  # to, from
 
@@ -181,8 +182,9 @@ class Stopwatch:
             waits_us += (ended.woke_s - started) * 1e6, (stopped - ended.done_s) * 1e6
         delay_us = sum(max(us - _WAKING_US, 0) for us in waits_us)
         outputs = batch.outputs_in(taken, ended.orders) if ended.fitted and not manner.empty else []
-        # Its clock is not the judge's.
-        return Lap(time_us, outputs, all_queued, delay_us if delay_us < time_us else 0)
+        # A longer one shows only that its clock is not the judge's.
+        matters = _HARMLESS_DELAY_SHARE * time_us < delay_us < time_us
+        return Lap(time_us, outputs, all_queued, delay_us if matters else 0)
 
     def _ask(
         self,

@@ -21,6 +21,7 @@ from kettle.worker.programs.program import Program, seed_generators
 from kettle.worker.ranks import Meeting
 
 _PIECE_BYTES = 2**18  # memmove writes a much larger block past the cache
+_USUAL_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 
 
 class _Step:
@@ -42,14 +43,15 @@ class _Step:
         self.orders: list[tuple[int, ...]] = [()] * len(target.tensors)
 
     def take(self) -> None:
-        for pair in self._copies:
-            _copy(*pair)
+        _copy_all(self._copies)
 
     def call(self) -> None:
         self._seeding()
         self._returned = self.function()
 
-    def hand_over(self) -> None:
+    def hand_over(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The copies to make."""
+        copies = []
         returned, self._returned = self._returned, None
         if isinstance(returned, torch.Tensor) and not self._written:
             made: Sequence[torch.Tensor] = (returned,)  # describing it takes 20 μs
@@ -60,11 +62,12 @@ class _Step:
             if slot.shape != tensor.shape:  # the judge finds out why
                 self.fitted = False
             elif tensor.is_contiguous():
-                _copy(slot, tensor)
+                copies.append((slot, tensor))
             else:  # transposing would take longer than an empty call's copy
                 order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
                 self.orders[index], stored = tuple(order), tensor.permute(order)
-                _copy(slot.view(stored.shape), stored)
+                copies.append((slot.view(stored.shape), stored))
+        return copies
 
 
 class BatchRunner:
@@ -76,6 +79,8 @@ class BatchRunner:
         self._gate: Gate | None = None
         if device.type == "cpu":
             heap.keep_freed_memory()
+        elif clock.name == "cupti":  # under no profiler. Its first launch loads a module
+            torch._foreach_copy_([torch.zeros(1, device=device)], [torch.zeros(1, device=device)])
 
     def open_gate(self) -> None:
         _, (descriptor,) = self._link.ask(protocol.GateWanted())
@@ -143,8 +148,12 @@ class BatchRunner:
             step.call()
         self._launch_nothing()
         self._clock.synchronize()
-        for step in steps:
-            step.hand_over()
+        copies = [pair for step in steps for pair in step.hand_over()]
+        if copies and all(slot.dtype in _USUAL_TYPES for slot, _ in copies):
+            slots, tensors = zip(*copies, strict=True)
+            torch._foreach_copy_(slots, tensors)  # a launch for each would add noise
+        else:
+            _copy_all(copies)
 
     def _warm_steps(self, program: Program, request: protocol.RunBatch) -> list[_Step]:
         """The calls that warm up get inputs that it has seen, since the slots hold none yet."""
@@ -206,7 +215,12 @@ def _one_by_one(steps: Sequence[_Step]) -> None:
     for step in steps:
         step.take()
         step.call()
-        step.hand_over()
+        _copy_all(step.hand_over())
+
+
+def _copy_all(copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    for pair in copies:
+        _copy(*pair)
 
 
 def _same(returned: object) -> object:

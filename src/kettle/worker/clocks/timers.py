@@ -19,6 +19,8 @@ from kettle.worker.ranks import Meeting
 
 # Timestamps of neighbouring kernels on different streams can overlap by this much.
 _OVERLAP_NS = 500
+# The gap between two queued kernels lies in this range, at a level that differs between processes.
+_LEAST_GAP_NS, _MOST_GAP_NS = 1000, 1600
 _CLASSIC_WARM_UPS = 3
 _SPINS, _SPIN_S = 25, 0.0002  # longer in all than a process's turn on the GPU
 _MAX_KERNEL_NAMES = 200
@@ -201,9 +203,8 @@ class CuptiClock(EventClock):
         unjoined = any(
             a.stream != mark.stream and a.end_ns > mark.start_ns + _OVERLAP_NS for a in inside
         )
-        span_ns = max(a.end_ns for a in inside) - min(a.start_ns for a in inside) if inside else 0
         measurement = Measurement(
-            time_us=span_ns / 1000,
+            time_us=span_ns(inside) / 1000,
             host_us=host_us,
             held=self._hold.lasted,
             forked=any(activity.stream != mark.stream for activity in inside),
@@ -213,6 +214,18 @@ class CuptiClock(EventClock):
 
     def rest(self) -> None:
         self.cupti.record_device(False)
+
+
+def span_ns(activities: Iterable[Activity]) -> int:
+    """From the first start to the last end, with each usual gap at its least."""
+    total_ns, reached_ns = 0, None
+    for activity in sorted(activities, key=lambda activity: activity.start_ns):
+        reached_ns = activity.start_ns if reached_ns is None else reached_ns
+        gap_ns = activity.start_ns - reached_ns
+        total_ns += max(activity.end_ns - reached_ns, 0)
+        total_ns -= max(min(gap_ns, _MOST_GAP_NS) - _LEAST_GAP_NS, 0)
+        reached_ns = max(reached_ns, activity.end_ns)
+    return total_ns
 
 
 def clock_for(device: torch.device, meet: Meeting | None = None, *, cupti: bool = True) -> Clock:

@@ -1,0 +1,62 @@
+"""Further samples of short calls on a GPU, at a twentieth of the cost of a round.
+
+Their outputs are not checked, so they count only where they agree with the rounds.
+"""
+
+import statistics as stats
+from collections.abc import Sequence
+
+from kettle.judge.timing import statistics
+from kettle.judge.timing.rounds import Rounds
+from kettle.judge.timing.series import Series
+from kettle.judge.workers.handle import Fault
+from kettle.records.job_record import JobFailed
+from kettle.wire import protocol
+
+AFTER_ROUNDS = 3
+_SHORT_US = 500
+_CALLS, _TURNS = 24, 3
+_AGREEMENT, _AGREEMENT_US = 1.15, 0.5
+
+
+def refine(rounds: Rounds, sides: Sequence[Series]) -> bool:
+    """Gives finer samples to all sides, or to none."""
+    checker = rounds.checker
+    if (
+        any(series.median_us > _SHORT_US for series in sides)
+        # The gaps after a wait depend on the host's load, which only the rounds can notice.
+        or not all(series.held for series in sides if series is not rounds.solution)
+        or not (checker.survey.repeatable and rounds.all_variable)
+        or checker.reference.keeps_state
+        or checker.settings.world_size > 1
+    ):
+        return False
+    samples_us: dict[Series, list[float]] = {series: [] for series in sides}
+    for turn in range(_TURNS):
+        for series, own_us in samples_us.items():
+            if not turn or not statistics.is_fine(own_us):
+                own_us += _sample(rounds, series, first=turn * _CALLS)
+                if len(own_us) < _CALLS / 2 or not _agrees(stats.median(own_us), series.times_us):
+                    return False
+    for series in sides:
+        series.finer_us = samples_us[series]
+    return True
+
+
+def _sample(rounds: Rounds, series: Series, first: int) -> list[float]:
+    side = series.side
+    request = protocol.TimeCalls(
+        inputs=side.give(rounds.base), calls=_CALLS, first=first, hold_s=series.hold_s
+    )
+    try:
+        sampled = side.ask(request, protocol.Sampled, "when called in a loop")
+    except JobFailed as failed:  # it may object to its weights' moving
+        if isinstance(failed.__cause__, Fault) and failed.__cause__.worker_usable:
+            return []
+        raise
+    return [m.time_us for m in sampled.measurements[:_CALLS] if m.held or not series.held]
+
+
+def _agrees(median_us: float, rounds_us: Sequence[float]) -> bool:
+    low_us, high_us = min(rounds_us) / _AGREEMENT, max(rounds_us) * _AGREEMENT
+    return low_us - _AGREEMENT_US <= median_us <= high_us + _AGREEMENT_US
