@@ -67,7 +67,8 @@ async def verify(offer: Offer, executor: Executor, progress: Progress, given: Se
     refuse_blameless(result.failure, problem)
     if result.verdict != "correct":
         raise Unfit(f"Under the stock build it is {result.verdict}. {result.message}")
-    settings = settings.model_copy(update={"sizes": _of_one_original(problem, settings)})
+    sizes = _of_one_original(problem, settings)
+    settings = settings.model_copy(update={"sizes": sizes, "stock_build": True})
     guard = await establish_guard(problem, offer.solution, settings, executor, progress)
     return Checked(result, guard)
 

@@ -62,7 +62,7 @@ async def establish_guard(
     """
     device = (await executor.machine()).device
     untimed = {"timing": False, "classic": False, "energy": False, "baselines": ("eager",)}
-    settings = settings.model_copy(update=untimed | {"stock_build": False, "seed": None})
+    settings = settings.model_copy(update=untimed | {"seed": None})
     verifier = _Verifier(problem, solution, settings, executor, progress, device, varying, any_size)
     return await verifier.run()
 
