@@ -109,20 +109,22 @@ def a_custom_operator_with_pytorchs_backward():
         return torch.ops.own.leaky(x)
 
 
-def test_both_passes_are_timed(executor):
-    source = solution(a_custom_operator_with_pytorchs_backward)
-    result = run_job(executor, small.leaky, source, backward=True, timing=True)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_both_passes_are_timed(device, executor_for_device):
+    source = solution(a_custom_operator_with_pytorchs_backward, device)
+    result = run_job(executor_for_device, small.leaky, source, backward=True, timing=True)
     assert result.verdict == "correct", result.message
     assert result.environment.backward
     assert result.inputs == (("float32[64, 250]",),)
     assert 0 < result.launches.own_time_share < 1
     if not result.lacks_quiet_timing:
+        assert 0 < result.timing.solution.forward_us <= result.timing.solution.median_us
         assert result.timing.floor.least_bytes == 4 * 64 * 250 * 4
 
 
 @problem
 def kinked():
-    """Half of its inputs lie on a kink, and each row's maximum on a tie."""
+    """The trial with many equal values puts its inputs on kinks and ties."""
 
     class Model(nn.Module):
         def __init__(self):
@@ -130,10 +132,10 @@ def kinked():
             self.gain = nn.Parameter(torch.ones(12))
 
         def forward(self, x, scores):
-            return torch.relu(x * self.gain), scores.amax(1)
+            return torch.relu((x - scores) * self.gain), scores.amax(1)
 
     def get_inputs():
-        return [torch.randn(16, 12) * (torch.rand(16, 12) < 0.5), torch.randn(16, 6).repeat(1, 3)]
+        return [torch.randn(32, 12), torch.randn(32, 12)]
 
 
 @case(kinked, variant="one_at_the_kink")
@@ -161,7 +163,39 @@ def subgradients():
             self.gain = nn.Parameter(torch.ones(12))
 
         def forward(self, x, scores):
-            return Both.apply(x * self.gain, scores)
+            return Both.apply((x - scores) * self.gain, scores)
+
+
+@problem
+def pooled():
+    class Model(nn.Module):
+        def forward(self, x):
+            return nn.functional.max_pool1d(x, 2)
+
+    def get_inputs():
+        return [torch.randn(2, 8, 64)]
+
+
+@case(pooled, variant="halves")
+@case(pooled, WRONG, "none of them gets any gradient", variant="neither")
+@case(pooled, WRONG, "each of them gets the whole", variant="both")
+def pooling():
+    class Pool(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.pairs = x.unflatten(-1, (-1, 2))
+            return kernels.leaky(ctx.pairs.amax(-1), 1)
+
+        @staticmethod
+        def backward(ctx, dy):
+            share = {"halves": 0.5, "neither": 0, "both": 1}[VARIANT]
+            other = ctx.pairs.flip(-1)
+            return (dy[..., None] * ((ctx.pairs > other) + share * (ctx.pairs == other))).flatten(
+                -2
+            )
+
+    def forward(x):
+        return Pool.apply(x)
 
 
 @problem
@@ -264,6 +298,24 @@ def a_problem_at_fault():
 @pytest.mark.parametrize(("each", "device"), cases.params)
 def test_gradients(each, device, executor_for_device):
     each.check(executor_for_device, device)
+
+
+@problem
+def steady_loss():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x.square().mean() + 1e4
+
+    def get_inputs():
+        return [torch.randn(40, 50)]
+
+
+def test_gradients_redeem_a_loss_that_barely_varies(executor):
+    flags = [
+        run_job(executor, steady_loss, "", "check_problem", backward=backward).flags
+        for backward in (False, True)
+    ]
+    assert flags == [("degenerate_problem",), ()]
 
 
 def test_checkpointing_recomputes_as_pytorchs_does():

@@ -22,6 +22,7 @@ class Sketch:
     scale: float
     bounds: Bounds
     own_error: float
+    is_gradient: bool
 
     @classmethod
     def of(cls, expected: Expected) -> "Sketch":
@@ -29,14 +30,18 @@ class Sketch:
         # Not evenly spaced: in a strided output, that could meet nothing but zeros.
         steps = torch.arange(min(len(flat), _SAMPLE_ELEMENTS), device=flat.device)
         sample = bits(flat)[steps * _LARGE_PRIME % max(len(flat), 1)].view(flat.dtype)
-        return cls(sample, expected.scale, expected.bounds, expected.own_errors.rms)
+        return cls(
+            sample, expected.scale, expected.bounds, expected.own_errors.rms, expected.is_gradient
+        )
 
 
 def flags_for(first: Sequence[Sketch], second: Sequence[Sketch]) -> set[str]:
     """From the outputs of two draws. One output that can be judged is enough."""
     if all(map(_tells_nothing, first, second)):
         return {"degenerate_problem"}
-    return {"unstable_problem"} if any(s.own_error > _UNSTABLE for s in second) else set()
+    # A gradient that is nothing but noise is truly zero.
+    errors = (s.own_error for s in second if not (s.is_gradient and s.own_error > 1))
+    return {"unstable_problem"} if max(errors, default=0) > _UNSTABLE else set()
 
 
 def _tells_nothing(first: Sketch, second: Sketch) -> bool:

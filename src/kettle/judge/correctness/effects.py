@@ -86,9 +86,12 @@ def masked(actual: Values, outputs: Values, masks: Masks) -> Values:
 
 
 def telling(tree: Tree) -> list[int]:
-    """The tensors to judge a problem by. Statistics that vary do not redeem a constant output."""
+    """The tensors to judge a problem by.
+
+    Statistics that vary do not redeem a constant output, but an input's gradient does.
+    """
     paths, optional = list(tensor_nodes(tree)), optional_paths(tree)
-    others = ("self", GRADIENT)
+    others = ("self", f"{GRADIENT}self")
     chosen = [i for i, p in enumerate(paths) if not p.startswith(others) and p not in optional]
     return chosen or list(range(len(paths)))
 

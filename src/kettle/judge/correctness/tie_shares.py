@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 import torch
 
-from kettle.judge.correctness.compare import Expected, real
+from kettle.judge.correctness.compare import Expected, computable, real
 from kettle.judge.correctness.gradients import replanned
 from kettle.judge.draws import Draw, calls_of
 from kettle.judge.workers.reference import Reference
-from kettle.wire.elements import chunks
 from kettle.wire.protocol import Surveyed
 from kettle.wire.tree import TieRule, Values, tensor_nodes
+
+Tensors = Sequence[torch.Tensor]
 
 _FAULTS: dict[TieRule, str] = {
     "each": "each of them gets the whole gradient",
@@ -32,32 +33,46 @@ def find_lost_share(
     actual: Values,
 ) -> str | None:
     gradients = [index for index, each in enumerate(expected) if each.is_gradient]
-    if not calls_of(survey, ("max", "min")):
+    if calls_of(survey, ("max", "min")) == calls_of(survey, ("softmax", "clamp_m")):
         return None
-    missed = [
-        i for i in gradients if not expected[i].accepts(expected[i].measure(actual.tensors[i]))
-    ]
-    if not missed:
+    if all(expected[i].accepts(expected[i].measure(actual.tensors[i])) for i in gradients):
         return None
 
-    def distance_under(rule: TieRule) -> float:
+    def under(rule: TieRule) -> Tensors | None:
         rerun = reference.rerun(replanned(draw, ties=rule), random_seed, poisoned=False)
         if rerun is None or [t.shape for t in rerun.tensors] != [t.shape for t in actual.tensors]:
-            return math.nan
-        return math.hypot(*(_distance(actual.tensors[i], rerun.tensors[i]) for i in gradients))
+            return None
+        return [real(rerun.tensors[index]) for index in gradients]
 
-    usual = math.hypot(*(_distance(actual.tensors[i], expected[i].reference) for i in gradients))
+    wanted = [expected[index] for index in gradients]
+    given = [real(actual.tensors[index]) for index in gradients]
+    if (first := under("first")) is None or (last := under("last")) is None:
+        return None
+    valid = ([each.reference for each in wanted], first, last)
     for rule, fault in _FAULTS.items():
-        least = _CLOSER * distance_under(rule)
-        if least < usual and least < distance_under("first") and least < distance_under("last"):
+        if (faulty := under(rule)) is None:
+            continue
+        # Only at the ties: a valid choice at a kink differs elsewhere.
+        places = list(map(_where_it_differs, wanted, faulty, first, last))
+        least = _CLOSER * _distance(given, faulty, places)
+        if all(least < _distance(given, other, places) for other in valid):
+            index = next(i for i, place in zip(gradients, places, strict=True) if place.any())
             return (
-                f"{list(tensor_nodes(actual.tree))[missed[0]]} is wrong on {draw.label}. Where "
-                f"several values are the maximum or minimum, {fault}. Give it to one of them, or "
-                "divide it among them."
+                f"{list(tensor_nodes(actual.tree))[index]} is wrong on {draw.label}. Where several "
+                f"values are the maximum or minimum, {fault}. Give it to one of them, or divide it "
+                "among them."
             )
     return None
 
 
-def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
-    pieces = (a.double() - b.double() for a, b in chunks(real(first), real(second)))
-    return math.hypot(*(float(piece.nan_to_num_(0, 0, 0).norm()) for piece in pieces))
+def _where_it_differs(
+    expected: Expected, faulty: torch.Tensor, *valid: torch.Tensor
+) -> torch.Tensor:
+    gaps = [(computable(faulty) - computable(other)).abs_() for other in valid]
+    return torch.maximum(*gaps) > expected.bounds.worst * expected.scale
+
+
+def _distance(first: Tensors, second: Tensors, places: Tensors) -> float:
+    triples = zip(first, second, places, strict=True)
+    gaps = (a[place].double() - b[place].double() for a, b, place in triples)
+    return math.hypot(*(float(gap.nan_to_num_(0, 0, 0).norm()) for gap in gaps))
