@@ -353,7 +353,14 @@ def tied_and_frozen():
 
 @pytest.mark.parametrize(
     "each",
-    [small.convolution, small.with_state, small.with_noise, small.leaky_in_place, tied_and_frozen],
+    [
+        small.with_state,
+        tied_and_frozen,
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in (small.convolution, small.with_noise, small.leaky_in_place)
+        ),
+    ],
     ids=lambda each: each.name,
 )
 def test_a_reference_passes_against_itself(each, executor):
