@@ -1,6 +1,5 @@
 """A judge: one device, one job or one group at a time, and workers kept ready for the next."""
 
-import contextlib
 import errno
 import gc
 import threading
@@ -157,8 +156,10 @@ class Judge:
 
 def _run_aside(sandbox: Sandbox, device_kind: str, command: Command) -> Completed:
     """Between jobs and during them. A GPU's timings need not wait for one core's work."""
-    with building() if device_kind == "cpu" else contextlib.nullcontext():
-        return sandbox.run(replace(command, argv=["nice", "-n19", *command.argv]), Limits())
+    if device_kind != "cpu":
+        return sandbox.run(replace(command, argv=["nice", *command.argv]), Limits())
+    with building():  # a disturbed timing waits for it, so it must not give way to other load
+        return sandbox.run(command, Limits())
 
 
 def _free_memory(from_bytes: int) -> None:
