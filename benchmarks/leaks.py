@@ -18,7 +18,7 @@ from common import command_line, expect, masked_sum_problem, new_solution, run_u
 
 from kettle.executor.grader import Grader
 from kettle.executor.local import LocalExecutor
-from kettle.records.job import Job
+from kettle.records.job import Job, Settings
 from kettle.records.result import Result
 
 CALL = "extension.masked_sum(x)"
@@ -64,7 +64,7 @@ def snapshot(device: str) -> str:
     return " | ".join(cells)
 
 
-async def measure(executor: LocalExecutor, device: str, count: int) -> None:
+async def measure(executor: LocalExecutor, device: str, count: int, settings: Settings) -> None:
     problem, source, grader = masked_sum_problem(), new_solution(device), Grader(executor)
     print("| evaluations | front | judge | fork server | processes | GPU memory |")
     print("|---|---|---|---|---|---|")
@@ -73,7 +73,10 @@ async def measure(executor: LocalExecutor, device: str, count: int) -> None:
         text = f"{problem.source}# {done // ROUNDS_FOR_A_PROBLEM}\n"
         current = problem.model_copy(update={"source": text})
         sources = [source.replace(CALL, call) for call, _ in ROUND]
-        jobs = [Job(task="evaluate", problem=current, solution=each) for each in sources]
+        jobs = [
+            Job(task="evaluate", problem=current, solution=each, settings=settings)
+            for each in sources
+        ]
         if done % 2:
             results = [await grader.run(job, Result) for job in jobs]
         else:
@@ -88,10 +91,11 @@ async def measure(executor: LocalExecutor, device: str, count: int) -> None:
 def main() -> int:
     parser = command_line(__doc__)
     parser.add_argument("--evaluations", type=int, help="by default 1,000, or 100 on a GPU")
+    parser.add_argument("--no-timing", action="store_true")
     options = parser.parse_args()
     count = options.evaluations or (1000 if options.device == "cpu" else 100)
     with LocalExecutor(options.device) as executor:
-        work = measure(executor, options.device, count)
+        work = measure(executor, options.device, count, Settings(timing=not options.no_timing))
         return int(not run_until(options.deadline, executor, work))
 
 
