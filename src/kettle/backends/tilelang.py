@@ -15,10 +15,10 @@ import torch
 
 @tilelang.jit
 def gap(n, block=1024):
-    Vector = T.Tensor((n,), "float32")
-
     @T.prim_func
-    def gap_tiles(a: Vector, b: Vector, out: Vector):
+    def gap_tiles(
+        a: T.Tensor((n,), "float32"), b: T.Tensor((n,), "float32"), out: T.Tensor((n,), "float32")
+    ):
         with T.Kernel(T.ceildiv(n, block), threads=256) as tile:
             for j in T.Parallel(block):
                 i = tile * block + j
@@ -66,8 +66,9 @@ TILELANG = Backend(
     device="cuda",
     is_used=lambda names, _: "tilelang" in names,
     instruction="Write the kernels with `tilelang.jit`, which compiles once for each set of "
-    "arguments. Stage tiles with `T.alloc_shared`, `T.alloc_fragment` and `T.copy`. `T.gemm` uses "
-    "tensor cores, so it multiplies float32 in TF32.",
+    "arguments. Write each argument's `T.Tensor` anew: arguments that share one become one buffer. "
+    "Stage tiles with `T.alloc_shared`, `T.alloc_fragment` and `T.copy`. `T.gemm` uses tensor "
+    "cores, so it multiplies float32 in TF32.",
     example=_EXAMPLE,
     jit=Jit(
         package="tilelang",
