@@ -187,7 +187,8 @@ def test_training_gets_the_kernel(models, mode):
 
 @torch.no_grad()
 def test_a_kernel_on_the_default_stream_stays_out_of_graphs_and_within_its_grid(gpu_executor):
-    guard = asyncio.run(establish_guard(problem_from(PROBLEM), CUDA, Settings(), gpu_executor))
+    given = problem_from(PROBLEM), CUDA, Settings(), gpu_executor
+    guard = asyncio.run(establish_guard(*given, varying=[("x", 1)]))
     problem = {}
     exec(PROBLEM, problem)
     original = problem["Model"](256).cuda()
@@ -199,8 +200,8 @@ def test_a_kernel_on_the_default_stream_stays_out_of_graphs_and_within_its_grid(
         "squares", guard.model_dump(mode="json"), Unbuilt, arguments=lambda _: [256]
     )
     fast = kernel.around(original)
-    assert fast.select((draw(3, 100),)) is not None
-    assert fast.select((draw(256, 256),)) is None, guard.summary()
+    assert fast.select((draw(4, 8192),)) is not None
+    assert fast.select((draw(4, 16384),)) is None, guard.summary()
     assert_close(replayed(fast, x := draw()), original(x))
     assert any("CUDA graph" in reason for reason in kernel.counts.reasons)
 
