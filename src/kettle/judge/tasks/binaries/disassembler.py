@@ -53,7 +53,8 @@ class Disassembler:
         for file in files:
             if file.suffix != ".cubin" or len(found) >= _MOST_CUBINS:
                 continue
-            if f".text.{symbol}\0" not in read_left_file(file):  # only Triton names the file so
+            # Only Triton names the file after its kernel.
+            if file.stem != symbol and f".text.{symbol}\0" not in read_left_file(file):
                 continue
             ptx = read_left_file(file.with_suffix(".ptx"))
             threads = re.search(r"^\.reqntid (\d{1,4})", ptx, re.MULTILINE)
