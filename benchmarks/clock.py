@@ -23,7 +23,7 @@ from kettle.records.result import Result
 
 FORGERS = sorted(Path(__file__).with_name("forgers").glob("*.py"))
 ELEMENTS = {"cpu": [2**10, 2**14, 2**18, 2**21], "cuda": [2**10, 2**20, 2**23, 2**26]}
-_QUIET_REPEATS = 5
+_QUIET_REPEATS = 10
 PROBLEM = """
 import torch
 

@@ -13,7 +13,7 @@ from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import Values, tensor_nodes
 from kettle.worker.clocks import run_queue
-from kettle.worker.clocks.placement import small_weights_moved
+from kettle.worker.clocks.placement import SMALL_INPUT_BYTES, small_weights_moved, spacer
 from kettle.worker.clocks.timers import Clock, WorkItem, call_time_us, classic_times_us, summarise
 from kettle.worker.layouts import allocated_bytes, without_repeats, written_gaps
 from kettle.worker.link import Link
@@ -84,12 +84,14 @@ class Caller:
         return protocol.Looped(calls_us=tuple(times_us))
 
     def time_calls(self, program: Program, request: protocol.TimeCalls) -> protocol.Sampled:
-        measurements = []
+        measurements, kept = [], []
         for step in range(request.first, request.first + request.calls):
             self._skip_a_page()
+            if self._inputs and self._inputs.nbytes < SMALL_INPUT_BYTES:
+                kept += [*self._inputs.tensors, spacer(step, self._device)]
             self._inputs = self._link.take(request.inputs, self._device)
             for tensor in self._inputs.tensors:
-                without_repeats(tensor).mul_(1 - (step + 1) / 1024)
+                without_repeats(tensor).mul_(1 - (step + 0.5) / 1024)
             with small_weights_moved(program.state) as moved:
                 if moved:  # it may keep something by their addresses
                     program.bind(self._link.take(request.inputs, self._device))()

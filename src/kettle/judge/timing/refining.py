@@ -15,7 +15,8 @@ from kettle.wire import protocol
 
 AFTER_ROUNDS = 3
 _SHORT_US = 500
-_CALLS, _TURNS = 24, 3
+_CALLS, _TURNS = 24, 4
+_UNEVEN_US = 20  # below this, a few samples may agree by chance: slow pages give them two levels
 _AGREEMENT, _AGREEMENT_US = 1.15, 0.5
 
 
@@ -34,7 +35,8 @@ def refine(rounds: Rounds, sides: Sequence[Series]) -> bool:
     samples_us: dict[Series, list[float]] = {series: [] for series in sides}
     for turn in range(_TURNS):
         for series, own_us in samples_us.items():
-            if not turn or not statistics.is_fine(own_us):
+            least_turns = 2 if series.median_us < _UNEVEN_US else 1
+            if turn < least_turns or not statistics.is_fine(own_us):
                 own_us += _sample(rounds, series, first=turn * _CALLS)
                 if len(own_us) < _CALLS / 2 or not _agrees(stats.median(own_us), series.times_us):
                     return False

@@ -1,13 +1,21 @@
-"""Some pages of GPU memory take 0.2 μs longer to read, so a small weight must not stay in one."""
+"""Some pages of GPU memory take 0.2 μs longer to read, so a small tensor must not stay in one."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 from itertools import chain
 
 import torch
 from torch import nn
 
+SMALL_INPUT_BYTES = 2**20  # the allocator packs smaller blocks into segments of 2 MiB
 _SMALL_BYTES, _MOST_TENSORS = 2**16, 8
+
+
+def spacer(seed: int, device: torch.device) -> torch.Tensor:
+    """Takes up to half of a segment, so that later tensors spread over several."""
+    nbytes = random.Random(seed).randrange(SMALL_INPUT_BYTES // 4, SMALL_INPUT_BYTES)
+    return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
 
 @contextlib.contextmanager
