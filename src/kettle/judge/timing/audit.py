@@ -4,6 +4,7 @@ Load only adds time, so one batch that is fast enough confirms a report, and slo
 nobody: if all are slow on a quiet machine, the judge's figure takes the report's place.
 """
 
+import math
 import statistics as stats
 import time
 from collections import defaultdict
@@ -57,8 +58,8 @@ CPU_TIME = Margin(queued=False, share=0.15, least_us=7, empty_share=0.05, excuse
 DEVICE_TIME = Margin(queued=True, share=0.15, least_us=1.2, empty_share=0.005, excused_us=2)
 # Forking and joining streams takes time before the first kernel and after the last.
 _FORKING_DEVICE_TIME = replace(DEVICE_TIME, excused_us=12)
-# After a wait that it needs, the host has to wake before the outputs can be handed over.
-_WAITING_DEVICE_TIME = replace(DEVICE_TIME, excused_us=300)
+# After a wait that it needs, the host has to wake, which load delays. The call time tells more.
+_WAITING_DEVICE_TIME = replace(DEVICE_TIME, excused_us=math.inf)
 CALL_TIME = Margin(
     queued=False, share=0.2, least_us=2, empty_share=0.02, excused_us=20, excused_factor=2
 )
@@ -175,7 +176,7 @@ class Audit:
             margin.excused_factor * reported_us + excused_us >= least_us
         ):
             return [us + max(least_us - reported_us, 0) for us in samples_us]
-        if not (margin.queued and self._solution.held) and cores_are_busy():
+        if not margin.queued and cores_are_busy():
             raise Delayed(BUSY_CORES)  # not every wait for a core is counted
         self.overruled = True
         own_us = sorted(adjusted(self._whole(margin, each.call_us)) for each in estimates)

@@ -107,6 +107,8 @@ class Batches:
             return self._estimate(queued=queued)
         if lap is None or not right or (skips_waits and not lap.all_queued):
             return None
+        if self._device.type == "cpu":  # it may have been slower only while the empty ones ran
+            self._time_empty(batch, manner)
         return Estimate(replace(lap, outputs=[]), len(batch.draws), empty_laps_us)
 
     def _solution_lap(self, batch: Batch, manner: Manner) -> Lap | None:
@@ -173,6 +175,8 @@ class Batches:
         least = max(_LEAST_LAPS, _LAPS_FOR_FEW_CALLS // len(batch.draws))
         if self.sizes.is_large:
             least = _LEAST_LAPS
+        elif self._device.type == "cpu":
+            least = _LAPS_FOR_FEW_CALLS
         while True:
             laps_us.append(self._reference_lap(batch, manner).time_us)
             laps_us.sort()

@@ -121,7 +121,8 @@ class Benchmark:
                     if not pauses_s:
                         raise
                     self._checker.notes.progress(f"Timing again, since {why}")
-                if len(pauses_s) == len(_PAUSES_S):
+                # Builds seldom disturb a GPU, which all others go without during this wait.
+                if len(pauses_s) == (1 if self._gpu else len(_PAUSES_S)):
                     quiet.enter_context(without_builds())
                 time.sleep(pauses_s.pop(0))
                 worker.seconds_left = seconds_left  # the load is not the solution's fault
