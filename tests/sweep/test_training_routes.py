@@ -50,7 +50,8 @@ def test_mcp(executor):
     task = use("open_problem", problem="gap.py")
     assert "inputs[1]: float32[4, 24]" in task and "inputsthe" not in task
     assert WRONG in use("submit_kernel", kernel_code=WRONG_WHEN_WIDE)
-    assert "gap_backward" in use("profile_kernel", kernel_path="right.py")
+    profile = use("profile_kernel", kernel_path="right.py")
+    assert "gap_backward" in profile and "Fuse" not in profile  # one function for each pass
 
 
 def assert_timed_at_each_size(result, field):

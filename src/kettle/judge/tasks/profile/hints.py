@@ -18,7 +18,8 @@ _TENSOR_ADVANTAGE = 1.5
 _LONGEST_NAME = 40
 
 
-def hints_for(profile: Profile, gpu: GpuSpecs | None) -> tuple[Hint, ...]:
+def hints_for(profile: Profile, gpu: GpuSpecs | None, passes: int = 1) -> tuple[Hint, ...]:
+    """No kernel can do the work of two `passes`, forward and backward."""
     time_us, floor = profile.time_us, profile.floor
     if not time_us or not profile.kernels:
         return ()
@@ -28,7 +29,7 @@ def hints_for(profile: Profile, gpu: GpuSpecs | None) -> tuple[Hint, ...]:
         return (finished,)
     found: list[Hint] = []
     if floor:
-        found += _fusion(profile, time_us, floor, on_gpu=gpu is not None)
+        found += _fusion(profile, time_us, floor, passes, on_gpu=gpu is not None)
     if gpu:
         found += _host_waits(profile, time_us)
         found += _of_own_kernels(profile, floor, gpu)
@@ -68,21 +69,23 @@ def _nothing_left(profile: Profile, time_us: float, floor: Floor) -> Hint | None
     )
 
 
-def _fusion(profile: Profile, time_us: float, floor: Floor, *, on_gpu: bool) -> Iterator[Hint]:
+def _fusion(
+    profile: Profile, time_us: float, floor: Floor, passes: int, *, on_gpu: bool
+) -> Iterator[Hint]:
     launches, kernels = _launches(profile), profile.kernels
-    if launches < 2:
+    if launches <= passes:
         return
     tiny = [kernel for kernel in kernels if kernel.bound == "launch"]
     count = sum(kernel.launches for kernel in tiny)
-    if count > 1:
+    if count > passes:
         gaps_us = _gaps_us(profile, time_us) if profile.method == "cupti_held" else 0
         yield Hint(
             code="many_launches",
             advice="Do the work in one launch: fuse kernels, and move host loops into the grid.",
             evidence=f"{count} of its {launches} launches do little but start and stop",
-            saving_us=(sum(kernel.time_us for kernel in tiny) + gaps_us) * (1 - 1 / count),
+            saving_us=(sum(kernel.time_us for kernel in tiny) + gaps_us) * (1 - passes / count),
         )
-    if len(large := [kernel for kernel in kernels if kernel.bound != "launch"]) > 1:
+    if len(large := [kernel for kernel in kernels if kernel.bound != "launch"]) > passes:
         parts = "kernels" if on_gpu else "operators and functions"
         library_us = sum(kernel.time_us for kernel in large if not kernel.own)
         yield Hint(
@@ -90,7 +93,7 @@ def _fusion(profile: Profile, time_us: float, floor: Floor, *, on_gpu: bool) -> 
             advice=f"Fuse the {parts}, so that what passes between them is never stored.",
             evidence=f"{len(large)} {parts} run in turn, and library code takes "
             f"{library_us / max(time_us, library_us):.0%} of the call",
-            saving_us=sum(kernel.time_us for kernel in large[1:]),
+            saving_us=sum(kernel.time_us for kernel in large[passes:]),
         )
 
 

@@ -76,7 +76,8 @@ def _profile(context: JobContext, specimen: Specimen) -> Profile:
         floor=floor,
         counters_missing=details.counters_missing,
     )
-    return measured.model_copy(update={"hints": hints_for(measured, gpu)})
+    hints = hints_for(measured, gpu, passes=2 if context.settings.backward else 1)
+    return measured.model_copy(update={"hints": hints})
 
 
 def _typical_work(watched: Sequence[Sequence[Work]], timed: Sequence[Measurement]) -> list[Work]:
