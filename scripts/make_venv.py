@@ -31,7 +31,8 @@ def main(extras: list[str]) -> None:
     create_venv()
     provide_torch()
     say("Installing kettle and what it needs.")
-    install("--editable", f".[{','.join(extras)}]" if extras else ".")
+    # Python compiles what it imports, which is a small part of these packages.
+    install("--no-compile", "--editable", f".[{','.join(extras)}]" if extras else ".")
     # pip takes a package beside a reused PyTorch as installed, but its command is not in .venv.
     borrowed = [
         package

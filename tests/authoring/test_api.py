@@ -201,6 +201,7 @@ CELLS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_notebook_grades_a_class_from_its_own_cells(tmp_path):
     homes = {name: str(tmp_path) for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR")}
     manager, client = start_new_kernel(300, cwd=str(tmp_path), env=os.environ | homes)

@@ -292,6 +292,7 @@ class Norm(torch.nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_from_the_shell_with_a_package_of_ones_own(tmp_path):
     (package := tmp_path / "mine").mkdir()
     (package / "__init__.py").touch()

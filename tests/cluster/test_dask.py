@@ -71,6 +71,7 @@ def test_jobs_survive_a_killed_worker_and_a_cancelled_job_ends(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:No worker")
+@pytest.mark.slow
 def test_a_leaving_worker_passes_its_job_on_and_a_job_that_kills_workers_is_a_machine_fault(
     tmp_path,
 ):

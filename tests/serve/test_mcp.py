@@ -119,6 +119,7 @@ def test_a_client_that_dies_is_no_bug_of_the_servers():
     assert done.returncode == 0 and "bug" not in done.stderr, done.stderr
 
 
+@pytest.mark.slow
 def test_the_example_runs():
     done = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=400)
 
