@@ -56,9 +56,11 @@ class Flaky(Pool):
         return await self.executor.machine()
 
     async def run(self, kind, job, progress):
-        self.seen.append(job)
+        if job.task == "evaluate":  # not the one that warms the headers
+            self.seen.append(job)
         marked = re.search(r"# fails (\d)", job.solution)
-        if marked and self.seen.count(job) <= int(marked[1]):
+        tries = sum(each.solution == job.solution for each in self.seen)
+        if marked and tries <= int(marked[1]):
             raise MachineError("The GPU fell off the bus.")
         return await self.executor.submit(job)
 
@@ -109,6 +111,8 @@ def test_trl_calls_it_with_columns_and_chat_messages_inside_a_running_loop(pool)
     assert asyncio.run(step()) == [1, 1, 0, 0, 0, 1, None, None]
     assert logged["verdict"][2:5] == ["incorrect", "no_solution", "compile_error"]
     assert len(pool.seen) == 8  # the two equal ones once, and two of them twice
+    grouped = [job.solution for job in pool.seen if job.group]
+    assert len(grouped) == len(set(grouped)) == 5  # a second try never shares its draws
 
 
 def test_verl_gives_an_ungraded_sample_the_mean_of_its_batch_or_else_0(pool):
