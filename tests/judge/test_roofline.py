@@ -77,11 +77,12 @@ def fails_at_import():
     raise ValueError
 
 
-def fails_when_called_in_a_loop():
-    import inspect
+def fails_while_it_is_timed():
+    calls = []
 
     def forward(x):
-        assert "time_loop" not in [frame.function for frame in inspect.stack(0)]
+        calls.append(None)
+        assert len(calls) < 5
         return kernels.leaky(x, 0.1)
 
 
@@ -94,7 +95,7 @@ def waits_for_the_device():
     ("start", "device"),
     [
         (fails_at_import, "cpu"),
-        (fails_when_called_in_a_loop, "cpu"),
+        (fails_while_it_is_timed, "cpu"),
         pytest.param(waits_for_the_device, "cuda", marks=pytest.mark.gpu),
     ],
 )

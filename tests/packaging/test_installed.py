@@ -94,7 +94,7 @@ def test_all_that_is_imported_is_declared():
         (node.module if isinstance(node, ast.ImportFrom) else alias.name).partition(".")[0]
         for path in PACKAGE.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_bytes()))
-        if isinstance(node, ast.Import | ast.ImportFrom)
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0)
         for alias in node.names
     }
     undeclared = {
