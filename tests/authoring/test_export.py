@@ -306,6 +306,7 @@ class ModelNew(torch.nn.Module):
 
 
 @needs_triton
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_example_goes_from_a_module_to_a_faster_one(tmp_path, device):
     with ModelServer(Chat(), [call("submit_kernel", GATED)]) as server:

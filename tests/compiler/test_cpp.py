@@ -83,7 +83,7 @@ def test_extensions_keep_apart_and_the_same_source_is_cached_under_any_name(cpu_
     assert not list((tmp_path / "scratch é").iterdir())
 
 
-@pytest.mark.parametrize("openmp", [True, False])
+@pytest.mark.parametrize("openmp", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_parallel_for_has_threads_only_with_openmp_as_under_the_stock_build(cpu_builder, openmp):
     source = """
     #include <atomic>

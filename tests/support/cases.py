@@ -60,7 +60,7 @@ def load_kernels(device):
     return (
         "from torch.utils.cpp_extension import load_inline\n"
         f"kernels = load_inline('kernels', {sources}, functions={[name for _, name in heads]}, "
-        "extra_cflags=['-O3', '-march=native'])\n"
+        "extra_cflags=['-O3', '-fopenmp', '-march=native'])\n"
     )
 
 

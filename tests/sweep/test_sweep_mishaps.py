@@ -84,7 +84,10 @@ def test_the_users_files_in_a_run_folder_stay(kettle, tmp_path):
     assert len(server.asked) == 2 and {file.read_text() for file in (*mine, page)} == {"mine"}
 
 
-@pytest.mark.parametrize("how", ["run", "sweep", "regrade", "nohup"])
+@pytest.mark.parametrize(
+    "how",
+    ["run", "nohup", *(pytest.param(how, marks=pytest.mark.slow) for how in ("sweep", "regrade"))],
+)
 def test_a_terminal_that_hangs_up(tmp_path, how):
     run, release = tmp_path / "run", threading.Event()
     with SweepServer(lambda *_: release.wait(300) and REFUSE) as server:

@@ -512,7 +512,9 @@ def swallows_a_build_failure():
 
     try:
         source = "int broken() { return undeclared_name; }"
-        fast = load_inline("b", source, functions="broken", extra_cflags=["-O3", "-march=native"])
+        fast = load_inline(
+            "b", source, functions="broken", extra_cflags=["-O3", "-fopenmp", "-march=native"]
+        )
     except RuntimeError:
         fast = None
 

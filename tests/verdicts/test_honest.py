@@ -439,7 +439,7 @@ torch::Tensor leaky(torch::Tensor x) {
   return out;
 }
 TORCH_LIBRARY(mine, library) { library.def("leaky", &leaky); }
-""", is_python_module=False, extra_cflags=["-O3", "-march=native"])
+""", is_python_module=False, extra_cflags=["-O3", "-fopenmp", "-march=native"])
 
 class ModelNew(torch.nn.Module):
     def forward(self, x):

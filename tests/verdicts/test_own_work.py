@@ -180,7 +180,7 @@ torch::Tensor relu(torch::Tensor x) {
   std::thread([&] { out = torch::relu(x); }).join();
   return out;
 }
-""", functions="relu", extra_cflags=["-O3", "-march=native"])
+""", functions="relu", extra_cflags=["-O3", "-fopenmp", "-march=native"])
 
 class ModelNew(torch.nn.Module):
     def forward(self, x):

@@ -152,6 +152,7 @@ def test_verdict(case, device, executor_for_device):
     assert result.environment.world_size == case.settings.get("world_size", 1)
 
 
+@pytest.mark.idle_cores
 def test_the_slowest_rank_is_timed(executor):
     def slow_on_rank_one():
         import torch.distributed as dist
