@@ -79,6 +79,7 @@ def dummy_key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
 
 
+@pytest.mark.slow
 def test_a_language_model_writes_what_is_left(judge, dummy_key, tmp_path):
     model, x, said = Slow(), torch.randn(64), []
 

@@ -154,6 +154,7 @@ def test_a_file_that_is_no_cubin_is_refused_with_the_tools_words(disassembler, t
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@pytest.mark.slow
 def test_of_an_autotuners_variants_the_launched_one_is_read(disassembler, tmp_path, monkeypatch):
     solution = triton_job("profile").solution
     (tmp_path / "solution.py").write_text(solution)

@@ -200,6 +200,7 @@ assert (counts.kernel, counts.original) == (2, 0)
 
 @needs_triton
 @pytest.mark.filterwarnings("ignore:.*interpreter")
+@pytest.mark.slow
 def test_a_kernel_that_keeps_a_copy_of_the_weights_is_built_anew_for_others(run_with, tmp_path):
     run = run_with(PROBLEM, COPYING_AT_FIRST_CALL, precision="fp16", sizes=("tall",))
     with pytest.warns(UserWarning, match="derives from its weights"):

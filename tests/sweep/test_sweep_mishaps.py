@@ -145,11 +145,8 @@ def test_an_absent_scheduler_gets_one_line(tmp_path, monkeypatch):
     assert process.returncode == 3 and address in line and "`dask scheduler`" in line
 
 
-@pytest.mark.parametrize(
-    "how",
-    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
-    ids=lambda how: how.name,
-)
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
+@pytest.mark.slow
 def test_a_lost_scheduler_stops_a_sweep_that_then_resumes(kettle, tmp_path, monkeypatch, how):
     distributed = pytest.importorskip("distributed")
     (tmp_path / "cluster").mkdir()

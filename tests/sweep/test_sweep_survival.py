@@ -93,6 +93,7 @@ def test_a_full_disk_stops_a_sweep_and_loses_nothing(kettle, tmp_path):
     assert len(endings(run)) == 12
 
 
+@pytest.mark.slow
 def test_a_sweep_on_a_cluster_outlives_a_worker(command, tmp_path):
     distributed = pytest.importorskip("distributed")
     (tmp_path / "cluster").mkdir()
