@@ -49,13 +49,7 @@ def tune_command(
     given = _arguments(read_solution(solution, settings.limits.source_bytes), constants or [])
     if out:
         _check_out(out, overwrite)
-    opening = open_executor(
-        placement.device,
-        scheduler=placement.scheduler,
-        jobs=placement.jobs,
-        readable=placement.readable,
-    )
-    with opening as executor, status_line() as status:
+    with open_executor(**dict(placement)) as executor, status_line() as status:
         try:
             bench = Workbench(Grader(executor), found, settings, status)
             tuned = asyncio.run(tune_kernel(bench, given))
