@@ -15,7 +15,7 @@ test: .venv/.ready-test
 	$(IN_VENV) ruff format --check .
 	$(IN_VENV) lint-imports
 	$(IN_VENV) mypy & $(PYTEST) -m "not (gpu or idle_cores or slow)" \
-		--numprocesses 3 --dist loadfile && wait $$!
+		--numprocesses 3 --dist loadfile --no-loadscope-reorder && wait $$!
 	$(PYTEST) -m "gpu or idle_cores" --quiet
 
 test-slow: .venv/.ready-test
