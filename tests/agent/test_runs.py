@@ -122,6 +122,24 @@ def test_shipped_takes_the_tuned_solution_through_the_tools(executor, tmp_path):
     assert ended.result.verdict == "correct"
 
 
+@pytest.mark.parametrize(
+    ("kind", "names", "backend"),
+    [
+        ("cpu", ["core/rms_norm"], "cpp"),
+        ("cuda", ["collectives/mean"], "cuda"),
+        ("cuda", ["collectives/mean", "core/rms_norm"], "triton"),
+    ],
+)
+def test_shipped_chooses_a_backend_that_it_has_solutions_in(executor, kind, names, backend):
+    machine = asyncio.run(executor.machine())
+    device = machine.device.model_copy(update={"kind": kind})
+    versions = machine.versions | {"triton": "3.6"}
+    machine = machine.model_copy(update={"device": device, "versions": versions})
+    problems = [problem for name in names for problem in find_problems(name)]
+
+    assert resolve(Plan(ModelConfig(spec="shipped")), machine, problems).backend == backend
+
+
 def test_shipped_submits_within_a_small_budget(executor, tmp_path):
     plan = Plan(
         ModelConfig(spec="shipped"), budget=Budget(max_turns=2), settings=Settings(timing=False)

@@ -126,6 +126,8 @@ def resolve(
     provider = find_provider(plan.model.spec)  # None: the caller takes the model's turns
     if provider and provider.recording:
         plan = _as_recorded(plan, provider.recording(plan.model.spec.partition("/")[2]).started)
+    if provider and provider.default_backend and not plan.backend:
+        plan = replace(plan, backend=provider.default_backend(problems, machine.device.kind))
     caps_cost = caps_cost or bool(plan.budget.max_cost_usd)
     if caps_cost and not plan.model.prices and (not provider or provider.is_paid):
         raise UsageError(f"A cap on cost needs the prices of {plan.model.spec}.")

@@ -1,6 +1,7 @@
 """No language model: takes a built-in problem's tuned solution through the real tools."""
 
 import json
+from collections.abc import Sequence
 
 from kettle.agent.code_block import fenced
 from kettle.agent.model import Conversation
@@ -32,6 +33,14 @@ class Shipped:
 
     async def aclose(self) -> None:
         pass
+
+
+def tuned_backend(problems: Sequence[Problem], device: str) -> str | None:
+    """The device's first backend in which all of them are solved."""
+    for name, backend in BACKENDS.items():
+        if backend.device == device and all(shipped_solution(each, name) for each in problems):
+            return name
+    return None
 
 
 def tuned_solution(problem: Problem, backend: str) -> str:

@@ -1,7 +1,7 @@
 """From a model spec to a model. A new provider is one file and one row."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kettle.agent.model import ModelClient, ModelConfig, ProviderFault
@@ -10,7 +10,7 @@ from kettle.agent.providers.chat import ChatCompletions
 from kettle.agent.providers.messages import Messages
 from kettle.agent.providers.replay import Replay, read_recording
 from kettle.agent.providers.responses import Responses
-from kettle.agent.providers.shipped import Shipped, tuned_solution
+from kettle.agent.providers.shipped import Shipped, tuned_backend, tuned_solution
 from kettle.common.errors import UsageError, spell
 from kettle.records.events import ToolSpec
 from kettle.records.job import Problem
@@ -25,6 +25,7 @@ class Provider:
     argument: str = "NAME"  # what that is, if anything
     is_paid: bool = True
     check_task: Callable[[Problem, str], object] | None = None  # raises if it has no answer
+    default_backend: Callable[[Sequence[Problem], str], str | None] | None = None  # on a device
     # Its argument is then a path, and a plan takes its defaults from the episode there.
     recording: Callable[[str], EpisodeLog] | None = None
 
@@ -33,7 +34,13 @@ PROVIDERS = {
     "openai": Provider(Responses),
     "chat": Provider(ChatCompletions),
     "anthropic": Provider(Messages),
-    "shipped": Provider(lambda *_: Shipped(), "", is_paid=False, check_task=tuned_solution),
+    "shipped": Provider(
+        lambda *_: Shipped(),
+        "",
+        is_paid=False,
+        check_task=tuned_solution,
+        default_backend=tuned_backend,
+    ),
     "replay": Provider(
         lambda name, _: Replay(name), "EVENTS.jsonl", is_paid=False, recording=read_recording
     ),
