@@ -1,7 +1,6 @@
 import asyncio
 import itertools
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -10,7 +9,6 @@ from support.episodes import PROBLEM, UNFINISHED, play
 from support.model_wire import Chat, Say, call
 
 from kettle.agent.prompts import Prompts
-from kettle.backends.backward_examples import with_backward
 from kettle.backends.table import BACKENDS
 from kettle.common.errors import UsageError
 from kettle.records.device import Device, Machine
@@ -98,14 +96,6 @@ def test_the_example_is_correct_on_a_gpu(gpu_executor, backend, backward):
     result = grade_example(gpu_executor, backend, "cuda", backward)
 
     assert result.verdict == "correct", result.message
-
-
-def test_any_backends_example_can_be_given_a_backward_pass(executor):
-    example = with_backward(replace(BACKENDS["cpp"], name="another")).example
-    settings = Settings(timing=False, backward=True)
-    job = Job(task="evaluate", problem=GAP, solution=example, settings=settings)
-
-    assert asyncio.run(executor.submit(job)).verdict == "correct"
 
 
 def test_a_starting_kernel_is_shown_whole_and_a_source_gpu_makes_it_a_port():

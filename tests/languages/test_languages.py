@@ -2,6 +2,8 @@
 
 import asyncio
 import importlib.util
+import subprocess
+import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,9 +15,13 @@ from support.cases import run_job
 import kettle
 from kettle.backends.example_job import example_job
 from kettle.backends.table import BACKENDS, JITS, detect_backend, lacking
+from kettle.executor.grader import Grader
+from kettle.executor.opening import lending
 from kettle.problems.catalog import find_problem
-from kettle.records.job import Inspection, Job, Settings
+from kettle.records.job import Job, Settings
 from kettle.tools.static_check import check
+from kettle.tools.table import call_tool
+from kettle.tools.workbench import Workbench
 from kettle.worker.programs import jit
 from kettle.worker.tracing.own_calls import OwnCalls
 
@@ -24,8 +30,19 @@ SOURCES = {
     file.name.partition(".")[0]: file.read_text()
     for file in sorted(Path(__file__).with_name("softmax").glob("*.py.txt"))
 }
-BACKEND_OF = {name: name for name in SOURCES} | {"nvrtc": "cuda"}
-KEPT = {"seed": None}  # under a chosen seed, nothing that a worker compiles is kept
+NVRTC = ("nvrtc", "cupy", "bindings")  # through torch, CuPy and cuda.bindings
+LANGUAGES = ("cute", "gluon", "tilelang")
+PACKAGES = {"cute": "cutlass", "gluon": "triton", "tilelang": "tilelang", "cupy": "cupy"}
+BACKEND_OF = {name: name for name in SOURCES} | dict.fromkeys(NVRTC, "cuda")
+CONSTANTS = {"cute": ("UNROLL", 1, 2), "gluon": ("WIDTH", 1, 4), "tilelang": ("THREADS", 128, 64)}
+WITHOUT_KETTLE = """
+import sys, torch
+sys.modules["kettle"] = None
+import {module} as exported
+x = torch.randn(16, 256, device="cuda")
+torch.testing.assert_close(exported.ModelNew()(x), x.softmax(dim=-1))
+assert (exported.counts.kernel, exported.counts.original) == (1, 0)
+"""
 WRONG_IF_ALL_WAS_KEPT = """
 import pathlib
 
@@ -43,11 +60,17 @@ class ModelNew(ModelNew):
 
 def on_gpu(*names):
     def marks(name):
-        needs = BACKENDS[BACKEND_OF[name]].jit
-        absent = bool(needs) and not importlib.util.find_spec(needs.package)
-        return [pytest.mark.gpu, pytest.mark.skipif(absent, reason=f"needs the extra {name}")]
+        absent = not importlib.util.find_spec(PACKAGES.get(name, "torch"))
+        return [pytest.mark.gpu, pytest.mark.skipif(absent, reason=f"needs {name}")]
 
     return pytest.mark.parametrize("name", [pytest.param(n, marks=marks(n)) for n in names])
+
+
+def use(executor, tool, name, source=None, **arguments):
+    """As a model does, in a task that names the language."""
+    grader = Grader(executor, BACKEND_OF[name], backend_required=True)
+    bench = Workbench(grader, SOFTMAX, Settings(baselines=("eager",)))
+    return asyncio.run(call_tool(bench, tool, {"kernel_code": source or SOURCES[name]} | arguments))
 
 
 def storing_line(source):
@@ -59,7 +82,8 @@ def test_it_is_recognised_and_lint_finds_nothing(name):
     backend = BACKENDS[BACKEND_OF[name]]
     assert detect_backend(SOURCES[name]) is backend is detect_backend(backend.example)
     assert check(SOURCES[name], SOFTMAX.source, backend=backend.name) == []
-    assert check(backend.example, example_job(backend, "compile").problem.source) == []
+    for example in (backend.example, backend.backward_example):
+        assert check(example, example_job(backend, "compile").problem.source) == []
 
 
 @pytest.mark.parametrize(
@@ -114,25 +138,36 @@ def test_compilations_side_by_side_are_announced_as_one_and_their_errors_are_the
 
 @on_gpu(*SOURCES)
 def test_it_is_correct_and_its_compiling_is_a_build(gpu_executor, name):
-    result = run_job(gpu_executor, SOFTMAX, SOURCES[name])
-    assert (result.verdict, result.backend) == ("correct", BACKEND_OF[name]), result.message
-    assert result.build.seconds > 0
+    told = use(gpu_executor, "run_correctness", name)
+    assert (told.outcome.verdict, told.outcome.backend) == ("correct", BACKEND_OF[name]), told.text
+    assert told.outcome.launches.own_time_share == 1
+    # TileLang finds a kept kernel without compiling.
+    assert told.outcome.build.seconds > 0 or name == "tilelang"
 
 
+@pytest.mark.parametrize("tool", ["benchmark_kernel", "submit_kernel"])
 @on_gpu(*SOURCES)
-def test_it_is_timed(gpu_executor, name):
-    result = run_job(gpu_executor, SOFTMAX, SOURCES[name], timing=True, **KEPT)
-    assert result.verdict == "correct" and result.timing, result.message
-    assert (result.launches.solution, result.launches.own_time_share) == (1, 1)
+def test_it_is_timed(gpu_executor, name, tool):
+    told = use(gpu_executor, tool, name)
+    assert told.outcome.verdict == "correct" and told.outcome.timing, told.text
+    assert (told.outcome.launches.solution, told.outcome.launches.own_time_share) == (1, 1)
+
+
+@on_gpu(*LANGUAGES)
+def test_it_is_tuned(gpu_executor, name):
+    constant, *values = CONSTANTS[name]
+    told = use(gpu_executor, "tune_kernel", name, constants=[{"name": constant, "values": values}])
+    assert [each.verdict for each in told.variants] == ["correct"] * 2, told.text
+    assert all(each.time_us for each in told.variants), told.text
 
 
 @on_gpu(*SOURCES)
 def test_an_error_is_at_its_line(gpu_executor, name):
     source = SOURCES[name].replace("/ total", "/ totl")
-    result = run_job(gpu_executor, SOFTMAX, source)
-    assert (result.verdict, result.reason) == ("compile_error", "build_failed"), result.message
-    assert "totl" in result.message and "\x1b" not in result.message
-    assert name == "nvrtc" or f"line {storing_line(source)}:" in result.message
+    told = use(gpu_executor, "compile_kernel", name, source)
+    assert told.outcome.failure.verdict == "compile_error", told.text
+    assert "totl" in told.text and "\x1b" not in told.text
+    assert name in NVRTC or f"line {storing_line(source)}:" in told.text
 
 
 @on_gpu(*SOURCES)
@@ -143,7 +178,7 @@ def test_another_language_than_the_tasks_is_rejected(gpu_executor, name):
     assert (result.verdict, result.reason) == ("rejected", "wrong_backend"), result.message
 
 
-@on_gpu("cute", "gluon", "tilelang")
+@on_gpu(*LANGUAGES)
 def test_its_example_is_correct_and_is_compiled_once(gpu_executor, name):
     job = example_job(BACKENDS[name], "evaluate")
     job = job.model_copy(update={"solution": job.solution + WRONG_IF_ALL_WAS_KEPT})
@@ -152,35 +187,45 @@ def test_its_example_is_correct_and_is_compiled_once(gpu_executor, name):
     assert second.reason == "wrong_output", second.message
 
 
-@on_gpu("cute", "gluon", "tilelang")
-def test_it_is_profiled_and_disassembled_down_to_its_lines(gpu_executor, name):
-    source = SOURCES[name]
-    code = run_job(gpu_executor, SOFTMAX, source, "disassemble", **KEPT)
-    assert code.kernels and code.kernels[0].store_widths, (code.failure, code.note)
-    assert "// line " in code.excerpt.text
-    profile = run_job(gpu_executor, SOFTMAX, source, "profile", **KEPT)
-    assert profile.kernels, profile.failure
-    # Stalls are sampled, so a kernel this short may have none.
-    counters = profile.kernels[0].counters
+@on_gpu(*LANGUAGES)
+def test_its_backward_example_leaves_nothing_to_pytorch(gpu_executor, name):
+    job = example_job(BACKENDS[name].with_backward, "evaluate")
+    result = run_job(gpu_executor, job.problem, job.solution, backward=True, strict=True)
+    assert (result.verdict, result.backend) == ("correct", name), result.message
+
+
+@on_gpu(*LANGUAGES)
+def test_it_is_disassembled_down_to_its_lines(gpu_executor, name):
+    told = use(gpu_executor, "disassemble_kernel", name)
+    assert told.outcome.kernels and told.outcome.kernels[0].store_widths, told.text
+    assert "// line " in told.outcome.excerpt.text
+
+
+@on_gpu(*LANGUAGES)
+def test_it_is_profiled_down_to_its_lines(gpu_executor, name):
+    told = use(gpu_executor, "profile_kernel", name)
+    assert told.outcome.kernels and (counters := told.outcome.kernels[0].counters), told.text
     assert counters.global_stores.ratio >= 1
-    assert all(
-        source.split("\n")[hot.line - 1].split()[0] in hot.text for hot in counters.hot_lines
-    )
+    # Stalls are sampled, so a kernel this short may have none.
+    lines = SOURCES[name].split("\n")
+    assert all(lines[hot.line - 1].split()[0] in hot.text for hot in counters.hot_lines)
 
 
-@on_gpu("cute", "gluon", "tilelang")
-def test_it_is_exported(name, tmp_path):
-    (path,) = kettle.export("core/softmax", SOURCES[name], out=tmp_path, timing=False)
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    x = torch.randn(16, 256, device="cuda")
-    torch.testing.assert_close(module.ModelNew()(x), x.softmax(dim=-1))
-    assert (module.counts.kernel, module.counts.original) == (1, 0)
+@on_gpu(*LANGUAGES)
+def test_the_sanitizer_names_the_line_of_a_stray_store(gpu_executor, name):
+    source = SOURCES[name].replace("out[row,", "out[row + 1000000,")
+    source = source.replace("out + at,", "out + at + 256000000,")
+    unguarded = '@tilelang.jit(pass_configs={"tl.disable_safe_memory_legalize": True})'
+    source = source.replace("@tilelang.jit", unguarded)
+    told = use(gpu_executor, "sanitize_kernel", name, source, checks=["memcheck"])
+    lines = {line for run in told.outcome.runs for each in run.defects for line in each.lines}
+    assert lines == {storing_line(source)}, told.text
 
 
-@on_gpu("cute", "gluon", "tilelang")
-def test_the_sanitizer_sees_the_whole_call(gpu_executor, name):
-    job = Job(task="sanitize", problem=SOFTMAX, solution=SOURCES[name])
-    job = job.model_copy(update={"inspection": Inspection(checks=("memcheck",))})
-    found = asyncio.run(gpu_executor.submit(job))
-    assert [(run.defects, run.unfinished) for run in found.runs] == [((), None)], found.failure
+@on_gpu(*LANGUAGES)
+def test_its_export_needs_no_kettle(gpu_executor, name, tmp_path):
+    with lending(gpu_executor):
+        (path,) = kettle.export("core/softmax", SOURCES[name], out=tmp_path, timing=False)
+    command = [sys.executable, "-c", WITHOUT_KETTLE.format(module=path.stem)]
+    done = subprocess.run(command, cwd=path.parent, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr

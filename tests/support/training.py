@@ -1,6 +1,5 @@
 """A problem that is a function with two sizes, and solutions with a backward pass."""
 
-from kettle.backends.backward_examples import with_backward
 from kettle.backends.table import BACKENDS
 
 PROBLEM = """\
@@ -18,5 +17,5 @@ def run(a, b):
 def get_inputs():
     return [torch.randn(4, WIDTH), torch.randn(4, WIDTH)]
 """
-RIGHT = with_backward(BACKENDS["cpp"]).function_example
+RIGHT = BACKENDS["cpp"].with_backward.function_example
 WRONG_WHEN_WIDE = RIGHT.replace("return da, db", "return da, db if a.shape[1] == 8 else da")

@@ -16,7 +16,6 @@ from jinja2 import (
 
 from kettle.agent.code_block import fenced
 from kettle.agent.solution_kinds import solution_kind
-from kettle.backends.backward_examples import with_backward
 from kettle.backends.table import BACKENDS
 from kettle.common.errors import UsageError
 from kettle.problems.formats.table import FORMATS
@@ -129,8 +128,8 @@ def _environment(folder: Path | None) -> Environment:
     examples = {f"example_{name}.py.jinja": each.example for name, each in BACKENDS.items()}
     examples |= {f"function_{n}.py.jinja": each.function_example for n, each in BACKENDS.items()}
     for name, each in BACKENDS.items():
-        examples[f"backward_example_{name}.py.jinja"] = with_backward(each).example
-        examples[f"backward_function_{name}.py.jinja"] = with_backward(each).function_example
+        examples[f"backward_example_{name}.py.jinja"] = each.backward_example
+        examples[f"backward_function_{name}.py.jinja"] = each.with_backward.function_example
     # Prompts are plain text, so nothing is escaped.
     environment = Environment(
         loader=ChoiceLoader([files, DictLoader(examples)]),

@@ -4,7 +4,7 @@ import ast
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Literal, Protocol
@@ -59,9 +59,14 @@ class Backend:
     is_used: Callable[[set[str], Sequence[ast.AST]], bool]
     instruction: str  # for the prompt, as is the example
     example: str  # a solution for `(a - b) ** 2`, with `gap` in its kernel's name
+    backward_example: str  # the same, with a kernel for its backward pass
     jit: Jit | None = None  # None: the judge builds it, through load_inline
     # By module, each run as soon as that is imported.
     hooks: Mapping[str, Callable[[ModuleType, Hooks], None]] = field(default_factory=dict)
+
+    @property
+    def with_backward(self) -> "Backend":
+        return replace(self, example=self.backward_example)
 
     @property
     def function_example(self) -> str:
@@ -84,3 +89,30 @@ class Backend:
     def missing_reason(self) -> str:
         """The judge's reason where the machine lacks what this backend needs."""
         return f"no_{self.jit.package}" if self.jit else "no_gpu"
+
+
+def autograd_module(forward: str, backward: str) -> str:
+    """The end of a backward example, given how each of its two launches begins."""
+    return f"""
+
+class Gap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        a, b = a.contiguous(), b.contiguous()
+        ctx.save_for_backward(a, b)
+        out = torch.empty_like(a)
+        {forward}a, b, out)
+        return out
+
+    @staticmethod
+    def backward(ctx, dy):
+        a, b = ctx.saved_tensors
+        da, db = torch.empty_like(a), torch.empty_like(b)
+        {backward}a, b, dy.contiguous(), da, db)
+        return da, db
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, a, b):
+        return Gap.apply(a, b)
+"""

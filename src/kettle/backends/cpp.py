@@ -1,6 +1,6 @@
 """C++ for the CPU, through `load_inline`."""
 
-from kettle.backends.backend import Backend
+from kettle.backends.backend import Backend, autograd_module
 
 _EXAMPLE = '''\
 import torch
@@ -23,6 +23,27 @@ class ModelNew(torch.nn.Module):
     def forward(self, a, b):
         return extension.gap(a.contiguous(), b.contiguous())
 '''
+_WITH_BACKWARD = '''\
+import torch
+from torch.utils.cpp_extension import load_inline
+
+CPP = r"""
+using torch::Tensor;
+static float* data(Tensor t) { return t.data_ptr<float>(); }
+
+void gap(Tensor a, Tensor b, Tensor out) {
+  float *x = data(a), *y = data(b), *z = data(out);
+  for (int64_t i = 0, n = a.numel(); i < n; ++i) z[i] = (x[i] - y[i]) * (x[i] - y[i]);
+}
+
+void gap_backward(Tensor a, Tensor b, Tensor upstream, Tensor da, Tensor db) {
+  float *x = data(a), *y = data(b), *dz = data(upstream), *dx = data(da), *dy = data(db);
+  for (int64_t i = 0, n = a.numel(); i < n; ++i) dy[i] = -(dx[i] = 2 * (x[i] - y[i]) * dz[i]);
+}
+"""
+FLAGS = ["-O3", "-fopenmp", "-march=native"]
+extension = load_inline("gap", CPP, functions=["gap", "gap_backward"], extra_cflags=FLAGS)
+'''
 
 CPP = Backend(
     name="cpp",
@@ -31,4 +52,5 @@ CPP = Backend(
     is_used=lambda names, _: bool(names & {"load_inline", "cpp_extension"}),
     instruction="Build the C++ code with `torch.utils.cpp_extension.load_inline`.",
     example=_EXAMPLE,
+    backward_example=_WITH_BACKWARD + autograd_module("extension.gap(", "extension.gap_backward("),
 )

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Sequence
 from types import ModuleType
 
-from kettle.backends.backend import Backend, Hooks
+from kettle.backends.backend import Backend, Hooks, autograd_module
 from kettle.backends.cpp import CPP
 
 _EXAMPLE = '''\
@@ -34,6 +34,43 @@ extension = load_inline("gap", DECLARATION, CUDA, functions=["gap"], extra_cuda_
 class ModelNew(torch.nn.Module):
     def forward(self, a, b):
         return extension.gap(a.contiguous(), b.contiguous())
+'''
+_WITH_BACKWARD = '''\
+import torch
+from torch.utils.cpp_extension import load_inline
+
+CUDA = r"""
+#include <ATen/cuda/CUDAContext.h>
+
+__global__ void gap_kernel(float* a, float* b, float* out, int64_t n) {
+  int64_t i = blockIdx.x * int64_t(blockDim.x) + threadIdx.x;
+  if (i < n) out[i] = (a[i] - b[i]) * (a[i] - b[i]);
+}
+
+__global__ void gap_backward_kernel(float* a, float* b, float* dy, float* da, float* db,
+                                    int64_t n) {
+  int64_t i = blockIdx.x * int64_t(blockDim.x) + threadIdx.x;
+  if (i < n) db[i] = -(da[i] = 2 * (a[i] - b[i]) * dy[i]);
+}
+
+static float* data(torch::Tensor t) { return t.data_ptr<float>(); }
+
+void gap(torch::Tensor a, torch::Tensor b, torch::Tensor out) {
+  gap_kernel<<<(a.numel() + 255) / 256, 256, 0, at::cuda::getCurrentCUDAStream()>>>(
+      data(a), data(b), data(out), a.numel());
+}
+
+void gap_backward(torch::Tensor a, torch::Tensor b, torch::Tensor dy, torch::Tensor da,
+                  torch::Tensor db) {
+  gap_backward_kernel<<<(a.numel() + 255) / 256, 256, 0, at::cuda::getCurrentCUDAStream()>>>(
+      data(a), data(b), data(dy), data(da), data(db), a.numel());
+}
+"""
+DECLARATIONS = """
+void gap(torch::Tensor, torch::Tensor, torch::Tensor);
+void gap_backward(torch::Tensor, torch::Tensor, torch::Tensor, torch::Tensor, torch::Tensor);
+"""
+extension = load_inline("gap", DECLARATIONS, CUDA, functions=["gap", "gap_backward"])
 '''
 # In torch, cuda-bindings, CuPy and cuda-core.
 _NVRTC_NAMES = ("_compile_kernel", "_nvrtc_compile", "nvrtc", "RawKernel", "RawModule", "Program")
@@ -67,6 +104,7 @@ CUDA = Backend(
     is_used=_is_used,
     instruction="Build the CUDA code with `torch.utils.cpp_extension.load_inline`.",
     example=_EXAMPLE,
+    backward_example=_WITH_BACKWARD + autograd_module("extension.gap(", "extension.gap_backward("),
     hooks={
         "torch.cuda._utils": _hook_torchs_nvrtc,
         "cuda.bindings.nvrtc": lambda nvrtc, hooks: hooks.compiles(nvrtc, "nvrtcCompileProgram"),

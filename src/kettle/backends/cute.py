@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kettle.backends.backend import Backend, Hooks, Jit
+from kettle.backends.backend import Backend, Hooks, Jit, autograd_module
 
 _EXAMPLE = """\
 import cutlass.cute as cute
@@ -19,7 +19,7 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass.cute.runtime import from_dlpack
 
-compiled = {}  # by size: a call of `gap` itself would trace it again each time
+compiled = []  # a call of `gap` itself would trace it again each time
 
 
 @cute.kernel
@@ -39,12 +39,56 @@ class ModelNew(torch.nn.Module):
     def forward(self, a, b):
         a, b = a.contiguous(), b.contiguous()
         out = torch.empty_like(a)
-        tensors = [from_dlpack(each.detach().view(-1)) for each in (a, b, out)]
+        flat = [from_dlpack(t.detach().view(-1)).mark_layout_dynamic() for t in (a, b, out)]
         stream = CUstream(torch.cuda.current_stream().cuda_stream)
-        if a.numel() not in compiled:
-            compiled[a.numel()] = cute.compile(gap, *tensors, stream)
-        compiled[a.numel()](*tensors, stream)
+        if not compiled:
+            compiled.append(cute.compile(gap, *flat, stream))
+        compiled[0](*flat, stream)
         return out
+"""
+_WITH_BACKWARD = """\
+import cutlass.cute as cute
+import torch
+from cuda.bindings.driver import CUstream
+from cutlass.cute.runtime import from_dlpack
+
+compiled = {}  # a call of `gap` itself would trace it again each time
+
+
+@cute.kernel
+def gap_kernel(a, b, out):
+    i = cute.arch.block_idx()[0] * 256 + cute.arch.thread_idx()[0]
+    if i < cute.size(a):
+        out[i] = (a[i] - b[i]) * (a[i] - b[i])
+
+
+@cute.kernel
+def gap_backward_kernel(a, b, dy, da, db):
+    i = cute.arch.block_idx()[0] * 256 + cute.arch.thread_idx()[0]
+    if i < cute.size(a):
+        gradient = 2 * (a[i] - b[i]) * dy[i]
+        da[i] = gradient
+        db[i] = -gradient
+
+
+@cute.jit
+def gap(a, b, out, stream: CUstream):
+    grid = (cute.ceil_div(cute.size(a), 256), 1, 1)
+    gap_kernel(a, b, out).launch(grid=grid, block=(256, 1, 1), stream=stream)
+
+
+@cute.jit
+def gap_backward(a, b, dy, da, db, stream: CUstream):
+    grid = (cute.ceil_div(cute.size(a), 256), 1, 1)
+    gap_backward_kernel(a, b, dy, da, db).launch(grid=grid, block=(256, 1, 1), stream=stream)
+
+
+def launch(function, *tensors):
+    flat = [from_dlpack(each.detach().view(-1)).mark_layout_dynamic() for each in tensors]
+    stream = CUstream(torch.cuda.current_stream().cuda_stream)
+    if function not in compiled:
+        compiled[function] = cute.compile(function, *flat, stream)
+    compiled[function](*flat, stream)
 """
 _CACHE_VARIABLE = "CUTE_DSL_CACHE_DIR"
 _ELF = b"\x7fELF"
@@ -117,9 +161,11 @@ CUTE = Backend(
     language="CuTe DSL",
     device="cuda",
     is_used=lambda names, _: {"cutlass", "cute"} <= names and bool(names & {"kernel", "jit"}),
-    instruction="Write the kernels with `cutlass.cute`. Compile each once with `cute.compile`, for "
-    "the shapes, strides and dtypes that it will get, and launch it on PyTorch's current stream.",
+    instruction="Write the kernels with `cutlass.cute`. Compile each once with `cute.compile`, and "
+    "launch it on PyTorch's current stream. What is compiled holds only for the dtypes that it was "
+    "given, and for their shapes and strides too unless those are marked as dynamic.",
     example=_EXAMPLE,
+    backward_example=_WITH_BACKWARD + autograd_module("launch(gap, ", "launch(gap_backward, "),
     jit=Jit(
         package="cutlass",
         distribution="nvidia-cutlass-dsl",

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kettle.backends.backend import Backend
+from kettle.backends.backend import Backend, autograd_module
 from kettle.backends.triton import TRITON_JIT
 
 _EXAMPLE = """\
@@ -30,6 +30,40 @@ class ModelNew(torch.nn.Module):
         gap_kernel[grid](a, b, out, a.numel(), BLOCK=1024, num_warps=4)
         return out
 """
+_WITH_BACKWARD = """\
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def indices(BLOCK: gl.constexpr):
+    layout: gl.constexpr = gl.BlockedLayout(
+        size_per_thread=[4], threads_per_warp=[32], warps_per_cta=[4], order=[0]
+    )
+    return gl.program_id(0).to(gl.int64) * BLOCK + gl.arange(0, BLOCK, layout=layout)
+
+
+@gluon.jit
+def gap_kernel(a, b, out, n, BLOCK: gl.constexpr):
+    i = indices(BLOCK)
+    difference = gl.load(a + i, mask=i < n) - gl.load(b + i, mask=i < n)
+    gl.store(out + i, difference * difference, mask=i < n)
+
+
+@gluon.jit
+def gap_backward_kernel(a, b, dy, da, db, n, BLOCK: gl.constexpr):
+    i = indices(BLOCK)
+    difference = gl.load(a + i, mask=i < n) - gl.load(b + i, mask=i < n)
+    gradient = 2 * difference * gl.load(dy + i, mask=i < n)
+    gl.store(da + i, gradient, mask=i < n)
+    gl.store(db + i, -gradient, mask=i < n)
+
+
+def launch(kernel, a, *others):
+    kernel[(triton.cdiv(a.numel(), 1024),)](a, *others, a.numel(), BLOCK=1024, num_warps=4)
+"""
 
 GLUON = Backend(
     name="gluon",
@@ -40,6 +74,8 @@ GLUON = Backend(
     "a layout, whose `warps_per_cta` multiply to the launch's `num_warps`. Tensor cores and TMA "
     "are in `gluon.language.nvidia`.",
     example=_EXAMPLE,
+    backward_example=_WITH_BACKWARD
+    + autograd_module("launch(gap_kernel, ", "launch(gap_backward_kernel, "),
     jit=replace(TRITON_JIT, interpreter=None),
     hooks={
         "triton.experimental.gluon._runtime": lambda runtime, hooks: hooks.count_launches(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
-from kettle.backends.backend import Backend, Hooks, Jit
+from kettle.backends.backend import Backend, Hooks, Jit, autograd_module
 from kettle.backends.cpp import CPP
 
 _EXAMPLE = """\
@@ -30,6 +30,31 @@ class ModelNew(torch.nn.Module):
         out = torch.empty_like(a)
         gap_kernel[(triton.cdiv(a.numel(), 1024),)](a, b, out, a.numel(), BLOCK=1024)
         return out
+"""
+_WITH_BACKWARD = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def gap_kernel(a, b, out, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    difference = tl.load(a + i, mask=i < n) - tl.load(b + i, mask=i < n)
+    tl.store(out + i, difference * difference, mask=i < n)
+
+
+@triton.jit
+def gap_backward_kernel(a, b, dy, da, db, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    difference = tl.load(a + i, mask=i < n) - tl.load(b + i, mask=i < n)
+    gradient = 2 * difference * tl.load(dy + i, mask=i < n)
+    tl.store(da + i, gradient, mask=i < n)
+    tl.store(db + i, -gradient, mask=i < n)
+
+
+def launch(kernel, a, *others):
+    kernel[(triton.cdiv(a.numel(), 1024),)](a, *others, a.numel(), BLOCK=1024)
 """
 
 
@@ -90,6 +115,8 @@ TRITON = Backend(
     is_used=_is_used,
     instruction="Write the kernels with `triton.jit`.",
     example=_EXAMPLE,
+    backward_example=_WITH_BACKWARD
+    + autograd_module("launch(gap_kernel, ", "launch(gap_backward_kernel, "),
     jit=TRITON_JIT,
     hooks={"triton": _install_hooks},
 )
