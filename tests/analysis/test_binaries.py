@@ -17,7 +17,7 @@ from kettle.judge.tasks.nvidia_tools import Unavailable, find_program
 from kettle.records.analysis import Launch
 from kettle.records.job import Inspection
 from kettle.tools.disassemble import describe_disassembly
-from kettle.wire.protocol import Work
+from kettle.wire.replies import Work
 
 CUDA_HOME = find_toolchain().cuda_home
 pytestmark = pytest.mark.skipif(

@@ -4,7 +4,7 @@ from support.profiles import H200, floor_of, kernel_of, launch_of, profile_of
 from kettle.judge.tasks.profile.hints import hints_for, short_name
 from kettle.judge.tasks.profile.ncu import worth_counting
 from kettle.records.analysis import Counters, Excess, KernelCode, Stall
-from kettle.wire.protocol import LaunchShape, Work
+from kettle.wire.replies import LaunchShape, Work
 
 STREAMING = floor_of(400_000_000)  # 100 μs
 PRODUCT = floor_of(6_000_000, operations=8 * 10**9, peak_tflops=800)  # 10 μs

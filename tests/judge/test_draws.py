@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kettle.judge.draws import Draw, reshuffled, variations
-from kettle.wire.protocol import OperatorUse, Surveyed
+from kettle.wire.replies import OperatorUse, Surveyed
 from kettle.wire.tree import flatten
 
 

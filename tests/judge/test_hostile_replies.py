@@ -11,20 +11,20 @@ from hypothesis import strategies as st
 from kettle.judge.correctness import own_work, rules
 from kettle.judge.workers.handle import Fault, decode
 from kettle.records.job_record import JobFailed
-from kettle.wire import protocol
+from kettle.wire import replies
 from kettle.wire.tree import flatten, tensor_nodes, unflatten
 
 OUTPUTS = flatten((torch.zeros(2, 3), {"count": 3, "none": None}), outputs=True).tree
-HONEST = protocol.Called(
+HONEST = replies.Called(
     outputs=OUTPUTS,
     changed_inputs=(),
     reused_outputs=(),
     finished_late=False,
-    trace=protocol.Trace(
-        operators={"add": protocol.OperatorUse(calls=1, elements=6)},
-        work=(protocol.Work(name="k", own=True, launches=1, time_us=2),),
+    trace=replies.Trace(
+        operators={"add": replies.OperatorUse(calls=1, elements=6)},
+        work=(replies.Work(name="k", own=True, launches=1, time_us=2),),
     ),
-    measurement=protocol.Measurement(time_us=2, host_us=1),
+    measurement=replies.Measurement(time_us=2, host_us=1),
 )
 JUNK = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
@@ -101,5 +101,5 @@ def test_endless_nesting_is_a_fault():
 )
 def test_plain_arguments_cross_unchanged(value):
     values = flatten(value)
-    received = decode(protocol.InArena(tree=values.tree).model_dump_json().encode())
+    received = decode(replies.InArena(tree=values.tree).model_dump_json().encode())
     assert repr(unflatten(type(values)(received.tree, []))) == repr(value)

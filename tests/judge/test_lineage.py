@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kettle.wire.protocol import Reach
+from kettle.wire.replies import Reach
 from kettle.worker.reference.lineage import LineageMode
 
 

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import torch
 
 from kettle.wire.elements import SMALLEST_MASK_FILL, chunks, is_whole, noise_by_value, spread_sample
-from kettle.wire.protocol import Surveyed
+from kettle.wire.replies import Surveyed
 from kettle.wire.tree import ConstantNode, TensorNode, Values, leaves
 
 # Each maps zero to zero, and equal values to equal values.

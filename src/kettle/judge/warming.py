@@ -7,7 +7,7 @@ from kettle.judge.correctness.classic import all_close
 from kettle.judge.correctness.compare import Expected, min_tolerances
 from kettle.judge.correctness.small_rows import SmallRows
 from kettle.judge.draws import Draw, reshuffled, variations
-from kettle.wire.protocol import OperatorUse, Surveyed
+from kettle.wire.replies import OperatorUse, Surveyed
 from kettle.wire.tree import flatten
 
 _WITH_EVERY_VARIATION = Surveyed(

@@ -1,3 +1,3 @@
-"""What judge and worker share: messages (`protocol`), nested values (`tree`), the shared memory
-that holds their tensors (`arena`, `driver`), and element-wise helpers (`elements`).
+"""What judge and worker share: messages (`protocol`, `replies`), nested values (`tree`), the shared
+memory that holds their tensors (`arena`, `driver`), and element-wise helpers (`elements`).
 """

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import torch
 
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.wire.calls import input_name, name_at, returned_part
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
@@ -52,7 +52,7 @@ class Caller:
 
     def call(
         self, program: Program, request: protocol.Call, writes: Writes | None = None
-    ) -> protocol.Called:
+    ) -> replies.Called:
         """With `writes`, the program is the reference, and this call may show more of them."""
         try:
             called, nbytes = self._call(program, request, writes)
@@ -66,11 +66,11 @@ class Caller:
                 torch.cuda.empty_cache()
         return called
 
-    def time_loop(self, program: Program, request: protocol.TimeLoop) -> protocol.Looped:
+    def time_loop(self, program: Program, request: protocol.TimeLoop) -> replies.Looped:
         self._inputs, self._earlier_outputs = None, []
         if request.classic:
             call = program.bind(self._link.take(request.inputs, self._device))
-            return protocol.Looped(calls_us=classic_times_us(self._clock, call, request.calls))
+            return replies.Looped(calls_us=classic_times_us(self._clock, call, request.calls))
         calls = min(request.calls, self._calls_that_fit(allocated_bytes(request.inputs) + 1))
         batches = range(_LOOP_BATCHES if request.calls > 1 else 1)
         times_us = [
@@ -81,9 +81,9 @@ class Caller:
             for b in batches
         ]
         torch.cuda.empty_cache()
-        return protocol.Looped(calls_us=tuple(times_us))
+        return replies.Looped(calls_us=tuple(times_us))
 
-    def time_calls(self, program: Program, request: protocol.TimeCalls) -> protocol.Sampled:
+    def time_calls(self, program: Program, request: protocol.TimeCalls) -> replies.Sampled:
         measurements, kept = [], []
         for step in range(request.first, request.first + request.calls):
             self._skip_a_page()
@@ -97,9 +97,9 @@ class Caller:
                     program.bind(self._link.take(request.inputs, self._device))()
                 timed = self._clock.time(program.bind(self._inputs), lambda: None, request.hold_s)
             measurements.append(timed.measurement)
-        return protocol.Sampled(measurements=tuple(measurements))
+        return replies.Sampled(measurements=tuple(measurements))
 
-    def repeat(self, program: Program, request: protocol.Repeat) -> protocol.Looped:
+    def repeat(self, program: Program, request: protocol.Repeat) -> replies.Looped:
         self._inputs, self._earlier_outputs = None, []
         call = program.bind(self._link.take(request.inputs, self._device))
         calls, total_us = 0, 0.0
@@ -107,7 +107,7 @@ class Caller:
             batch = calls // 4 + 1  # few waits for the device, and not far past the end
             total_us += call_time_us(self._clock, [call] * batch) * batch
             calls += batch
-        return protocol.Looped(calls_us=(total_us / calls,))
+        return replies.Looped(calls_us=(total_us / calls,))
 
     def probe(self, program: Program, request: protocol.Probe) -> None:
         if request.warm:
@@ -121,7 +121,7 @@ class Caller:
 
     def _call(
         self, program: Program, request: protocol.Call, writes: Writes | None
-    ) -> tuple[protocol.Called, int]:
+    ) -> tuple[replies.Called, int]:
         # Reading these would undo the warming.
         waits = run_queue.waits_ns() if request.warm else None
         self._warm_up(program, request)
@@ -178,7 +178,7 @@ class Caller:
         if timed and request.list_kernels:
             work = summarise(WorkItem.of(activity, own=False) for activity in timed.activities)
             measurement = timed.measurement.model_copy(update={"work": work})
-        called = protocol.Called(
+        called = replies.Called(
             outputs=yielded.tree,
             changed_inputs=tuple(sorted(changed)),
             reused_outputs=self._note_reuse(
@@ -193,9 +193,7 @@ class Caller:
         )
         return called, inputs.nbytes + returned_part(yielded).nbytes
 
-    def _overruns(
-        self, program: Program, inputs: Values, yielded: Values
-    ) -> list[protocol.Overrun]:
+    def _overruns(self, program: Program, inputs: Values, yielded: Values) -> list[replies.Overrun]:
         given = list(map(input_name, tensor_nodes(inputs.tree)))
 
         def names() -> dict[str, torch.Tensor]:
@@ -204,7 +202,7 @@ class Caller:
             return named | holdings(program.state)
 
         return self._guards.overruns(names) + [
-            protocol.Overrun(
+            replies.Overrun(
                 tensor=given[index][:400],
                 side="between",
                 elements=count,

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from kettle.sandbox.channel import Channel
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.wire.arena import Arena
 from kettle.wire.elements import identical
 from kettle.wire.tree import Tree, Values, packed_bytes
@@ -24,25 +24,25 @@ class Link:
     def close(self) -> None:
         self._channel.close()
 
-    def send(self, message: protocol.WorkerReply) -> None:
+    def send(self, message: replies.WorkerReply) -> None:
         self._channel.send(message.model_dump_json().encode())
 
     def receive(self) -> tuple[protocol.Request, list[int]]:
         """The next request. A new arena is mapped here, whenever it comes."""
         message, descriptors = self._channel.receive_with_descriptors()
-        request = protocol.requests().validate_json(message)
+        request = protocol.parser().validate_json(message)
         if isinstance(request, protocol.MapArena):
             self.arena = Arena.empty()
             self.arena = Arena.open(descriptors[0], request.nbytes, torch.device(request.device))
             os.close(descriptors.pop())
         return request, descriptors
 
-    def ask(self, message: protocol.WorkerReply) -> tuple[protocol.Request, list[int]]:
+    def ask(self, message: replies.WorkerReply) -> tuple[protocol.Request, list[int]]:
         with self._asking:
             self.send(message)
             return self.receive()
 
-    def announcer(self, message: protocol.WorkerReply) -> Callable[..., None]:
+    def announcer(self, message: replies.WorkerReply) -> Callable[..., None]:
         """A hook that tells the judge, and returns when the judge lets it go on."""
 
         def hook(*_: object, **__: object) -> None:
@@ -77,7 +77,7 @@ class Link:
     def store(self, values: Values) -> Tree:
         """Hand tensors to the judge, which makes room only for what it expects."""
         if not self.arena.fits(values.tree):
-            self.ask(protocol.RoomWanted(nbytes=packed_bytes(values.tree)))
+            self.ask(replies.RoomWanted(nbytes=packed_bytes(values.tree)))
             if not self.arena.fits(values.tree):
                 return values.tree
         self.arena.write(values)

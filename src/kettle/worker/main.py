@@ -14,7 +14,7 @@ from kettle.records.base import Record
 from kettle.sandbox import landlock, semaphores
 from kettle.sandbox.channel import Channel, ChannelClosed
 from kettle.sandbox.confine import Entry
-from kettle.wire import protocol, tree
+from kettle.wire import protocol, replies, tree
 from kettle.worker.clocks import hold
 from kettle.worker.link import Link
 from kettle.worker.programs.loading import allow_imports_from, describe
@@ -26,8 +26,8 @@ from kettle.worker.warming import warm_guards, warm_libraries
 def preload() -> Entry:
     """Do in the fork server what every worker would repeat, or could not do once confined."""
     hold.ptx()
-    protocol.requests()
-    for module in (protocol, tree):
+    protocol.parser()
+    for module in (protocol, replies, tree):
         for value in vars(module).values():
             if isinstance(value, type) and issubclass(value, Record):
                 value.model_rebuild()
@@ -66,19 +66,19 @@ def _serve_rank(start: protocol.Start, rank: int, link: Link) -> None:
         session = WorkerSession(link, start, rank)
         if warms := start.device == "cuda" and not start.wrapped:
             warm_guards(torch.device("cuda", rank))
-        link.send(protocol.Ready(clock=session.clock.name))
+        link.send(replies.Ready(clock=session.clock.name))
         while True:
             request, _ = link.receive()
             if warms and isinstance(request, protocol.Load):
                 is_problem = request.role == "problem"
                 warm_libraries(request.source, request.precision, in_fp64_too=is_problem)
             reply = _answer(session, request)
-            if isinstance(reply, protocol.Raised) and reply.device_usable:
+            if isinstance(reply, replies.Raised) and reply.device_usable:
                 session.release_memory()  # only now has the traceback let go of its tensors
             link.send(reply)
 
 
-def _answer(session: WorkerSession, request: protocol.Request) -> protocol.WorkerReply:
+def _answer(session: WorkerSession, request: protocol.Request) -> replies.WorkerReply:
     try:
         return session.handle(request)
     except BaseException as error:  # noqa: BLE001 (the judge decides whose fault it is)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from kettle.records.job import Precision
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import CallNode, flatten, unflatten
@@ -81,14 +81,14 @@ class WorkerSession:
         if not start.wrapped:
             _warm_up(device, self._watcher)
 
-    def handle(self, request: protocol.Request) -> protocol.WorkerReply:
+    def handle(self, request: protocol.Request) -> replies.WorkerReply:
         if isinstance(
             request, protocol.Survey | protocol.ComputeTruth | protocol.ComputeSensitivity
         ):
             self.clock.rest()
         zeroed = self._is_problem and isinstance(request, _ON_ZEROED_MEMORY)
         with self._unwritten.zeroed() if zeroed else nullcontext():
-            reply = self._dispatch(request) or protocol.Done()
+            reply = self._dispatch(request) or replies.Done()
         self.clock.synchronize()  # the judge reads the arena next
         if not isinstance(request, _KEEPING_MEMORY):
             self.release_memory()
@@ -98,7 +98,7 @@ class WorkerSession:
         if self._device.type == "cuda" and _reserved_bytes() >= 2 * LARGE_BYTES:
             torch.cuda.empty_cache()
 
-    def _dispatch(self, request: protocol.Request) -> protocol.WorkerReply | None:
+    def _dispatch(self, request: protocol.Request) -> replies.WorkerReply | None:
         match request:
             case protocol.Call():
                 if self._is_problem:
@@ -108,7 +108,7 @@ class WorkerSession:
                 return self._caller.call(self._program, request, self._writes)
             case protocol.ExportWrittenState():
                 written = self._effects.state_of(self._program.state)
-                return protocol.InArena(tree=self._link.store(written))
+                return replies.InArena(tree=self._link.store(written))
             case protocol.AdoptState():
                 theirs = self._link.arena.view(request.state)
                 self._effects.adopt(self._program.state, theirs)
@@ -118,7 +118,7 @@ class WorkerSession:
                 spare = self._problem.as_last_called(self._program).copied()
                 inputs = self._link.take(request.inputs, self._device)
                 yielded = self._unwritten.rerun(spare, inputs, request, self._device)
-                return protocol.InArena(tree=self._link.store(yielded))
+                return replies.InArena(tree=self._link.store(yielded))
             case protocol.DrawInputs():
                 return self._problem.draw_inputs(request, self._program)
             case protocol.Load():
@@ -131,7 +131,7 @@ class WorkerSession:
                 self._program.state.eval()
             case protocol.ExportState():
                 state = flatten(weights.state_of(self._program.state))
-                return protocol.InArena(tree=self._link.store(state))
+                return replies.InArena(tree=self._link.store(state))
             case protocol.LoadState():
                 return self._load_state(request)
             case protocol.ChangeParameters():
@@ -164,13 +164,13 @@ class WorkerSession:
             case protocol.RunBatch():
                 return self._batches.run(self._program, request)
             case protocol.Spin() if isinstance(self.clock, EventClock):
-                return protocol.Spun(slowdown=self.clock.slowdown())
+                return replies.Spun(slowdown=self.clock.slowdown())
             case protocol.Repeat():
                 return self._caller.repeat(self._program, request)
             case protocol.Probe():
                 self._caller.probe(self._program, request)
             case protocol.MeasureCeilings():
-                return protocol.Measured(ceilings=measure_ceilings(self.clock, self._device))
+                return replies.Measured(ceilings=measure_ceilings(self.clock, self._device))
             case protocol.Rest():
                 return self._rest(request)
             case protocol.PackJitFiles():
@@ -182,17 +182,17 @@ class WorkerSession:
                 return read_generated_code(self._program.bind(inputs))
         return None
 
-    def _survey_effects(self, request: protocol.SurveyEffects) -> protocol.EffectsFound:
+    def _survey_effects(self, request: protocol.SurveyEffects) -> replies.EffectsFound:
         self.clock.rest()
         scratch = self._problem.parts.scratch_inputs
         self._writes = Writes(self._effects, scratch, self._link, self._device)
         reaches_outputs = self._writes.survey(self._program, request.inputs)
-        return protocol.EffectsFound(
+        return replies.EffectsFound(
             keeps_state=bool(self._effects.state),
             leaves_unwritten=reaches_outputs or bool(self._unwritten.blank_inputs),
         )
 
-    def _rest(self, request: protocol.Rest) -> protocol.Rested:
+    def _rest(self, request: protocol.Rest) -> replies.Rested:
         self.clock.rest()
         self._caller = Caller(self._link, self._device, self.clock, self._watcher, self._guards)
         if request.unload:
@@ -203,19 +203,19 @@ class WorkerSession:
         gc.collect()
         if self._device.type == "cpu":
             held = () if request.unload else self._program.state.state_dict().values()
-            return protocol.Rested(nbytes=sum(t.nbytes for t in held if has_memory(t)))
+            return replies.Rested(nbytes=sum(t.nbytes for t in held if has_memory(t)))
         if _reserved_bytes() > _MOST_RESTING_BYTES:
             torch.cuda.empty_cache()
-        return protocol.Rested(nbytes=_reserved_bytes())
+        return replies.Rested(nbytes=_reserved_bytes())
 
     def _compile(self, request: protocol.Compile) -> None:
         def give_up_device() -> None:
             self.clock.synchronize()
-            self._link.ask(protocol.JitStarted())
+            self._link.ask(replies.JitStarted())
 
         inputs = self._link.take(request.inputs, self._device)
         self.clock.rest()  # tracing would slow the launches that Inductor times
-        turns = DeviceTurns(give_up_device, self._link.announcer(protocol.JitFinished()))
+        turns = DeviceTurns(give_up_device, self._link.announcer(replies.JitFinished()))
         turns.enter(on_device=False)  # importing the compiler takes seconds too
         jit.unpack()
         self._program = self._program.compiled(request.mode)
@@ -271,14 +271,14 @@ class WorkerSession:
             self._guards.settle(self._program.state, unplaced)
             self._caller.left_unset = poisoned_holdings(self._program.state)
 
-    def _load_state(self, request: protocol.LoadState) -> protocol.StateLoaded:
+    def _load_state(self, request: protocol.LoadState) -> replies.StateLoaded:
         theirs = unflatten(self._link.arena.view(request.state))
         if not request.again:
             self._effects.pairs = weights.pair_up(theirs, self._program.state)
         differed = weights.load(self._program.state, theirs, self._effects.pairs)
         learnt = (name for name, tensor in theirs.items() if tensor.is_floating_point())
         unmatched = tuple(name for name in learnt if name not in self._effects.pairs)
-        return protocol.StateLoaded(unmatched=unmatched, differed=differed)
+        return replies.StateLoaded(unmatched=unmatched, differed=differed)
 
 
 def _reserved_bytes() -> int:

@@ -25,7 +25,7 @@ from kettle.records.job_record import JobFailed
 from kettle.records.result import Accuracy
 from kettle.wire.calls import is_gradient, is_output, name_at
 from kettle.wire.elements import identical
-from kettle.wire.protocol import Origin, Surveyed
+from kettle.wire.replies import Origin, Surveyed
 from kettle.wire.tree import Values, tensor_nodes
 
 _UNSTABLE_SHARE = 0.1

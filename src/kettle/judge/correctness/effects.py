@@ -14,7 +14,7 @@ from kettle.judge.workers.side import Side
 from kettle.records.job_record import JobFailed
 from kettle.wire.calls import input_name, is_effect, optional_paths, upstream_of, without_state
 from kettle.wire.elements import bits
-from kettle.wire.protocol import Called
+from kettle.wire.replies import Called
 from kettle.wire.tree import GRADIENT, Tree, Values, dense_strides, leaves, tensor_nodes
 
 # For each tensor that a call yields, the elements that are not compared, if there are any.

@@ -11,7 +11,7 @@ from kettle.judge.workers.ranks import join_trees, split_tree
 from kettle.judge.workers.reference import Reference
 from kettle.records.job_record import JobFailed
 from kettle.wire.calls import missing_gradients, upstream_of, with_upstream
-from kettle.wire.protocol import Surveyed
+from kettle.wire.replies import Surveyed
 from kettle.wire.tree import (
     GRADIENT,
     Layout,

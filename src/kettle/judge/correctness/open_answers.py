@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kettle.judge.draws import Draw
 from kettle.judge.workers.reference import Reference
 from kettle.records.job_record import JobFailed
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.wire.tree import Values
 
 _NO_CHOICE_FITS = (
@@ -39,7 +39,7 @@ def follow_choices(
     """
     _hand_over(reference, actual)
     request = protocol.FollowChoices(inputs=reference.give(draw), random_seed=random_seed)
-    chosen = reference.try_asking(request, protocol.Chosen, "while choosing among ties")
+    chosen = reference.try_asking(request, replies.Chosen, "while choosing among ties")
     if chosen is None:
         return None
     outputs = reference.worker.copy(chosen.tree)
@@ -83,7 +83,7 @@ def _run_check(
         by_format=by_format,
     )
     try:
-        return reference.ask(request, protocol.Checked, "in `check`").complaint
+        return reference.ask(request, replies.Checked, "in `check`").complaint
     except JobFailed as failed:  # such as on an index that is out of range
         if failed.failure.verdict != "problem_error":
             raise
@@ -93,4 +93,4 @@ def _run_check(
 
 def _hand_over(reference: Reference, actual: Values) -> None:
     request = protocol.HoldAnswer(outputs=reference.give(Draw("the solution's outputs", actual)))
-    reference.ask(request, protocol.Done, "while taking the solution's outputs")
+    reference.ask(request, replies.Done, "while taking the solution's outputs")

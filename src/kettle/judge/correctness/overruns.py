@@ -1,7 +1,7 @@
 """Failing a call that wrote outside a tensor."""
 
 from kettle.records.job_record import JobFailed
-from kettle.wire.protocol import Called, Overrun
+from kettle.wire.replies import Called, Overrun
 
 _MOST_SHOWN = 3
 _PLACES = {"before": "before the start of", "after": "past the end of"}

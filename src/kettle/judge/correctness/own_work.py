@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from kettle.backends.table import BACKENDS
 from kettle.records.job_record import JobFailed
-from kettle.wire.protocol import LAYOUT_COPY, OperatorUse, Trace
+from kettle.wire.replies import LAYOUT_COPY, OperatorUse, Trace
 
 Operators = Mapping[str, OperatorUse]
 

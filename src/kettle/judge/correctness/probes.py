@@ -12,7 +12,7 @@ from kettle.judge.correctness.small_rows import SmallRows
 from kettle.judge.correctness.written_part import WrittenPart
 from kettle.judge.draws import Draw, levelled
 from kettle.judge.workers.reference import Reference
-from kettle.wire.protocol import Origin
+from kettle.wire.replies import Origin
 from kettle.wire.tree import tensor_nodes
 
 

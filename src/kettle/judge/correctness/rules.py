@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from kettle.records.job_record import JobFailed
 from kettle.wire.calls import input_name, is_gradient, name_at, upstream_of
-from kettle.wire.protocol import Called
+from kettle.wire.replies import Called
 from kettle.wire.tree import (
     ConstantNode,
     DtypeNode,

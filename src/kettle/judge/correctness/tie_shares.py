@@ -12,7 +12,7 @@ from kettle.judge.correctness.compare import Expected, computable, real
 from kettle.judge.correctness.gradients import replanned
 from kettle.judge.draws import Draw, calls_of
 from kettle.judge.workers.reference import Reference
-from kettle.wire.protocol import Surveyed
+from kettle.wire.replies import Surveyed
 from kettle.wire.tree import TieRule, Values, tensor_nodes
 
 Tensors = Sequence[torch.Tensor]

@@ -23,7 +23,8 @@ from kettle.wire.calls import (
     returned_tree,
     upstream_of,
 )
-from kettle.wire.protocol import Trace, VariedInit
+from kettle.wire.protocol import VariedInit
+from kettle.wire.replies import Trace
 from kettle.wire.tree import OpaqueNode, leaves
 
 _OTHER_SHAPES = 3

@@ -12,7 +12,7 @@ from kettle.judge.workers.reference import Reference
 from kettle.records.analysis import CompiledReference, GeneratedKernel
 from kettle.records.baselines import OTHER_BASELINES
 from kettle.records.job_record import JobFailed
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 
 _CALLS = 15
 
@@ -28,7 +28,7 @@ def compile_reference(context: JobContext) -> CompiledReference:
             compiled = compile_baseline(context, reference, row)
             method, timed = timed_calls(context.workers, compiled, draw, _CALLS)
             request = protocol.ReadGeneratedCode(inputs=compiled.give(draw))
-            code = compiled.ask(request, protocol.GeneratedCode, "while its code was read")
+            code = compiled.ask(request, replies.GeneratedCode, "while its code was read")
         except (
             JobFailed,
             MachineError,
@@ -44,7 +44,7 @@ def compile_reference(context: JobContext) -> CompiledReference:
 
 
 def _with_device_times(
-    generated: Sequence[GeneratedKernel], timed: Sequence[protocol.Measurement]
+    generated: Sequence[GeneratedKernel], timed: Sequence[replies.Measurement]
 ) -> tuple[GeneratedKernel, ...]:
     """Slowest first. CUPTI also lists the kernels of libraries, which have no source."""
     kernels = {kernel.name: kernel for kernel in generated}

@@ -37,7 +37,7 @@ from kettle.records.result import (
     geomean,
 )
 from kettle.records.roofline import Roofline
-from kettle.wire.protocol import Trace
+from kettle.wire.replies import Trace
 
 _REHEARSAL_S = 120
 _SHARING_ROUNDS = 4  # so many of a group share the time that one has for further timed rounds

@@ -27,7 +27,7 @@ from kettle.records.device import GpuSpecs
 from kettle.records.job_record import Failure, JobFailed, TimingMethod
 from kettle.records.result import Compilation, Outcome, failed_outcome
 from kettle.records.roofline import Floor
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 
 _REPORT_TIMEOUT_S = 60
 _MOST_JIT_FILES = 200
@@ -83,12 +83,12 @@ class Specimen:
         """Those built so far, in probes too."""
         return self.solution.extensions if self.solution else []
 
-    def watched_call(self) -> protocol.Trace:
+    def watched_call(self) -> replies.Trace:
         trace = self._side.call(self._draw, "watched").trace
         assert trace is not None  # Side.call sees to that
         return trace
 
-    def timed_calls(self, count: int) -> tuple[TimingMethod, list[protocol.Measurement]]:
+    def timed_calls(self, count: int) -> tuple[TimingMethod, list[replies.Measurement]]:
         return timed_calls(self._context.workers, self._side, self._draw, count)
 
     def floor(self) -> Floor | None:
@@ -96,7 +96,7 @@ class Specimen:
         return floor_of(self._context.host, self._context.settings, self._draw, survey)
 
     def code_of(
-        self, gpu: GpuSpecs, launched: Sequence[protocol.Work]
+        self, gpu: GpuSpecs, launched: Sequence[replies.Work]
     ) -> dict[str, list[MachineCode]]:
         """By symbol: all its extensions' kernels, and those of `launched` that a JIT compiled."""
         workers = self._context.workers
@@ -145,7 +145,7 @@ class Specimen:
             side = self._twin(worker)
             self._construct(side)
             request = protocol.Probe(inputs=side.give(self._draw), warm=warm)
-            side.ask(request, protocol.Done, f"on {self._draw.label}")
+            side.ask(request, replies.Done, f"on {self._draw.label}")
         except JobFailed as failed:
             return failed.failure
         return None
@@ -177,7 +177,7 @@ class Specimen:
 
 def timed_calls(
     workers: WorkerPool, side: Side, draw: Draw, count: int
-) -> tuple[TimingMethod, list[protocol.Measurement]]:
+) -> tuple[TimingMethod, list[replies.Measurement]]:
     """By the judge's own timer. Under CUPTI each lists its kernels."""
     with workers.lock.held():
         hold_s = hold_for(measurement_of(side.call(draw, "timed")))
@@ -211,5 +211,5 @@ def compile_solution(_: JobContext, specimen: Specimen) -> Compilation:
     return Compilation()
 
 
-def launch_of(work: protocol.Work) -> Launch | None:
+def launch_of(work: replies.Work) -> Launch | None:
     return Launch(**work.shape.model_dump()) if work.shape else None

@@ -17,7 +17,7 @@ from kettle.problems.formats.table import FORMATS
 from kettle.problems.source import clean_solution
 from kettle.records.baselines import OTHER_BASELINES, OtherBaseline
 from kettle.records.job_record import JobFailed
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 
 
 def give_up_baseline(notes: Notes, row: OtherBaseline, why: str) -> None:
@@ -50,7 +50,7 @@ class _Compiled(Reference):
         usual_s, self._step_s = self._step_s, self._context.settings.limits.build_s
         try:
             with self._context.workers.lock.held():  # the CPU too, since tuning is timing
-                self.ask(request, protocol.Done, f"under {row.title}")
+                self.ask(request, replies.Done, f"under {row.title}")
         except JobFailed as failed:
             self.timed_out = isinstance(failed.__cause__, Fault) and failed.__cause__.timed_out
             raise

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kettle.judge.timing.series import Series
 from kettle.judge.timing.statistics import LEAST_ROUNDS
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 
 BUSY_CORES = "other programs kept the cores busy"
 
@@ -84,7 +84,7 @@ class LoadWatch:
 
 def require_own_gpu(reference: Series) -> None:
     def slowdown() -> float:
-        return reference.side.ask(protocol.Spin(), protocol.Spun, "between calls").slowdown
+        return reference.side.ask(protocol.Spin(), replies.Spun, "between calls").slowdown
 
     if all(slowdown() > _SHARED_SLOWDOWN for _ in range(3)):
         raise Disturbed("another process was using the GPU")

@@ -11,7 +11,7 @@ from kettle.judge.timing.rounds import Rounds
 from kettle.judge.timing.series import Series
 from kettle.judge.workers.handle import Fault
 from kettle.records.job_record import JobFailed
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 
 AFTER_ROUNDS = 3
 _SHORT_US = 500
@@ -51,7 +51,7 @@ def _sample(rounds: Rounds, series: Series, first: int) -> list[float]:
         inputs=side.give(rounds.base), calls=_CALLS, first=first, hold_s=series.hold_s
     )
     try:
-        sampled = side.ask(request, protocol.Sampled, "when called in a loop")
+        sampled = side.ask(request, replies.Sampled, "when called in a loop")
     except JobFailed as failed:  # it may object to its weights' moving
         if isinstance(failed.__cause__, Fault) and failed.__cause__.worker_usable:
             return []

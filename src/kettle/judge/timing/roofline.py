@@ -18,7 +18,7 @@ from kettle.judge.workers.pool import WorkerPool
 from kettle.records.device import Machine
 from kettle.records.job import Limits, Settings
 from kettle.records.roofline import Ceilings, Floor
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 
 _FILE = "ceilings.json"
 _HALF_TYPES = {"float16", "bfloat16"}
@@ -56,7 +56,7 @@ def measure_ceilings(host: Host, workers: WorkerPool, notes: Notes) -> Ceilings:
             if stored and not is_due:  # another judge was first
                 return stored
             with contextlib.nullcontext() if workers.on_gpu else without_builds():
-                measured = worker.ask(protocol.MeasureCeilings(), protocol.Measured).ceilings
+                measured = worker.ask(protocol.MeasureCeilings(), replies.Measured).ceilings
             return keep_ceilings(host.cache, host.machine, measured)
     except (Fault, OSError) as error:
         cause = what_happened(error, Limits()) if isinstance(error, Fault) else error
@@ -76,7 +76,7 @@ def try_measuring_ceilings(host: Host, workers: WorkerPool, notes: Notes) -> Non
         notes.flags.add("no_ceilings")
 
 
-def floor_of(host: Host, settings: Settings, draw: Draw, survey: protocol.Surveyed) -> Floor | None:
+def floor_of(host: Host, settings: Settings, draw: Draw, survey: replies.Surveyed) -> Floor | None:
     """None without ceilings, and for several ranks, whose links have no measured one."""
     ceilings = known_ceilings(host.cache, host.machine)
     if ceilings is None or settings.world_size > 1:

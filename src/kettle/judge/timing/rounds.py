@@ -12,7 +12,7 @@ from kettle.judge.timing.series import Series
 from kettle.records.job_record import JobFailed
 from kettle.wire.calls import returned_tree
 from kettle.wire.elements import chunks
-from kettle.wire.protocol import Called
+from kettle.wire.replies import Called
 from kettle.wire.tree import Tree, Values
 
 # Up to this size the problem draws each round's inputs; larger ones may be derived from one draw.

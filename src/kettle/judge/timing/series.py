@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from kettle.judge.draws import Draw
 from kettle.judge.workers.side import Side
 from kettle.wire.calls import effect_names
-from kettle.wire.protocol import Called, Measurement
+from kettle.wire.replies import Called, Measurement
 from kettle.wire.tree import Tree
 
 _LONGEST_HOLD_S = 0.25

@@ -18,7 +18,7 @@ from kettle.judge.workers.handle import ReplyT
 from kettle.judge.workers.ranks import join_trees, split_tree
 from kettle.judge.workers.side import Side
 from kettle.records.job_record import JobFailed
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.wire.arena import sealed_memory
 from kettle.wire.batch import (
     FINISHED,
@@ -118,14 +118,14 @@ class Stopwatch:
     def _open_gate(self) -> None:
         descriptor = sealed_memory(GATE_BYTES)
 
-        def serve(message: protocol.WorkerReply) -> bool:
-            if wanted := isinstance(message, protocol.GateWanted):
+        def serve(message: replies.WorkerReply) -> bool:
+            if wanted := isinstance(message, replies.GateWanted):
                 self._side.worker.answer(protocol.Proceed(), [descriptor])
             return wanted
 
         try:
             self._gate = Gate(descriptor)
-            self._ask(protocol.OpenGate(), protocol.Done, serve)
+            self._ask(protocol.OpenGate(), replies.Done, serve)
         finally:
             os.close(descriptor)
 
@@ -148,12 +148,12 @@ class Stopwatch:
         room = worker.slots(batch.room)
         given, made = room[::2], room[1::2]
         taken = [torch.zeros_like(memory) for memory in made]
-        steps: list[type[protocol.WorkerReply]] = [protocol.BatchReady]
-        steps += [] if self._gate else [protocol.BatchDone]
+        steps: list[type[replies.WorkerReply]] = [replies.BatchReady]
+        steps += [] if self._gate else [replies.BatchDone]
         time_us: float | None = None
         started, stopped, all_queued = 0.0, 0.0, False
 
-        def serve(message: protocol.WorkerReply) -> bool:
+        def serve(message: replies.WorkerReply) -> bool:
             nonlocal time_us, started, stopped, all_queued
             now = time.monotonic()
             if not steps or not isinstance(message, steps[0]):
@@ -163,7 +163,7 @@ class Stopwatch:
                 all_queued = _wait_until(lambda: self._flag(QUEUED), manner.queueing_s)
                 time_us = self._release((given[0], secrets[0]), (taken[0], made[0]), manner)
                 return True
-            if isinstance(message, protocol.BatchDone):
+            if isinstance(message, replies.BatchDone):
                 _copy(taken, made)
                 stopped, time_us = now, (now - started) * 1e6
             else:
@@ -174,7 +174,7 @@ class Stopwatch:
 
         if self._gate:
             self._gate.flags[QUEUED] = self._gate.flags[RELEASED] = self._gate.flags[FINISHED] = 0
-        ended = self._ask(request, protocol.BatchEnded, serve)
+        ended = self._ask(request, replies.BatchEnded, serve)
         if time_us is None:
             return None
         waits_us = [ended.waited_us]
@@ -190,7 +190,7 @@ class Stopwatch:
         self,
         request: protocol.Request,
         expected: type[ReplyT],
-        serve: Callable[[protocol.WorkerReply], bool],
+        serve: Callable[[replies.WorkerReply], bool],
     ) -> ReplyT:
         worker = self._side.worker
         usual, seconds_left = worker.serve, worker.seconds_left

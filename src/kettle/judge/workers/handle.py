@@ -29,14 +29,14 @@ from kettle.sandbox.channel import (
 from kettle.sandbox.command import Wrapper
 from kettle.sandbox.launch import Ended
 from kettle.sandbox.sandbox import Sandbox
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.wire.arena import Arena
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import Tree, Values, packed_bytes
 
 ReplyT = TypeVar("ReplyT", bound=protocol.Message)
 # Answers what a worker asks for in the middle of a request; false if it may not ask that.
-RequestHandler = Callable[[protocol.WorkerReply], bool]
+RequestHandler = Callable[[replies.WorkerReply], bool]
 
 _START_TIMEOUT_S = 300
 _EXIT_GRACE_S = 2
@@ -48,7 +48,7 @@ _HOST = torch.device("cpu")
 class Fault(Exception):
     """A request got no proper answer. Whose fault that is depends on who was asked what."""
 
-    raised: protocol.Raised | None = None
+    raised: replies.Raised | None = None
     ended: Ended | None = None
     timed_out: bool = False
     bad_message: str | None = None
@@ -60,9 +60,9 @@ class Fault(Exception):
         return self.raised is not None and self.raised.device_usable and not self.out_of_step
 
 
-def decode(message: bytes) -> protocol.WorkerReply:
+def decode(message: bytes) -> replies.WorkerReply:
     try:
-        return protocol.replies().validate_json(message)
+        return replies.parser().validate_json(message)
     except ValidationError as error:
         raise Fault(bad_message=explain(error)) from None
 
@@ -101,7 +101,7 @@ class WorkerHandle:
         self.data_files: list[str] | None = None  # of the problem, once it has imported one
         self.jobs = 0  # that it has served
         self._device = device
-        self._ready: protocol.Ready | None = None
+        self._ready: replies.Ready | None = None
         self._process = sandbox.start_worker(
             self.scratch,
             setup.limits,
@@ -130,7 +130,7 @@ class WorkerHandle:
             self._ranks.append(_Rank(Channel(ours, setup.limits.message_bytes), _HOST))
         self._asking = self._ranks[0]
 
-    def ready(self) -> protocol.Ready:
+    def ready(self) -> replies.Ready:
         """Wait for its start. No user's code has run yet, so a failure is the machine's."""
         if self._ready is None:
             self._process.wait_until_confined()
@@ -143,7 +143,7 @@ class WorkerHandle:
                 ended = self._process.wait(_EXIT_GRACE_S) or self._process.end()
                 cause = f"the {ended.limit} limit is too low" if ended.limit else ended.output
                 raise MachineError(f"A worker could not start: {cause[-1000:]}") from error
-            assert isinstance(ready, protocol.Ready)
+            assert isinstance(ready, replies.Ready)
             self._ready = ready
         return self._ready
 
@@ -215,7 +215,7 @@ class WorkerHandle:
         return list(zip(self._ranks, split_tree(tree, len(self._ranks)), strict=True))
 
     def _replace_arena(self, rank: _Rank, nbytes: int) -> None:
-        _grow(rank, nbytes, lambda request, given: self._ask({rank: request}, protocol.Done, given))
+        _grow(rank, nbytes, lambda request, given: self._ask({rank: request}, replies.Done, given))
 
     def _send(self, rank: _Rank, message: protocol.Request, descriptors: Sequence[int]) -> None:
         """Only once all that the judge wrote to or read from the arena is done."""
@@ -225,25 +225,25 @@ class WorkerHandle:
 
     def _ask(
         self,
-        requests: dict[_Rank, protocol.Request],
+        parts: dict[_Rank, protocol.Request],
         expected: type[ReplyT],
         descriptors: Sequence[int] = (),
     ) -> list[ReplyT]:
         was_sound, self.is_sound = self.is_sound, False
         self.ready()
         self._process.resume()
-        replies: dict[_Rank, ReplyT] = {}
-        raised: dict[_Rank, protocol.Raised] = {}
-        waiting = list(requests)
+        answers: dict[_Rank, ReplyT] = {}
+        raised: dict[_Rank, replies.Raised] = {}
+        waiting = list(parts)
         try:
-            for rank, request in requests.items():
+            for rank, request in parts.items():
                 self._send(rank, request, descriptors)
             while waiting:
                 # The other ranks may be waiting for the one that raised.
                 reply = self._next_reply(waiting, _EXIT_GRACE_S if raised else self.seconds_left)
                 if isinstance(reply, expected):
-                    replies[self._asking] = reply
-                elif isinstance(reply, protocol.Raised):
+                    answers[self._asking] = reply
+                elif isinstance(reply, replies.Raised):
                     raised[self._asking] = reply
                 elif self.serve(reply):
                     continue
@@ -263,11 +263,11 @@ class WorkerHandle:
                 self._process.pause()
         if raised:
             first, ranks = next(iter(raised.values())), self._numbers(list(raised))
-            raise Fault(raised=first, ranks=ranks, out_of_step=len(raised) < len(requests))
+            raise Fault(raised=first, ranks=ranks, out_of_step=len(raised) < len(parts))
         self.is_sound = was_sound
-        return [replies[rank] for rank in requests]
+        return [answers[rank] for rank in parts]
 
-    def _next_reply(self, waiting: Sequence[_Rank], patience_s: float) -> protocol.WorkerReply:
+    def _next_reply(self, waiting: Sequence[_Rank], patience_s: float) -> replies.WorkerReply:
         start = time.monotonic()
         try:
             if self.seconds_left <= 0:

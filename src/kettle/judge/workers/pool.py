@@ -19,7 +19,7 @@ from kettle.problems.source import communicates
 from kettle.records.job import Job
 from kettle.records.job_record import JobFailed
 from kettle.sandbox.command import Command, Completed, Wrapper
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 
 _MOST_KEPT_ARENA_BYTES = 2**28
 _RESTING_S = 60
@@ -91,7 +91,7 @@ class WorkerPool:
                 with contextlib.suppress(Fault):
                     worker.seconds_left = _RESTING_S
                     worker.shed_memory(_MOST_KEPT_ARENA_BYTES)
-                    nbytes = worker.ask(rest, protocol.Rested).nbytes + worker.arena_bytes
+                    nbytes = worker.ask(rest, replies.Rested).nbytes + worker.arena_bytes
                     worker.serve = lambda _: False  # it would hold on to the whole job
                     self._working.remove(worker)
                     self._stock.keep(self._job.problem, role, worker, nbytes)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.wire.calls import returned_tree
 from kettle.wire.tree import MappingNode, Node, Tree, tensor_nodes
 
@@ -46,22 +46,22 @@ def split_request(request: MessageT, ranks: int) -> list[MessageT]:
     return [request.model_copy(update=update) for update in updates]
 
 
-def join_replies(request: protocol.Request, replies: Sequence[MessageT]) -> MessageT:
+def join_replies(request: protocol.Request, answers: Sequence[MessageT]) -> MessageT:
     """What holds of all ranks together. A time is the slowest rank's."""
-    first = replies[0]
-    if len(replies) == 1:
+    first = answers[0]
+    if len(answers) == 1:
         return first
 
     def each(field: str) -> list[Any]:
-        return [getattr(reply, field) for reply in replies]
+        return [getattr(reply, field) for reply in answers]
 
     fields = type(first).model_fields.keys() - {"reply"}
     joined = {field: _JOINS[field](each(field)) for field in fields & _JOINS.keys()}
-    if isinstance(first, protocol.Drawn):
+    if isinstance(first, replies.Drawn):
         joined["fixed"] = _renumbered(each("fixed"), each("tree"))
-    if isinstance(first, protocol.Called):
+    if isinstance(first, replies.Called):
         assert isinstance(request, protocol.Call)
-        inputs = split_tree(request.inputs, len(replies))
+        inputs = split_tree(request.inputs, len(answers))
         joined["changed_inputs"] = _renumbered(each("changed_inputs"), inputs)
         returned = [returned_tree(tree) for tree in each("outputs")]
         joined["reused_outputs"] = _renumbered(each("reused_outputs"), returned)
@@ -80,10 +80,10 @@ def _union(groups: Sequence[Sequence[str]]) -> tuple[str, ...]:
 
 
 def _operators(
-    tallies: Sequence[dict[str, protocol.OperatorUse]],
-) -> dict[str, protocol.OperatorUse]:
+    tallies: Sequence[dict[str, replies.OperatorUse]],
+) -> dict[str, replies.OperatorUse]:
     return {
-        name: protocol.OperatorUse.model_construct(
+        name: replies.OperatorUse.model_construct(
             calls=sum(tally[name].calls for tally in tallies if name in tally),
             elements=sum(tally[name].elements for tally in tallies if name in tally),
         )
@@ -91,7 +91,7 @@ def _operators(
     }
 
 
-def _overruns(found: Sequence[Sequence[protocol.Overrun]]) -> tuple[protocol.Overrun, ...]:
+def _overruns(found: Sequence[Sequence[replies.Overrun]]) -> tuple[replies.Overrun, ...]:
     return tuple(
         overrun.model_copy(update={"tensor": f"{overrun.tensor} on rank {rank}"})
         for rank, overruns in enumerate(found)
@@ -99,9 +99,9 @@ def _overruns(found: Sequence[Sequence[protocol.Overrun]]) -> tuple[protocol.Ove
     )
 
 
-def _traces(traces: Sequence[protocol.Trace]) -> protocol.Trace:
+def _traces(traces: Sequence[replies.Trace]) -> replies.Trace:
     work = tuple(work for trace in traces for work in trace.work)
-    return protocol.Trace(
+    return replies.Trace(
         operators=_operators([trace.operators for trace in traces]),
         work=work,
         backends=_union([trace.backends for trace in traces]),
@@ -111,7 +111,7 @@ def _traces(traces: Sequence[protocol.Trace]) -> protocol.Trace:
     )
 
 
-def _slowest(measurements: Sequence[protocol.Measurement]) -> protocol.Measurement:
+def _slowest(measurements: Sequence[replies.Measurement]) -> replies.Measurement:
     slowest = max(measurements, key=lambda measurement: measurement.time_us)
     held = all(measurement.held for measurement in measurements)
     host_us = max(measurement.host_us for measurement in measurements)

@@ -22,7 +22,7 @@ from kettle.judge.workers.side import Recipe, Side
 from kettle.problems.files import copy_file
 from kettle.records.job import Workload
 from kettle.records.job_record import JobFailed
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.wire.tree import Values
 
 # For each step of the reference. A short limit for solutions does not make a problem broken.
@@ -113,7 +113,7 @@ class Reference(Side):
     def construct_first(self) -> None:
         seed = self._context.seeds.derive("weights")
         request = protocol.DrawArguments(seed=seed)
-        stored = self.ask(request, protocol.InArena, "in get_init_inputs")
+        stored = self.ask(request, replies.InArena, "in get_init_inputs")
         self.construct(Recipe(self.worker.copy(stored.tree), seed))
 
     def construct(self, recipe: Recipe) -> None:
@@ -122,7 +122,7 @@ class Reference(Side):
 
     def use_eval_mode(self) -> None:
         self.recipe = replace(self.recipe, eval_mode=True)
-        self.ask(protocol.UseEvalMode(), protocol.Done, "in eval()")
+        self.ask(protocol.UseEvalMode(), replies.Done, "in eval()")
 
     def draw(self, label: str, *key: object, nominal: bool = True) -> Draw:
         group = self.group
@@ -141,48 +141,48 @@ class Reference(Side):
             shape_seed=seeds.derive("shapes", self._size, *(() if nominal else key)),
             nominal=nominal,
         )
-        drawn = self.ask(request, protocol.Drawn, "in get_inputs")
+        drawn = self.ask(request, replies.Drawn, "in get_inputs")
         return Draw(
             label, self.worker.copy(drawn.tree), drawn.fixed, drawn.least_bytes, drawn.buffer_bytes
         )
 
-    def survey(self, draw: Draw) -> protocol.Surveyed:
+    def survey(self, draw: Draw) -> replies.Surveyed:
         inputs, doing = self.give(draw), "on its own inputs"
-        found = self.ask(protocol.SurveyEffects(inputs=inputs), protocol.EffectsFound, doing)
+        found = self.ask(protocol.SurveyEffects(inputs=inputs), replies.EffectsFound, doing)
         self.keeps_state, self.may_leave_unwritten = found.keeps_state, found.leaves_unwritten
         self._surveyed = True
-        survey = self.ask(protocol.Survey(inputs=inputs), protocol.Surveyed, doing)
+        survey = self.ask(protocol.Survey(inputs=inputs), replies.Surveyed, doing)
         self.is_repeatable = survey.repeatable
         return survey
 
     def written_state(self) -> Values:
         """The tensors that its calls change; valid until the next request."""
-        stored = self.ask(protocol.ExportWrittenState(), protocol.InArena, "between calls")
+        stored = self.ask(protocol.ExportWrittenState(), replies.InArena, "between calls")
         return self.worker.view(stored.tree)
 
     def rerun(self, draw: Draw, random_seed: int | None, *, poisoned: bool) -> Values | None:
         """What the last call yields if uninitialised memory holds poison, or else zeros."""
         request = protocol.Rerun(inputs=self.give(draw), random_seed=random_seed, poisoned=poisoned)
-        stored = self.try_asking(request, protocol.InArena, "with its uninitialised memory filled")
+        stored = self.try_asking(request, replies.InArena, "with its uninitialised memory filled")
         if stored is None:
             return None
         return self.worker.copy(stored.tree)
 
     def state(self) -> Values:
         """Valid until the next request."""
-        stored = self.ask(protocol.ExportState(), protocol.InArena, "in state_dict")
+        stored = self.ask(protocol.ExportState(), replies.InArena, "in state_dict")
         return self.worker.view(stored.tree)
 
-    def change_parameters(self, seed: int) -> protocol.Changed:
+    def change_parameters(self, seed: int) -> replies.Changed:
         self._change_seed = seed
         request = protocol.ChangeParameters(seed=seed)
-        return self.ask(request, protocol.Changed, "while its weights changed")
+        return self.ask(request, replies.Changed, "while its weights changed")
 
     def enlarge_parameters(self, share: float | None) -> None:
-        self.ask(protocol.EnlargeParameters(share=share), protocol.Done, "while its weights grew")
+        self.ask(protocol.EnlargeParameters(share=share), replies.Done, "while its weights grew")
 
     def rewind(self) -> None:
-        self.ask(protocol.Rewind(), protocol.Done, "while a call was undone")
+        self.ask(protocol.Rewind(), replies.Done, "while a call was undone")
 
     def truth(
         self, draw: Draw, random_seed: int | None, *, of_last_call: bool = False
@@ -194,7 +194,7 @@ class Reference(Side):
         if self.worker.holds_much_memory:
             torch.cuda.empty_cache()
         try:
-            return self.worker.copy(self.ask(request, protocol.InArena, "in fp64").tree).tensors
+            return self.worker.copy(self.ask(request, replies.InArena, "in fp64").tree).tensors
         except JobFailed:
             self.recover()
             return None
@@ -207,7 +207,7 @@ class Reference(Side):
         request = protocol.ComputeSensitivity(
             inputs=self.give(draw), random_seed=random_seed, seed=seed, thorough=thorough
         )
-        stored = self.try_asking(request, protocol.InArena, "while checking a mismatch")
+        stored = self.try_asking(request, replies.InArena, "while checking a mismatch")
         if stored is None:
             return None
         return self.worker.view(stored.tree).tensors
@@ -238,11 +238,11 @@ class Reference(Side):
                 copy_file(name, digest, context.host.cache_dir, self.worker.scratch, limit_bytes)
             except (UsageError, FileExistsError) as error:
                 raise JobFailed("problem_error", "missing_file", str(error)) from error
-        self.ask(self._load, protocol.Done, "at import")
+        self.ask(self._load, replies.Done, "at import")
         self.worker.data_files = list(data_files(self.workload))
 
-    def _serve(self, request: protocol.WorkerReply) -> bool:
-        if not isinstance(request, protocol.RoomWanted):
+    def _serve(self, request: replies.WorkerReply) -> bool:
+        if not isinstance(request, replies.RoomWanted):
             return super()._serve(request)
         self.worker.grant_room(request.nbytes)
         return True

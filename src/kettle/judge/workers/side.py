@@ -14,7 +14,7 @@ from kettle.judge.draws import Draw
 from kettle.judge.workers.handle import Fault, ReplyT, WorkerHandle
 from kettle.records.baselines import OtherBaseline
 from kettle.records.job_record import JobFailed
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.wire.protocol import ARCHIVE
 from kettle.wire.tree import Tree, Values
 
@@ -65,25 +65,25 @@ class Side(ABC):
         doing = "in its constructor"
         arguments = self.give(Draw("its arguments", recipe.arguments))
         request = protocol.Construct(arguments=arguments, seed=recipe.seed, varied=recipe.varied)
-        self.ask(request, protocol.Done, doing)
+        self.ask(request, replies.Done, doing)
         if recipe.eval_mode:
-            self.ask(protocol.UseEvalMode(), protocol.Done, doing)
+            self.ask(protocol.UseEvalMode(), replies.Done, doing)
 
-    def load_state(self, state: Values, *, again: bool = False) -> protocol.StateLoaded:
+    def load_state(self, state: Values, *, again: bool = False) -> replies.StateLoaded:
         request = protocol.LoadState(state=self.give(Draw("its weights", state)), again=again)
-        return self.ask(request, protocol.StateLoaded, "while loading weights")
+        return self.ask(request, replies.StateLoaded, "while loading weights")
 
     def adopt_state(self, state: Values) -> None:
         request = protocol.AdoptState(state=self.give(Draw("its buffers", state)))
-        self.ask(request, protocol.Done, "while its buffers were set")
+        self.ask(request, replies.Done, "while its buffers were set")
 
     def call(
         self, draw: Draw, how: Literal["plain", "watched", "timed"], **options: Any
-    ) -> protocol.Called:
+    ) -> replies.Called:
         """The options are the other fields of `protocol.Call`."""
         request = protocol.Call(inputs=self.give(draw), how=how, **options)
         start = time.perf_counter()
-        called = self.ask(request, protocol.Called, f"on {draw.label}")
+        called = self.ask(request, replies.Called, f"on {draw.label}")
         self.last_call_s = time.perf_counter() - start
         if {"timed": called.measurement, "watched": called.trace, "plain": called}[how] is None:
             fault = Fault(bad_message="its answer lacks what was asked for")
@@ -94,11 +94,11 @@ class Side(ABC):
         request = protocol.TimeLoop(
             inputs=self.give(draw), calls=calls, variable=tuple(draw.variable), classic=classic
         )
-        return self.ask(request, protocol.Looped, "when called in a loop").calls_us
+        return self.ask(request, replies.Looped, "when called in a loop").calls_us
 
     def repeat(self, draw: Draw, seconds: float) -> float:
         request = protocol.Repeat(inputs=self.give(draw), seconds=seconds)
-        return self.ask(request, protocol.Looped, "when called in a loop").calls_us[0]
+        return self.ask(request, replies.Looped, "when called in a loop").calls_us[0]
 
     def give(self, draw: Draw) -> Tree:
         """Write a draw to the arena, for the next request."""
@@ -106,13 +106,13 @@ class Side(ABC):
         draw.write_to(self.worker.slots(draw.inputs.tree))
         return draw.inputs.tree
 
-    def _serve(self, request: protocol.WorkerReply) -> bool:
+    def _serve(self, request: replies.WorkerReply) -> bool:
         match request:
-            case protocol.JitStarted():
+            case replies.JitStarted():
                 self._off_device.enter_context(self._context.workers.leaving_device())
-            case protocol.JitFinished():
+            case replies.JitFinished():
                 self._off_device.close()
-            case protocol.RoomWanted():
+            case replies.RoomWanted():
                 pass  # none is granted: outputs that do not fit are not the reference's
             case _:
                 return False
@@ -148,6 +148,6 @@ class JitCache:
     def save(self, side: Side) -> None:
         key = make_key(self.key, self._task)
         if self._enabled and not self._cache.find(key):
-            side.ask(protocol.PackJitFiles(), protocol.Done, "while its builds were saved")
+            side.ask(protocol.PackJitFiles(), replies.Done, "while its builds were saved")
             with contextlib.suppress(NotAFileError):
                 self._cache.publish(key, [side.worker.scratch / ARCHIVE])

@@ -20,7 +20,7 @@ from kettle.problems.source import clean_solution
 from kettle.records.device import Machine
 from kettle.records.job import Job
 from kettle.records.job_record import Build, JobFailed
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 
 _PATHS_BY_COST = ("none", "cached", "fast", "stock")
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Solution(Side):
             classic=classic,
         )
         self._jit_cache.restore(self)
-        self.ask(request, protocol.Done, "at import")
+        self.ask(request, replies.Done, "at import")
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
@@ -88,18 +88,18 @@ class Solution(Side):
             return self._build_limit("time")
         return blame_solution(fault, doing, self._context.settings.limits, loading=loading)
 
-    def _serve(self, request: protocol.WorkerReply) -> bool:
+    def _serve(self, request: replies.WorkerReply) -> bool:
         match request:
-            case protocol.BuildWanted():
+            case replies.BuildWanted():
                 self._build(request.request)
                 return True
-            case protocol.JitStarted():
+            case replies.JitStarted():
                 self._end_jit()  # a failed one, which autotuners skip, reports no end
                 self._compiled_just_in_time = True
                 self._context.notes.progress("Compiling a kernel")
                 self._jit_started = time.monotonic(), self.worker.seconds_left
                 self.worker.seconds_left = self._build_seconds_left()
-            case protocol.JitFinished():
+            case replies.JitFinished():
                 self._end_jit()
         return super()._serve(request)
 

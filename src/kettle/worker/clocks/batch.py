@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.wire.batch import FINISHED, QUEUED, RELEASED, Gate, room_for, slots_in
 from kettle.wire.tree import CallNode, Values, flatten_call, tensor_nodes, unflatten
 from kettle.worker.clocks import heap, needless_waits, run_queue
@@ -83,24 +83,24 @@ class BatchRunner:
             torch._foreach_copy_([torch.zeros(1, device=device)], [torch.zeros(1, device=device)])
 
     def open_gate(self) -> None:
-        _, (descriptor,) = self._link.ask(protocol.GateWanted())
+        _, (descriptor,) = self._link.ask(replies.GateWanted())
         try:
             self._gate = Gate(descriptor)
         finally:
             os.close(descriptor)
 
-    def run(self, program: Program, request: protocol.RunBatch) -> protocol.BatchEnded:
+    def run(self, program: Program, request: protocol.RunBatch) -> replies.BatchEnded:
         self._clock.rest()
         steps = self._warm_steps(program, request)
         with run_queue.own_waits_us() as waited_us, contextlib.ExitStack() as running:
             if self._gate is None:
-                self._ask_for_all_ranks(protocol.BatchReady())
+                self._ask_for_all_ranks(replies.BatchReady())
             else:
                 self._clock.synchronize()
                 running.callback(self._gate.flags.__setitem__, QUEUED, 1)
                 if request.skips_waits:
                     running.enter_context(needless_waits.skipped())
-                self._link.send(protocol.BatchReady())
+                self._link.send(replies.BatchReady())
             woke_s, before_us = time.monotonic(), waited_us()
             if self._gate is None:
                 _one_by_one(steps)
@@ -108,8 +108,8 @@ class BatchRunner:
                 self._behind_gate(self._gate, steps, queued=request.queued)
             done_s, delay_us = time.monotonic(), waited_us() - before_us
         if self._gate is None:
-            self._ask_for_all_ranks(protocol.BatchDone())
-        return protocol.BatchEnded(
+            self._ask_for_all_ranks(replies.BatchDone())
+        return replies.BatchEnded(
             fitted=all(step.fitted for step in steps),
             orders=tuple(order for step in steps for order in step.orders),
             waited_us=0 if request.queued else delay_us,
@@ -117,7 +117,7 @@ class BatchRunner:
             done_s=done_s,
         )
 
-    def _ask_for_all_ranks(self, message: protocol.WorkerReply) -> None:
+    def _ask_for_all_ranks(self, message: replies.WorkerReply) -> None:
         self._meet()
         if self._rank == 0:
             self._link.ask(message)

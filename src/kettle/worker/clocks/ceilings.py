@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from kettle.records.roofline import Ceilings
-from kettle.wire.protocol import Measurement
+from kettle.wire.replies import Measurement
 from kettle.worker.clocks.timers import Clock, EventClock
 from kettle.worker.programs.loading import set_tf32
 

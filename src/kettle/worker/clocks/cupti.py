@@ -9,7 +9,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from kettle.wire.protocol import LaunchShape
+from kettle.wire.replies import LaunchShape
 
 _COPY, _SET, _DRIVER_CALL, _RUNTIME_CALL, _KERNEL, _PEER_COPY = 1, 2, 4, 5, 10, 22
 _DEVICE_KINDS = (_KERNEL, _COPY, _SET, _PEER_COPY)

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from kettle.wire.driver import api, checked
-from kettle.wire.protocol import ClockName, Measurement, Work
+from kettle.wire.replies import ClockName, Measurement, Work
 from kettle.worker.clocks import run_queue
 from kettle.worker.clocks.cupti import Activity, Cupti, CuptiUnavailable
 from kettle.worker.clocks.hold import HOLD_KERNEL, MARK_KERNEL, StreamHold

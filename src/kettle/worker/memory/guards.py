@@ -18,7 +18,8 @@ import torch
 from torch import nn
 from torch._ops import OpOverload
 
-from kettle.wire.protocol import POISON_BYTE, Overrun
+from kettle.wire.protocol import POISON_BYTE
+from kettle.wire.replies import Overrun
 from kettle.wire.tree import dtype_name
 from kettle.worker.memory.filling import bytes_of, has_memory
 from kettle.worker.tracing.operators import OperatorMode, computes, kind_of, name_of, tensors_in

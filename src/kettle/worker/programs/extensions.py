@@ -15,7 +15,7 @@ from torch.utils import cpp_extension
 
 from kettle.compiler.cxx.local_includes import CannotInline
 from kettle.compiler.request import BuildRequest
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.worker.link import Link
 from kettle.worker.programs.jit import install_hooks
 from kettle.worker.programs.source_files import reading_files, with_own_headers
@@ -35,8 +35,8 @@ class Extensions:
         self._own_calls = own_calls
 
     def install(self, device: torch.device) -> None:
-        started = self._link.announcer(protocol.JitStarted())
-        finished = self._link.announcer(protocol.JitFinished())
+        started = self._link.announcer(replies.JitStarted())
+        finished = self._link.announcer(replies.JitFinished())
         install_hooks(self._link, self._own_calls, device.type)
         vars(cpp_extension)["load_inline"] = self.load_inline
         stock_load, run_ninja = cpp_extension.load, cpp_extension._run_ninja_build
@@ -113,7 +113,7 @@ class Extensions:
         return self._loaded[key]
 
     def _build(self, request: BuildRequest) -> object:
-        answer, descriptors = self._link.ask(protocol.BuildWanted(request=request))
+        answer, descriptors = self._link.ask(replies.BuildWanted(request=request))
         assert isinstance(answer, protocol.BuildFinished)
         if answer.error is not None:
             raise BuildFailed(answer.error)

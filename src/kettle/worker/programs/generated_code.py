@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from kettle.records.analysis import GeneratedKernel
-from kettle.wire import protocol
+from kettle.wire import replies
 
 _CALLS = 7
 _MOST_KERNELS = 200
@@ -18,7 +18,7 @@ _MAX_CHARS = 20000
 _BOOKKEEPING = re.compile(r"\s*(del |assert_\w+\(|args\.clear|torch\.cuda\.set_|\w*stream\d* =)")
 
 
-def read_generated_code(call: Callable[[], object]) -> protocol.GeneratedCode:
+def read_generated_code(call: Callable[[], object]) -> replies.GeneratedCode:
     """`call` has been compiled. It is made again, to time the C++ kernels."""
     cache = pkgutil.resolve_name("torch._inductor.codecache:PyCodeCache")
     graphs = {module.__file__: module for module in cache.modules if hasattr(module, "call")}
@@ -37,7 +37,7 @@ def read_generated_code(call: Callable[[], object]) -> protocol.GeneratedCode:
         for module, name, source in found
     ]
     calls = "\n".join(line for tree in trees.values() for line in _call_lines(tree))
-    return protocol.GeneratedCode(kernels=tuple(kernels), call=calls[:_MAX_CHARS])
+    return replies.GeneratedCode(kernels=tuple(kernels), call=calls[:_MAX_CHARS])
 
 
 def _kernels(tree: ast.Module) -> Iterator[tuple[str, str]]:

@@ -17,7 +17,7 @@ from typing import Any
 
 from kettle.backends.backend import Backend, Hooks
 from kettle.backends.table import BACKENDS, JITS
-from kettle.wire import protocol
+from kettle.wire import replies
 from kettle.wire.protocol import ARCHIVE
 from kettle.worker.link import Link
 from kettle.worker.tracing.own_calls import OwnCalls
@@ -57,8 +57,8 @@ class _Compiling:
     """Tells the judge of the first compilation's start and the last one's end, in any thread."""
 
     def __init__(self, link: Link) -> None:
-        self.started = link.announcer(protocol.JitStarted())
-        self.finished = link.announcer(protocol.JitFinished())
+        self.started = link.announcer(replies.JitStarted())
+        self.finished = link.announcer(replies.JitFinished())
         self._lock = threading.Lock()
         self._count = 0
 

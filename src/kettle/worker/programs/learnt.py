@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from kettle.wire.elements import SMALLEST_MASK_FILL, identical, is_whole, spread_sample
-from kettle.wire.protocol import Changed, VariedInit
+from kettle.wire.protocol import VariedInit
+from kettle.wire.replies import Changed
 from kettle.worker.programs.random_init import STATISTICS, following_copies, vary
 from kettle.worker.programs.weights import is_constant, repeated_values
 

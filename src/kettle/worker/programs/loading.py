@@ -16,7 +16,7 @@ import torch
 from kettle.common.text import well_formed
 from kettle.records.job import Precision
 from kettle.wire.driver import DriverError
-from kettle.wire.protocol import Raised
+from kettle.wire.replies import Raised
 from kettle.worker.programs.extensions import BuildFailed
 from kettle.worker.programs.jit import explain_compile_error
 from kettle.worker.programs.popcorn import Popcorn

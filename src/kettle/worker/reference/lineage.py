@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kettle.wire.elements import SMALLEST_MASK_FILL, chunks
-from kettle.wire.protocol import Origin, Reach
+from kettle.wire.replies import Origin, Reach
 from kettle.wire.tree import dtype_name
 from kettle.worker.tracing.operators import (
     OperatorMode,

@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 
 from kettle.common.text import well_formed
 from kettle.records.job import Precision
-from kettle.wire import protocol
+from kettle.wire import protocol, replies
 from kettle.wire.calls import is_effect, missing_gradients, outputs_in
 from kettle.wire.elements import bits, identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
@@ -73,12 +73,12 @@ class LoadedProblem:
         self.parts = load_problem(request, self._popcorn, device)
         self._upstreams = Upstreams(device, self.parts.scratch_inputs) if request.backward else None
 
-    def draw_arguments(self, seed: int) -> protocol.InArena:
+    def draw_arguments(self, seed: int) -> replies.InArena:
         seed_everything(seed, self._device)
         self._popcorn.begin_draw(seed, nominal=True)
-        return protocol.InArena(tree=self._store(_flattened(self.parts.draw_arguments() or [])))
+        return replies.InArena(tree=self._store(_flattened(self.parts.draw_arguments() or [])))
 
-    def draw_inputs(self, request: protocol.DrawInputs, program: Program) -> protocol.Drawn:
+    def draw_inputs(self, request: protocol.DrawInputs, program: Program) -> replies.Drawn:
         inputs = None
         if self._draws_on_device:
             try:
@@ -101,7 +101,7 @@ class LoadedProblem:
             whole = self._upstreams.added_to(placed, frozen, program, request.seed)
             fixed.update(range(len(placed.tensors), len(whole.tensors)))
             tree, least_bytes = self._link.store(whole), None  # the problem's are forward's alone
-        return protocol.Drawn(
+        return replies.Drawn(
             tree=tree,
             fixed=tuple(sorted(fixed)),
             least_bytes=int(least_bytes(self._placed(drawn))) if least_bytes else None,
@@ -113,7 +113,7 @@ class LoadedProblem:
         pairs = zip(argument_positions(drawn.tree), drawn.tensors, strict=True)
         return sum(t.nbytes for position, t in pairs if position in scratch and not bits(t).any())
 
-    def survey(self, program: Program, tree: Tree) -> protocol.Surveyed:
+    def survey(self, program: Program, tree: Tree) -> replies.Surveyed:
         if any(map(nn.parameter.is_lazy, program.state.parameters())):
             self._run(program, tree, 0)  # gives them their shapes and values
         spare, mode, self._policy = program.copied(), _SurveyMode(), None
@@ -129,7 +129,7 @@ class LoadedProblem:
         self._repeatable = len(first) == len(second) and all(map(identical, first, second))
         if not self._repeatable and len(mode.float_types) > 1:  # its state carries them over
             outputs = self._run(spare, tree, 0, lineage)
-        return protocol.Surveyed(
+        return replies.Surveyed(
             operators=mode.operators.uses(),
             float_types=tuple(mode.float_types),
             dropout=mode.dropout,
@@ -156,7 +156,7 @@ class LoadedProblem:
             program.effects.restore(program.state, self._state_before)
         return program if self._before_last_call is None else self._before_last_call
 
-    def compute_truth(self, program: Program, request: protocol.ComputeTruth) -> protocol.InArena:
+    def compute_truth(self, program: Program, request: protocol.ComputeTruth) -> replies.InArena:
         inputs = self._link.take(request.inputs, self._device, retype=_wide_type)
         spare = (self.as_last_called(program) if request.of_last_call else program).copied()
         spare.state.double()
@@ -174,7 +174,7 @@ class LoadedProblem:
 
     def compute_sensitivity(
         self, program: Program, request: protocol.ComputeSensitivity
-    ) -> protocol.InArena:
+    ) -> replies.InArena:
         def run(mode: OperatorMode | None) -> Values:
             spare = self.as_last_called(program).copied()
             return self._run(spare, request.inputs, request.random_seed, mode)
@@ -187,7 +187,7 @@ class LoadedProblem:
 
     def follow_choices(
         self, program: Program, request: protocol.FollowChoices
-    ) -> tuple[Program, protocol.Chosen]:
+    ) -> tuple[Program, replies.Chosen]:
         """Also gives the program to go on with, whose state may depend on the choices."""
         answer, before = self._take_answer(), self.as_last_called(program)
 
@@ -205,9 +205,9 @@ class LoadedProblem:
             search=self._policy is not None,  # the last one that was found did not do
         )
         after, outputs = run(found.policy)
-        return after, protocol.Chosen(tree=self._link.store(outputs), certain=found.certain)
+        return after, replies.Chosen(tree=self._link.store(outputs), certain=found.certain)
 
-    def run_check(self, program: Program, request: protocol.RunCheck) -> protocol.Checked:
+    def run_check(self, program: Program, request: protocol.RunCheck) -> replies.Checked:
         check = self.parts.format_check if request.by_format else self.parts.check
         assert check is not None
         if request.of_reference:
@@ -218,7 +218,7 @@ class LoadedProblem:
         if not isinstance(complaint, str | None):
             kind = type(complaint).__name__
             raise TypeError(f"check must return None or say what is wrong, but gave a {kind}")
-        return protocol.Checked(complaint=well_formed(complaint[:2000]) if complaint else None)
+        return replies.Checked(complaint=well_formed(complaint[:2000]) if complaint else None)
 
     def _take_answer(self) -> Values:
         answer, self._answer = self._answer, None
@@ -263,11 +263,11 @@ class LoadedProblem:
 
         return self._link.store(Values(change_tensors(values.tree, placed), values.tensors))
 
-    def _store_tensors(self, tensors: Sequence[torch.Tensor]) -> protocol.InArena:
+    def _store_tensors(self, tensors: Sequence[torch.Tensor]) -> replies.InArena:
         values = flatten(list(tensors))
         if packed_bytes(values.tree) >= LARGE_BYTES // 2:
             torch.cuda.empty_cache()  # the judge may need the room for a larger arena
-        return protocol.InArena(tree=self._link.store(values))
+        return replies.InArena(tree=self._link.store(values))
 
 
 def _flattened(arguments: object) -> Values:

@@ -9,7 +9,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kettle.wire.protocol import LAYOUT_COPY, OperatorUse
+from kettle.wire.replies import LAYOUT_COPY, OperatorUse
 
 OperatorKind = Literal["uninitialised", "plumbing", "random", "selecting", "arithmetic", "custom"]
 

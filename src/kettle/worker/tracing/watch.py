@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch.jit._fuser import optimized_execution
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from kettle.wire.protocol import Trace
+from kettle.wire.replies import Trace
 from kettle.wire.tree import Values, tensor_nodes
 from kettle.worker.clocks.cupti import Activity
 from kettle.worker.clocks.timers import Clock, CuptiClock, WorkItem, summarise

@@ -7,7 +7,7 @@ from kettle.judge.tasks.binaries.machine_code import MachineCode
 from kettle.judge.tasks.specimen import Specimen
 from kettle.records.analysis import Disassembly
 from kettle.records.job import Inspection
-from kettle.wire.protocol import Work
+from kettle.wire.replies import Work
 
 _MOST_KERNELS = 8
 _NO_PTX = (

@@ -16,7 +16,7 @@ from kettle.judge.tasks.profile.counters import Reading, first_error, parse_read
 from kettle.judge.tasks.specimen import Probed
 from kettle.records.device import Machine
 from kettle.sandbox.command import Wrapper
-from kettle.wire.protocol import Work
+from kettle.wire.replies import Work
 
 _LOG = "ncu.csv"
 _MOST_LAUNCHES = 4  # each is replayed many times

@@ -19,7 +19,7 @@ from kettle.judge.timing.statistics import median_interval
 from kettle.records.analysis import KernelTime, Profile
 from kettle.records.device import GpuSpecs
 from kettle.records.job_record import JobFailed
-from kettle.wire.protocol import Measurement, Work
+from kettle.wire.replies import Measurement, Work
 
 _WATCHED_CALLS = 3
 _LEAST_CALLS, _MOST_CALLS = 7, 31
