@@ -11,7 +11,7 @@ from support.guards import facts_of
 
 from kettle.authoring.export.dimensions import covers, rigid, widened
 from kettle.records.guard import Guard
-from kettle.standalone.guarded import Kernel
+from kettle.standalone import Kernel
 
 
 def double(x):

@@ -3,6 +3,8 @@
 import asyncio
 import copy
 import importlib.util
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ import kettle
 from kettle.authoring.export.verification import establish_guard
 from kettle.problems.arguments import problem_from
 from kettle.records.job import Settings
-from kettle.standalone import guarded
+from kettle.standalone import Kernel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
 
@@ -107,8 +109,7 @@ class ModelNew(torch.nn.Module):
 '''
 
 
-def exported(folder, solution, **settings):
-    (path,) = kettle.export(PROBLEM, solution, out=folder, timing=False, **settings)
+def imported(path):
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     original, fast = module.problem.Model(256).cuda(), module.ModelNew(256).cuda()
@@ -118,7 +119,8 @@ def exported(folder, solution, **settings):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    return exported(tmp_path_factory.mktemp("out"), TRITON, backward=True)
+    out = tmp_path_factory.mktemp("out")
+    return imported(*kettle.export(PROBLEM, TRITON, out=out, timing=False, backward=True))
 
 
 @pytest.fixture
@@ -196,9 +198,7 @@ def test_a_kernel_on_the_default_stream_stays_out_of_graphs_and_within_its_grid(
     class Unbuilt(problem["Model"]):
         pass
 
-    kernel = guarded.Kernel(
-        "squares", guard.model_dump(mode="json"), Unbuilt, arguments=lambda _: [256]
-    )
+    kernel = Kernel("squares", guard.model_dump(mode="json"), Unbuilt, arguments=lambda _: [256])
     fast = kernel.around(original)
     assert fast.select((draw(4, 8192),)) is not None
     assert fast.select((draw(4, 16384),)) is None, guard.summary()
@@ -208,10 +208,20 @@ def test_a_kernel_on_the_default_stream_stays_out_of_graphs_and_within_its_grid(
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_cuda_is_exported_with_the_stock_build(tmp_path):
-    source = CUDA.replace("256>>>", "256, 0, at::cuda::getCurrentCUDAStream()>>>")
-    source = source.replace("__global__", "#include <ATen/cuda/CUDAContext.h>\n__global__")
-    original, fast, counts = exported(tmp_path, source)
+def test_the_command_exports_cuda_for_all_sizes_within_its_grid(tmp_path):
+    source = CUDA.replace("256>>>", "256, 0, c10::cuda::getCurrentCUDAStream()>>>")
+    source = source.replace("__global__", "#include <c10/cuda/CUDAStream.h>\n__global__")
+    (tmp_path / "square.py").write_text(PROBLEM)
+    (tmp_path / "mine.py").write_text(source)
+    command = [sys.executable, "-m", "kettle", "export", "square.py", "mine.py", "--out", "out"]
+    subprocess.run([*command, "--no-timing"], cwd=tmp_path, timeout=550, check=True)
+    original, fast, counts = imported(tmp_path / "out/square/fast_square.py")
+    for x in (draw(1, 1), draw(300, 1), draw(3, 100), draw(5, 2001)):
+        assert_close(fast(x), original(x))
+    assert (counts.kernel, counts.original) == (4, 0), counts
+    for x in (draw(1, 65_536), draw(65_536, 1), draw(256, 256)):
+        assert_close(fast(x), original(x))
+    assert (counts.kernel, counts.original) == (4, 3), counts
     assert_close(replayed(fast, x := draw(3, 100)), original(x))
     assert_close(torch.compile(fast, fullgraph=True)(x), original(x))
-    assert (counts.kernel, counts.original) == (3, 0), counts
+    assert (counts.kernel, counts.original) == (7, 3), counts

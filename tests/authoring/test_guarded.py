@@ -14,7 +14,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from kettle.standalone import guarded
+from kettle.standalone import Kernel
 
 
 class Norm(nn.Module):
@@ -114,7 +114,7 @@ CALLS = {
     "further argument": (lambda f: f(torch.randn(4, 8), shift=1), "without the argument shift"),
     "forward mode": (tangent_of, "forward-mode"),
     "subclass": (lambda f: f(torch.randn(4, 8).as_subclass(Tagged)), "not a plain tensor"),
-    "vmap": (lambda f: torch.vmap(f)(torch.randn(3, 4, 8)), "not a plain tensor"),
+    "vmap": (lambda f: torch.vmap(f)(torch.randn(3, 4, 8)), "vmap"),
     "gradient": (
         torch.enable_grad()(lambda f: f(torch.randn(4, 8)).grad_fn.name() == ""),
         "gradient",
@@ -163,7 +163,7 @@ def test_a_changed_module_gets_the_original(name):
 
 def test_the_first_fallback_is_announced():
     kernel = kernel_for(lambda x: x + 1, lambda x: x + 1, lambda: [torch.randn(4)])
-    fast = guarded.Kernel("plus", kernel.guard, kernel.entry).around(lambda x: x + 1)
+    fast = Kernel("plus", kernel.guard, kernel.entry).around(lambda x: x + 1)
     with pytest.warns(UserWarning, match="plus runs the original.*x is int64") as caught:
         fast(torch.arange(4)), fast(torch.randn(4, 4))
     assert len(caught) == 1 and len(fast.kernel.counts.reasons) == 2

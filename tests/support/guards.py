@@ -9,7 +9,7 @@ from kettle.authoring.export.ladder import Ladder
 from kettle.authoring.export.verification import _put_together
 from kettle.records.guard import Guard, OriginalFacts
 from kettle.records.job import Workload
-from kettle.standalone.guarded import Kernel
+from kettle.standalone import Kernel
 from kettle.worker.exporting.facts import tell_of_original
 from kettle.worker.exporting.stand_in import tell_of_kernel
 

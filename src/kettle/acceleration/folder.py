@@ -19,7 +19,6 @@ from kettle.common.files import write_atomically, writing
 from kettle.common.text import slug
 from kettle.records.guard import Guard
 from kettle.report.pages import tables_page
-from kettle.standalone import guarded
 
 _LOCK = "accelerate.lock"
 _KERNEL_FOLDER = re.compile(r"\w+-[0-9a-f]{16}")
@@ -90,7 +89,8 @@ class Folder:
             for part in (package / "runtime").iterdir():
                 if part.name.endswith(".py"):
                     _copy(Path(str(part)), self.path / "runtime")
-            _copy(Path(guarded.__file__), self.path / "runtime")
+            for file in Path(str(files("kettle.standalone"))).glob("*.py"):
+                _copy(file, self.path / "runtime" / "guarded")
             entry = (package / "templates" / "apply.py.jinja").read_text(encoding="utf-8")
             write_atomically(self.path / "apply.py", entry)
             write_atomically(self.path / RECORD, record.model_dump_json(indent=1))

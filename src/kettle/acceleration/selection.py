@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from kettle import standalone
 from kettle.acceleration.comparing import Comparison
 from kettle.acceleration.folder import Folder
 from kettle.acceleration.record import Agreement, Replaced, Speed, VerifiedVariant
@@ -16,7 +17,6 @@ from kettle.acceleration.usage import Usage
 from kettle.common import units
 from kettle.common.errors import KettleError
 from kettle.executor.base import Progress
-from kettle.standalone import guarded
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Selection:
             progress,
             timing,
         )
-        self._kernels = applying.Kernels(folder.drafts, guarded)
+        self._kernels = applying.Kernels(folder.drafts, standalone)
         self._current = self._prepared([])
 
     def consider(self, candidates: Sequence[Candidate]) -> None:

@@ -1,4 +1,4 @@
-"""What a kernel was verified on. `standalone/guarded.py` holds each call against this, as JSON."""
+"""What a kernel was verified on. `standalone/` holds each call against this, as JSON."""
 
 from typing import Literal, Self
 

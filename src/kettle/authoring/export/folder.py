@@ -33,8 +33,8 @@ from kettle.records.job_record import TimingMethod
 from kettle.records.result import Accuracy, Result
 
 RECORD_FILE = "verified.json"
-RUNTIME = Path(__file__).parents[2] / "standalone" / "guarded.py"
 
+_RUNTIME = Path(__file__).parents[2] / "standalone"
 _WORKER = Path(__file__).parents[2] / "worker" / "programs"
 # What a problem may expect of kettle, and the worker's file that gives it without kettle.
 _HELPERS = {"popcorn_pri": "popcorn", "kernelbench": "collectives"}
@@ -100,7 +100,7 @@ def write_folder(folder: Path, offer: Offer, checked: Checked, *, overwrite: boo
     texts = {
         "kernel.py": offer.solution,
         "problem.py": source,
-        RUNTIME.name: RUNTIME.read_text(encoding="utf-8"),
+        **{f"guarded/{p.name}": p.read_text("utf-8") for p in sorted(_RUNTIME.glob("*.py"))},
         **{f"{each}.py": (_WORKER / f"{each}.py").read_text(encoding="utf-8") for each in helpers},
     }
     record = _record(f"{name}.py", module, texts, offer, checked)
@@ -115,12 +115,14 @@ def write_folder(folder: Path, offer: Offer, checked: Checked, *, overwrite: boo
     ):
         for file, digest in declared_files(source).items():
             copy_file(file, digest, default_cache_dir(), Path(draft), settings.limits.scratch_bytes)
+        Path(draft, "guarded").mkdir()
         for file, text in texts.items():
             Path(draft, file).write_bytes(text.encode())
         check_free(folder, overwrite=overwrite)  # again: the checks take minutes
         folder.mkdir(exist_ok=overwrite)
-        for path in Path(draft).iterdir():
-            path.replace(folder / path.name)
+        (folder / "guarded").mkdir(exist_ok=True)
+        for file in [*declared_files(source), *texts]:
+            Path(draft, file).replace(folder / file)
     return record
 
 

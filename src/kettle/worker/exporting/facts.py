@@ -11,7 +11,10 @@ from torch import nn
 from torch._ops import OpOverload
 
 from kettle.records.guard import Axis, Case, Group, GuardedTensor, GuardedWeight, OriginalFacts
-from kettle.standalone import guarded
+from kettle.standalone.attributes import describe, find, layers_of, method_at
+from kettle.standalone.seals import digest
+from kettle.standalone.tensors import order_of
+from kettle.standalone.trees import outline, positional_names
 from kettle.wire.elements import identical
 from kettle.wire.tree import dtype_name, flatten, tensor_nodes
 from kettle.worker.exporting.groups import find_groups
@@ -72,9 +75,9 @@ class _Original:
     def told(self) -> list[Any]:
         module, inputs = self._module, self._placed(self._drawn)
         entry = self._problem["run"] if self._is_function else type(module).forward
-        names = guarded.positional_names(entry, len(inputs), is_method=not self._is_function)
+        names = positional_names(entry, len(inputs), is_method=not self._is_function)
         names = names[: len(inputs)]
-        structure = [guarded.outline(each, []) for each in inputs]
+        structure = [outline(each, []) for each in inputs]
         tensors, held = tensors_of(inputs), _held(module)
         versions = [version_of(each) for each in (*tensors, *held.values())]
         attributes_before = _every_attribute(module)
@@ -88,7 +91,7 @@ class _Original:
         twin, other_arguments, learnt = self._constructed(1)
         self._call(self._placed(self._drawn), twin.train(False) if self._first.dropout else twin)
         outputs: list[torch.Tensor] = []
-        returns = guarded.outline(returned, outputs)
+        returns = outline(returned, outputs)
         changed = {name for i, name in enumerate(held, len(tensors)) if i in written}
         # Some operators update running statistics and leave their versions.
         changed |= set(filter(self._has_moved, held))
@@ -101,12 +104,12 @@ class _Original:
             weights=tuple(self._weights(twin, learnt, reads, changed)),
             constants=tuple(name for name in registered(module) if name not in module.state_dict()),
             attributes=self._attributes(twin, reads),
-            methods={path: guarded.method_at(module, path) for path in sorted(methods)},
-            layers=guarded.layers_of(module),
+            methods={path: method_at(module, path) for path in sorted(methods)},
+            layers=layers_of(module),
             evaluating=not any(layer.training for layer in module.modules()),
             autocast=tuple(self._neutral_autocasts()),
             returns=returns,
-            output_orders=tuple(tuple(guarded.order_of(each)) for each in outputs),
+            output_orders=tuple(tuple(order_of(each)) for each in outputs),
         )
         reason = self._no_operator(case, structure != _structure(inputs))
         pairs = zip(tensors_of(self._arguments), tensors_of(other_arguments), strict=True)
@@ -155,7 +158,7 @@ class _Original:
         return work
 
     def _has_moved(self, name: str) -> bool:
-        now = guarded.find(self._module, name)
+        now = find(self._module, name)
         return name in self._state and not identical(self._state[name], now)
 
     def _inputs(self, names: Sequence[str], written: set[int]) -> Iterator[GuardedTensor]:
@@ -185,7 +188,7 @@ class _Original:
                 gradient=self._options["backward"]
                 and differentiable
                 and tensor.is_floating_point(),
-                digest=guarded.digest(tensor) if keeps_values else None,
+                digest=digest(tensor) if keeps_values else None,
             )
 
     def _weights(
@@ -213,15 +216,15 @@ class _Original:
                 strides=tuple((stride,) for stride in tensor.stride()),
                 written=name in written,
                 gradient=self._options["backward"] and is_parameter and tensor.requires_grad,
-                digest=None if is_varied or not tensor.numel() else guarded.digest(tensor),
+                digest=None if is_varied or not tensor.numel() else digest(tensor),
                 tied_to=None if first == name else first,
                 is_parameter=is_parameter,
             )
 
     def _attributes(self, twin: nn.Module, reads: set[str]) -> dict[str, Any]:
-        found = {path: guarded.describe(guarded.find(self._module, path)) for path in sorted(reads)}
+        found = {path: describe(find(self._module, path)) for path in sorted(reads)}
         for path, described in found.items():
-            if described != guarded.describe(guarded.find(twin, path)):
+            if described != describe(find(twin, path)):
                 raise _Refusal(f"The original's {path} differs from one instance to the next.")
             if described == ["tensor"] and path not in _held(self._module):
                 raise _Refusal(
@@ -314,7 +317,7 @@ def _held(module: nn.Module) -> dict[str, torch.Tensor]:
 def _every_attribute(module: nn.Module) -> dict[str, Any]:
     bare = vars(nn.Module())
     return {
-        f"{path}.{name}".lstrip("."): value if torch.is_tensor(value) else guarded.describe(value)
+        f"{path}.{name}".lstrip("."): value if torch.is_tensor(value) else describe(value)
         for path, layer in module.named_modules()
         for name, value in (vars(layer) | layer._buffers).items()
         if name not in bare
@@ -328,7 +331,7 @@ def _is_flat(tensor: torch.Tensor) -> bool:
 
 
 def _structure(inputs: Sequence[Any]) -> list[Any]:
-    return [guarded.outline(each, []) for each in inputs]
+    return [outline(each, []) for each in inputs]
 
 
 def _classes(value: Any) -> Iterator[tuple[str, str]]:

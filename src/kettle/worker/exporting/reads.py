@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from kettle.standalone.guarded import describe
+from kettle.standalone.attributes import describe
 
 _DEEPEST_OBJECT = 3
 

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from kettle.records.guard import Case
-from kettle.standalone.guarded import find, with_tensors
+from kettle.standalone.attributes import find
+from kettle.standalone.trees import with_tensors
 from kettle.worker.exporting.shapes import tensors_of
 
 _TOLERANCE = 0.02  # atomic sums differ from run to run; a launch that is missing differs wholly

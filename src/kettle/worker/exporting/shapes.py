@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from kettle.records.guard import Case, GuardedTensor
-from kettle.standalone.guarded import outline, strides_at, with_tensors
+from kettle.standalone.tensors import strides_at
+from kettle.standalone.trees import outline, with_tensors
 from kettle.wire.elements import is_whole
 from kettle.wire.tree import Layout, TensorNode, Values, change_tensors, flatten, unflatten
 from kettle.worker.layouts import lay_out, write

@@ -10,7 +10,10 @@ import torch
 from torch import nn
 
 from kettle.records.guard import KernelFacts, OriginalFacts
-from kettle.standalone import guarded
+from kettle.standalone.attributes import find
+from kettle.standalone.tensors import strides_at
+from kettle.standalone.trees import outline, with_tensors
+from kettle.standalone.weights import bind, construct, copy_weights, places
 from kettle.worker.exporting.replay import survives_a_graph
 from kettle.worker.exporting.shapes import placed, tensors_of
 from kettle.worker.programs.effects import registered
@@ -31,13 +34,13 @@ def tell_of_kernel(entry: Entry, given: str) -> Entry:
         case, kernel, names = original.model_dump(mode="json"), entry, {}
         can_share = True
         if not options["is_function"]:
-            kernel = module = guarded.construct(entry, arguments, guard, case, device)
+            kernel = module = construct(entry, arguments, guard, case, device)
             written = {each.name for each in original.weights if each.written}
             names = pair_up(state, module) | {n: n for n in written & registered(module).keys()}
             can_share = set(names.values()) <= registered(module).keys()
             ours = module.state_dict() | {names[n]: t for n, t in state.items() if n in names}
             module.load_state_dict(ours, strict=False)
-        returned = guarded.outline(kernel(*_copied(inputs)), [])
+        returned = outline(kernel(*_copied(inputs)), [])
         tries_graph = options["graph"] and device.type == "cuda"
         return KernelFacts(
             names=names,
@@ -63,17 +66,17 @@ def stand_in(entry: Entry, given: str) -> type[nn.Module]:
     device = torch.device(guard["device"])
     kept: dict[str, Any] = {}  # one kernel serves all weights and sizes, as in the operator
 
-    def construct(arguments: Any) -> nn.Module:
+    def hidden(arguments: Any) -> nn.Module:
         # A folder draws the arguments anew, so their random values say nothing of the weights.
         tensors = enumerate(tensors_of(arguments))
         others = (_scrambled(t) if i in options["random_arguments"] else t for i, t in tensors)
-        arguments = guarded.with_tensors(arguments, others)
-        return guarded.construct(entry, arguments, guard, case, device)
+        arguments = with_tensors(arguments, others)
+        return construct(entry, arguments, guard, case, device)
 
     class StandIn(nn.Module):
         def __init__(self, *arguments: Any) -> None:
             super().__init__()
-            self._construct = functools.partial(construct, arguments)
+            self._construct = functools.partial(hidden, arguments)
             self._loaded: list[nn.Module] = []
             fresh = self._construct()
             kept.setdefault("module", fresh)
@@ -86,19 +89,19 @@ def stand_in(entry: Entry, given: str) -> type[nn.Module]:
             return super().load_state_dict(*args, **kwargs)
 
         def forward(self, *inputs: Any) -> Any:
-            weights = [guarded.find(self, each["name"]) for each in case["weights"]]
+            weights = [find(self, each["name"]) for each in case["weights"]]
             if guard["weights"] == "copied":
                 return self._with_copies(weights, inputs)
             if "places" not in kept:
-                kept["places"] = guarded.places(kept["module"], case)
+                kept["places"] = places(kept["module"], case)
                 _tempt_to_cache(kept["module"], kept["places"], weights, inputs)
-            guarded.bind(kept["places"], weights)
+            bind(kept["places"], weights)
             return kept["module"](*inputs)
 
         def _with_copies(self, weights: list[Any], inputs: Any) -> Any:
             if not self._loaded:
                 self._loaded.append(self._construct())
-                guarded.copy_weights(self._loaded[0], case, weights)
+                copy_weights(self._loaded[0], case, weights)
                 first = kept.setdefault("inputs", _copied(inputs))
                 if [t.shape for t in tensors_of(first)] != [t.shape for t in tensors_of(inputs)]:
                     self._loaded[0](*_copied(first))  # it must keep nothing of that shape
@@ -112,9 +115,9 @@ def _register(module: nn.Module, weight: dict[str, Any], like: torch.Tensor) -> 
     holder = module
     for step in path:
         holder = holder._modules.setdefault(step, nn.Module())  # type: ignore[assignment]
-    tensor = guarded.find(module, weight["tied_to"] or weight["name"])
+    tensor = find(module, weight["tied_to"] or weight["name"])
     if not isinstance(tensor, torch.Tensor):
-        strides, dtype = guarded.strides_at(weight, {}), getattr(torch, weight["dtype"])
+        strides, dtype = strides_at(weight, {}), getattr(torch, weight["dtype"])
         tensor = torch.empty_strided(weight["shape"], strides, dtype=dtype, device=like.device)
         if not nn.parameter.is_lazy(like):
             tensor.copy_(like)
@@ -123,7 +126,7 @@ def _register(module: nn.Module, weight: dict[str, Any], like: torch.Tensor) -> 
     (holder._parameters if weight["is_parameter"] else holder._buffers)[name] = tensor
 
 
-def _tempt_to_cache(module: nn.Module, places: Any, weights: list[Any], inputs: Any) -> None:
+def _tempt_to_cache(module: nn.Module, found: Any, weights: list[Any], inputs: Any) -> None:
     """Calls it with other tensors, and then with other values, set so that no version shows it."""
     tensors = [each for each in weights if isinstance(each, torch.Tensor)]
     if not tensors:
@@ -135,7 +138,7 @@ def _tempt_to_cache(module: nn.Module, places: Any, weights: list[Any], inputs: 
         for tensor, values in zip(tensors, before, strict=True):
             tensor.data.copy_(_scrambled(values))
         for each in (others, weights):
-            guarded.bind(places, each)
+            bind(found, each)
             module(*_copied(inputs))
         for tensor, values in zip(tensors, before, strict=True):
             tensor.data.copy_(values)

@@ -1,0 +1,97 @@
+"""Noticing that a tensor has been written, without reading it.
+
+Its version misses writes through `.data` and those of fused optimisers. But whatever asks PyTorch
+for memory to write to takes away that memory's mark of copy-on-write. So that mark is the seal.
+Nothing is ever copied, as the memory has no second owner, and its address stays the same.
+"""
+
+import copy
+import hashlib
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_cow_tensor  # type: ignore[attr-defined]
+
+_NOTES = "_kettle_seal"  # on the storage, where every guard of this tensor finds it
+_LOCK = threading.Lock()
+
+
+def seal(tensor: Tensor) -> dict[Any, Any] | None:
+    """Notes that last until it may have been written. None if others can write to it unseen."""
+    storage = tensor.untyped_storage()
+    with _LOCK:
+        if notes_on(tensor) is None and storage.resizable():  # not so once NumPy has its address
+            try:
+                torch._lazy_clone(tensor.detach())
+            except RuntimeError:  # as for shared memory
+                return None
+            setattr(storage, _NOTES, {})
+    return notes_on(tensor)
+
+
+def notes_on(tensor: Tensor) -> dict[Any, Any] | None:
+    """None unless it is sealed."""
+    return getattr(tensor.untyped_storage(), _NOTES, None) if _is_cow_tensor(tensor) else None
+
+
+def digest(tensor: Tensor) -> str:
+    flat = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).view(-1)
+    return hashlib.sha256(flat.view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
+
+
+class Snapshot:
+    """Whether a tensor still has its values. It is copied only if it cannot be sealed."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._notes, self._offset = seal(tensor), tensor.storage_offset()
+        self._copy = tensor.detach().clone() if self._notes is None else None
+
+    def holds(self, tensor: Tensor) -> bool:
+        if self._copy is not None:
+            return torch.equal(self._copy, tensor)
+        return notes_on(tensor) is self._notes and tensor.storage_offset() == self._offset
+
+
+class KnownValues:
+    """Of the tensors that the judge saw with one set of values only. A kernel may rely on those."""
+
+    def __init__(self) -> None:
+        self._copies: dict[tuple[str, torch.device], Tensor] = {}
+
+    def copy_of(self, wanted: Any, tensor: Tensor) -> Tensor:
+        """Once `tensor` has been found to have the values."""
+        return self._copies[wanted["digest"], tensor.device]
+
+    def input_differs(self, wanted: Any, tensor: Tensor) -> str | None:
+        if _is_captured(tensor):
+            return f"the values of {wanted['name']} cannot be checked in a CUDA graph"
+        kept = self._copies.get(key := (wanted["digest"], tensor.device))
+        if kept is None or not torch.equal(kept, tensor):
+            if digest(tensor) != wanted["digest"]:
+                return f"{wanted['name']} has other values than the only ones verified"
+            with torch.inference_mode(False):
+                self._copies.setdefault(key, copy.deepcopy(tensor.detach()))
+        return None
+
+    def table_differs(self, wanted: Any, tensor: Tensor) -> str | None:
+        """Comparing waits for the device, so a buffer is compared only if its seal is broken."""
+        key = self, wanted["digest"], tensor.storage_offset()
+        if _is_captured(tensor):  # by its last comparison; a replay can only raise an alarm
+            if getattr(tensor.untyped_storage(), _NOTES, {}).get(key, True) is not None:
+                return self.input_differs(wanted, tensor)
+            alarm = f"{wanted['name']} has changed since a kernel that relies on it was captured."
+            torch._assert_async((tensor == self.copy_of(wanted, tensor)).all(), alarm)
+            return None
+        if key in (notes := notes_on(tensor) or {}):
+            known: str | None = notes[key]
+            return known
+        reason = self.input_differs(wanted, tensor)
+        if (fresh := seal(tensor)) is not None:
+            fresh[key] = reason
+        return reason
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
