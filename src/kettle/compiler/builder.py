@@ -15,6 +15,7 @@ from typing import Literal
 from kettle.backends.example_job import WARMING
 from kettle.common.cache import Cache
 from kettle.common.errors import MachineError
+from kettle.compiler.cudnn import with_cudnn
 from kettle.compiler.cutlass import with_cutlass
 from kettle.compiler.diagnostics.parsing import last_words, parse_diagnostics
 from kettle.compiler.errors import CompileError, NeedsStockBuild
@@ -75,6 +76,7 @@ class Builder:
         """Raises CompileError, BuildLimitError or MachineError."""
         warms = request.name.startswith(WARMING)
         request = with_cutlass(without_name(request))
+        request = with_cudnn(request, self._toolchain.torch, self._toolchain.env)
         ran = []
 
         def run(command: Command) -> Completed:
