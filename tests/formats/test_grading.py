@@ -164,6 +164,8 @@ def test_a_kernel_is_exported_as_their_solution(executor, tmp_path):
         "languages": ["triton"],
         "target_hardware": ["LOCAL"],
     }
+    declared = manifest({"kernel.py": source}, languages=["pytorch", "triton"])
+    assert json.loads(export(declared).module.read_text())["spec"]["languages"][0] == "pytorch"
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -240,6 +242,19 @@ def test_robust_kbench_takes_a_function_for_either_pass(executor_for_device, tmp
     assert both(backward) == ("correct", True), backward.message
     wrong = grade(executor_for_device, task, right.replace("-out", "out"), **one)
     assert both(wrong) == ("wrong_output", False) and "['centre'] is wrong" in wrong.message
+
+
+def test_a_model_that_takes_no_values_is_given_none(executor, tmp_path):
+    def failure(parameters):
+        files = dict(benchmarks.ROBUST)
+        files["gap/func_forward.py"] = files["gap/func_forward.py"].replace(
+            "self, width, spread=1.0):", f"{parameters}):\n        width, spread = 8, 1"
+        )
+        task = write(tmp_path, files) / "gap/func_forward.py"
+        return grade(executor, task, "", "check_problem", sizes=["single-1"]).failure
+
+    assert failure("self") is None
+    assert "unexpected keyword argument 'width'" in failure("self, wdith=8").message
 
 
 TVM_FFI = """

@@ -2,10 +2,14 @@
 
 import json
 import re
+import subprocess
+import sys
 
+import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 from support import benchmarks
 from support.benchmarks import CASES, KERNEL, MATRIX, manifest, sol, write
 
@@ -17,7 +21,7 @@ from kettle.problems.formats.table import FORMATS
 from kettle.problems.hub import named_models
 from kettle.problems.solutions import pack, read_solution, solution_files, unpack
 from kettle.problems.source import clean_solution
-from kettle.problems.workloads import named_workloads, select_workloads
+from kettle.problems.workloads import named_workloads, select_workloads, sizes_in_brief
 from kettle.search.terms import problem_terms
 from kettle.sweep.solution_files import match_solutions
 from kettle.tools.static_check import check_solution
@@ -51,6 +55,26 @@ def test_a_checkout_lists_each_problem_once_and_runs_none(checkout, tmp_path):
         "robust/gap/backward": ("robust_backward", "multi-1", "single-1"),
     }
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_listing_names_a_malformed_file_and_goes_on(checkout):
+    write(checkout, within("sol/gap", sol(CASES * 2)) | {"a/task.yml": "files:\n\t- a"})
+    command = [sys.executable, "-m", "kettle", "problems", checkout]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    listed = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
+    assert (len(listed), listed["sol/gap"], listed["idle"]) == (7, "1 to 4", "(no workloads)")
+    assert done.returncode == 2 and "a/task.yml, line 2" in done.stderr
+
+
+def test_a_data_file_may_lie_in_another_copy_of_the_data_set(tmp_path, monkeypatch):
+    stored = {"a": {"type": "safetensors", "path": "./blob/a.safetensors", "tensor_key": "a"}}
+    traces = (json.dumps({"workload": case}) for case in (CASES[0] | {"inputs": stored}, CASES[1]))
+    files = benchmarks.flashinfer() | {"workloads/elementwise/gap.jsonl": "\n".join(traces)}
+    path = str(write(tmp_path / "trace", files) / "definitions/elementwise/gap.json")
+    assert sizes_in_brief(find_problem(path)) == "1, 2 (a file is missing for 1)"
+    save_file({"a": numpy.zeros((3, 8), "float32")}, tmp_path / "a.safetensors")
+    monkeypatch.setenv("FLASHINFER_TRACE_DIR", str(tmp_path))
+    assert sizes_in_brief(find_problem(path)) == "1, 2"
 
 
 @pytest.mark.parametrize(
@@ -110,6 +134,7 @@ def with_axis(expression):
         ({"task.yml": "files: [{name: reference.py, source: task.yml}]"}, "not a Python file"),
         ({"task.yml": "files: [{name: ../a.py, source: a.py}]"}, "`files.0.name` should"),
         (benchmarks.KERNELBENCH_COM | {"01_gap/shapes.py": "SHAPES = f()"}, "must spell SHAPES"),
+        (benchmarks.KERNELBENCH_COM | {"01_gap/shapes.py": "\nSHAPES = ["}, "line 2: .* Python"),
         (benchmarks.ROBUST | {"gap/config_forward.json": "[]"}, "config_forward.json: it should"),
     ],
 )
@@ -166,6 +191,12 @@ def test_no_file_of_a_solution_lies_outside_it(path, tmp_path):
     for text in (f"# ==> {path} <==\n", manifest({path: "x"}, f"{path}::run")):
         with pytest.raises(UsageError, match="plain relative path"):
             solution_files(text, FORMATS["sol"])
+
+
+@pytest.mark.parametrize("suffix", [".py", ".cu", ".json"])
+def test_too_long_a_name_is_a_clear_error(tmp_path, suffix):
+    with pytest.raises(UsageError):
+        read_solution(tmp_path / f"{'x' * 300}{suffix}", 100)
 
 
 def test_a_solution_folder_gives_only_code_and_knows_its_entry(tmp_path):

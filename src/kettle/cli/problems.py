@@ -33,11 +33,17 @@ def problems_command(
     from kettle.common.text import visible
     from kettle.problems.catalog import builtin_problems
     from kettle.problems.formats.table import FORMATS
-    from kettle.problems.workloads import named_workloads
+    from kettle.problems.workloads import named_workloads, sizes_in_brief
 
     if path is None and selection.model_fields_set:
         raise UsageError("--level, --variant and --id select from a folder or a suite. Name one.")
-    problems = builtin_problems() if path is None else selection.find(path)
+    statuses = [0]
+
+    def skip(error: UsageError) -> None:
+        typer.echo(visible(f"Left out: {error}"), err=True)
+        statuses.append(error.exit_status)
+
+    problems = builtin_problems() if path is None else selection.find(path, skip)
     checks = _check_all(problems, settings, placement, show=not as_json) if check else []
     if as_json:
         rows = [
@@ -51,16 +57,14 @@ def problems_command(
         failed = sum(checked.failure is not None for checked in checks)
         typer.echo(f"{len(checks) - failed} of {len(checks)} references pass.")
     elif len(problems) == 1 and FORMATS[problems[0].format].benchmark:
-        typer.echo(visible(problems[0].name))
+        typer.echo(visible(f"{problems[0].name}: {sizes_in_brief(problems[0])}"))
         for name, workload in named_workloads(problems[0]).items():
             typer.echo(visible(f"  {name}: {workload.values}".rstrip(": ")))
     else:
         width = max(len(problem.name) for problem in problems)
         for problem in problems:
-            typer.echo(
-                visible(f"{problem.name:{width}}  {', '.join(named_workloads(problem))}".rstrip())
-            )
-    raise typer.Exit(max((exit_status(checked.failure) for checked in checks), default=0))
+            typer.echo(visible(f"{problem.name:{width}}  {sizes_in_brief(problem)}".rstrip()))
+    raise typer.Exit(max(statuses + [exit_status(checked.failure) for checked in checks]))
 
 
 def _check_all(

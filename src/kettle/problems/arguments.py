@@ -40,7 +40,8 @@ def problem_of_files(files: Mapping[str, str]) -> Problem:
 
 
 def solution_from(solution: Source, limits: Limits) -> str:
-    if isinstance(solution, str) and ("\n" in solution or not solution):
+    # `json.dumps` writes a solution.json on one line.
+    if isinstance(solution, str) and ("\n" in solution or solution[:2] in ("", '{"')):
         return solution
     if not isinstance(solution, str | os.PathLike):
         raise UsageError(f"A solution is a path or source text, not a {type(solution).__name__}.")

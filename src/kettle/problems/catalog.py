@@ -3,7 +3,7 @@
 import difflib
 import functools
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from kettle.common.errors import UsageError
@@ -30,8 +30,12 @@ def find_problems(
     levels: Collection[int] = (),
     variant: str | None = None,
     ids: Collection[int] = (),
+    skip: Callable[[UsageError], None] | None = None,
 ) -> list[Problem]:
-    """The problems of a file, folder, suite or built-in name that pass the filters; never none."""
+    """The problems of a file, folder, suite or built-in name that pass the filters; never none.
+
+    With `skip`, that hears of each unreadable one among several, and the others are returned.
+    """
     entries = _entries(spec)
     chosen = [
         entry
@@ -45,7 +49,15 @@ def find_problems(
         raise UsageError(f"No problem in {spec} fits that selection. {_describe(entries)}")
     if missing := sorted(set(ids) - {entry.number for entry in chosen}):
         raise UsageError(f"The selection from {spec} has no problem with id {_listed(missing)}.")
-    return [_load(entry) for entry in chosen]
+    problems: list[Problem] = []
+    for entry in chosen:
+        try:
+            problems.append(_load(entry))
+        except UsageError as error:
+            if skip is None or (entry is chosen[-1] and not problems):
+                raise
+            skip(error)
+    return problems
 
 
 def find_problem(spec: str) -> Problem:

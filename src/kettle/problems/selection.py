@@ -1,10 +1,12 @@
 """Choosing some of the problems in a folder or a suite."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import PlainValidator
 
+from kettle.common.errors import UsageError
 from kettle.problems.catalog import find_problems
 from kettle.records.base import Record
 from kettle.records.job import Problem
@@ -30,6 +32,6 @@ class Selection(Record):
         Numbers, Option("Only the problems with these numbers.", "N[,N-M]", "id", read=read_names)
     ] = ()
 
-    def find(self, spec: str) -> list[Problem]:
+    def find(self, spec: str, skip: Callable[[UsageError], None] | None = None) -> list[Problem]:
         levels, ids = set().union(*self.levels), set().union(*self.ids)
-        return find_problems(spec, levels=levels, variant=self.variant, ids=ids)
+        return find_problems(spec, levels=levels, variant=self.variant, ids=ids, skip=skip)

@@ -4,6 +4,7 @@ A job carries each as one text, in which a line such as `# ==> kernel.cu <==` st
 """
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -194,7 +195,7 @@ def _defines_at_top(text: str, names: set[str]) -> bool:
 
 def read_solution(path: Path, limit_bytes: int) -> str:
     """A file or a folder, as the text that a job carries."""
-    if path.is_dir():
+    if os.path.isdir(path):  # noqa: PTH112 (never raises, as for too long a name)
         manifests = sorted(path.glob("solution*.json"))
         if len(manifests) > 1 and path / MANIFEST not in manifests:
             raise UsageError(f"{path} holds several solutions. Name one, such as {manifests[0]}.")
@@ -214,7 +215,7 @@ def read_solution(path: Path, limit_bytes: int) -> str:
 
 def _file(path: Path, limit_bytes: int) -> str:
     """Messages quote its lines, so a link must not lead to another kind of file."""
-    if path.resolve().suffix not in SUFFIXES or not path.is_file():
+    if path.resolve().suffix not in SUFFIXES or not os.path.isfile(path):  # noqa: PTH113
         raise UsageError(f"{path} is not an existing Python, C++ or CUDA file.")
     return (read_source if path.suffix == ".py" else read_text)(path, limit_bytes)
 

@@ -1,16 +1,32 @@
 """The sizes at which a problem can be graded."""
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 
 from kettle.common.errors import UsageError
 from kettle.problems.formats.table import FORMATS
 from kettle.records.job import Problem, Settings, Workload
 
 ALL = "all"
+_OBSTACLES = {"missing_file": "a file is missing", "unsupported": "not supported"}
 
 
 def named_workloads(problem: Problem) -> dict[str, Workload]:
     return FORMATS[problem.format].workloads(problem)
+
+
+def sizes_in_brief(problem: Problem) -> str:
+    """Another benchmark's are numbered, and some may be unable to run."""
+    workloads = named_workloads(problem)
+    if not FORMATS[problem.format].benchmark:
+        return ", ".join(workloads)
+    kinds = (list(names) for _, names in groupby(workloads, lambda name: name.rpartition("-")[0]))
+    text = ", ".join(f"{k[0]} to {k[-1]}" if len(k) > 2 else ", ".join(k) for k in kinds)
+    obstacles = Counter(each.obstacle[0] for each in workloads.values() if each.obstacle)
+    for reason, count in obstacles.items():
+        text += f" ({_OBSTACLES[reason]}{f' for {count}' if count < len(workloads) else ''})"
+    return text or "(no workloads)"
 
 
 def size_names(problem: Problem, names: Sequence[str]) -> tuple[str, ...]:

@@ -82,7 +82,8 @@ def _for_sol(solution: SolutionFiles) -> dict[str, object]:
         raise Unfit("SOL-ExecBench blocks `load_inline`. Give it as a .cu file that binds `run`.")
     else:
         language = _SOL_LANGUAGES.get(_backend(solution), "pytorch")
-    spec: dict[str, object] = {"languages": [language], "target_hardware": ["LOCAL"]}
+    declared = solution.manifest.spec.languages if solution.manifest else ()
+    spec: dict[str, object] = {"languages": [*declared] or [language], "target_hardware": ["LOCAL"]}
     if solution.manifest and (options := solution.manifest.spec.compile_options):
         spec["compile_options"] = options.model_dump()
     return spec

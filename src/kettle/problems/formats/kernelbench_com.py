@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pydantic import Field
 
 from kettle.common.errors import UsageError
-from kettle.common.syntax import try_parse
+from kettle.common.syntax import parse
 from kettle.problems.formats.arithmetic import calculate
 from kettle.problems.formats.documents import Document, load_yaml, spelled, validated
 from kettle.problems.formats.format import (
@@ -78,13 +78,18 @@ def _about(text: str, name: str = ABOUT) -> _About:
 
 
 def shapes_in(text: str, name: str = SHAPES) -> dict[str, dict[str, object]]:
-    if (declared := _literals(text).get("SHAPES")) is None:
+    try:
+        declared = _literals(parse(text)).get("SHAPES")
+    except SyntaxError as error:
+        line = f", line {error.lineno}" if error.lineno else ""
+        raise UsageError(f"{name}{line}: this is not valid Python ({error.msg}).") from None
+    if declared is None:
         raise UsageError(f"{name} must spell SHAPES out as a list, since kettle does not run it.")
     shapes = validated(_Shapes, {"SHAPES": declared}, name).SHAPES
     return {str(number): shape for number, shape in enumerate(shapes, 1)}
 
 
-def _literals(source: str) -> dict[str, object]:
+def _literals(tree: ast.Module) -> dict[str, object]:
     """The globals that are literals, in which earlier ones and arithmetic may stand."""
     known: dict[str, object] = {}
 
@@ -102,7 +107,7 @@ def _literals(source: str) -> dict[str, object]:
                 return known[name]
         return calculate(ast.unparse(node) if node else "", known)
 
-    for statement in tree.body if (tree := try_parse(source)) else ():
+    for statement in tree.body:
         match statement:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
                 ast.Name(name), _, ast.expr() as value

@@ -173,20 +173,17 @@ def _data_set_of(path: Path) -> Path | None:
 
 
 def _read_sol(file: ProblemFile) -> Problem:
-    roots = [file.path.parent]
-    if data_set := os.environ.get("FLASHINFER_TRACE_DIR"):
-        roots.append(Path(data_set))
-    return _read(file, file.path.with_name(WORKLOADS), roots)
+    return _read(file, file.path.with_name(WORKLOADS), file.path.parent)
 
 
 def _read_flashinfer(file: ProblemFile) -> Problem:
     root = _data_set_of(file.path)
     assert root is not None
     within = file.path.relative_to(root / "definitions").with_suffix(".jsonl")
-    return _read(file, root / "workloads" / within, [root])
+    return _read(file, root / "workloads" / within, root)
 
 
-def _read(file: ProblemFile, workloads: Path, roots: list[Path]) -> Problem:
+def _read(file: ProblemFile, workloads: Path, root: Path) -> Problem:
     files = {DEFINITION: read_text(file.path, LIMIT_BYTES)}
     files[WORKLOADS] = read_text(workloads, LIMIT_BYTES) if workloads.exists() else ""
     try:
@@ -195,7 +192,7 @@ def _read(file: ProblemFile, workloads: Path, roots: list[Path]) -> Problem:
         name, path = (WORKLOADS, workloads) if WORKLOADS in str(error) else (DEFINITION, file.path)
         raise UsageError(str(error).replace(name, str(path), 1)) from None
     wanted = {path for case in _cases(problem).values() for path in _blob_paths(case)}
-    found = {path: blob for path in sorted(wanted) if (blob := _locate(path, roots))}
+    found = {path: blob for path in sorted(wanted) if (blob := _locate(path, root))}
     blobs = {path: digest for path, blob in found.items() if (digest := link_blob(blob))}
     return problem.model_copy(update={"name": file.name, "blobs": blobs})
 
@@ -224,8 +221,10 @@ def _blob_paths(case: Case) -> list[str]:
     return [given.path for given in case.inputs.values() if given.type == "safetensors"]
 
 
-def _locate(path: str, roots: list[Path]) -> Path | None:
+def _locate(path: str, own: Path) -> Path | None:
     """A path may repeat its root's folders. It stays inside, as the problem's code may read it."""
+    data_set = os.environ.get("FLASHINFER_TRACE_DIR")
+    roots = [own, Path(data_set)] if data_set else [own]
     parts = [part for part in path.split("/") if part not in ("", "..")]
     places = (root.joinpath(*parts[start:]) for root in roots for start in range(len(parts)))
     blobs = (place for place in places if os.path.isfile(place))  # noqa: PTH113 (never raises)

@@ -1,6 +1,7 @@
 """Calling a robust-kbench task. Both sides are the task's own `Model`, around another function."""
 
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from types import ModuleType
@@ -15,12 +16,17 @@ from kettle.wire import protocol
 from kettle.worker.formats.adapter import Adapter, Constructor, Entry
 
 
+def _model(task: ModuleType, init: Mapping[str, object]) -> Any:
+    """Some configs give values to a `Model` that takes none, and has them in its code."""
+    return task.Model(**init) if inspect.signature(task.Model).parameters else task.Model()
+
+
 class Forward(nn.Module):
     def __init__(
         self, task: ModuleType, function: Callable[..., Any], init: Mapping[str, object]
     ) -> None:
         super().__init__()
-        self.model, self.function = task.Model(**init), function
+        self.model, self.function = _model(task, init), function
 
     def forward(self, *inputs: Any) -> Any:
         return self.model(*inputs, fn=self.function)
@@ -67,7 +73,7 @@ def _backward_parts(task: ModuleType, request: protocol.Load, device: torch.devi
             inputs = task.get_inputs(**case.inputs)
         positions = [i for i, each in enumerate(inputs) if getattr(each, "requires_grad", False)]
         placed = [each.to(device) if isinstance(each, torch.Tensor) else each for each in inputs]
-        output = task.Model(**case.init).to(device)(*placed)
+        output = _model(task, case.init).to(device)(*placed)
         return positions, output.shape, output.dtype
 
     def draw() -> list[object]:
