@@ -7,8 +7,10 @@ import shutil
 import subprocess
 import sys
 import warnings
+from collections import Counter
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import torch
 from support import small_models
@@ -119,16 +121,39 @@ def test_what_was_not_verified_gets_the_original(fast, change, reason):
         train(model)
 
 
-def test_a_copy_keeps_the_kernels_and_a_pickle_needs_none(fast):
+def test_a_deep_copy_keeps_the_kernels(fast):
     model, replaced = fast
-    copied, data = copy.deepcopy(model), pickle.dumps(model)
-    replica = model.norm._replicate_for_data_parallel()
+    copied, replica = copy.deepcopy(model), model.norm._replicate_for_data_parallel()
     model.norm.weight.data.zero_()
 
     alike(train(copied), train(language_model()))
+    assert calls(replaced)[NORM] == (3, 0) and replica.forward.__self__ is replica
+    assert copied.head.weight is copied.embedding.weight
+
+
+@pytest.mark.parametrize("pickler", [pickle, cloudpickle])
+def test_a_pickle_is_of_the_original(fast, pickler):
+    data = pickler.dumps(fast[0])
+
     alike(train(pickle.loads(data)), train(language_model()))
-    assert calls(replaced)[NORM] == (3, 0) and b"runtime" not in data
-    assert replica.forward.__self__ is replica
+    assert b"kettle" not in data and b"runtime" not in data
+
+
+def test_a_shallow_copy_reads_its_own_attributes(fast):
+    norms, x = [copy.copy(m.norm) for m in (fast[0], language_model())], torch.ones(2, 2, 32)
+    for each in norms:
+        each.eps = 3.0
+
+    alike(*(each(x) for each in norms))
+
+
+@pytest.mark.parametrize("kind", [Norm, small_models.Mlp])
+def test_a_class_that_is_patched_later_is_obeyed(fast, kind, monkeypatch):
+    train(fast[0]), fast[0].zero_grad()
+    monkeypatch.setattr(kind, "forward", lambda _, x: x.tanh())
+
+    with pytest.warns(UserWarning, match="has since replaced the forward|was verified"):
+        alike(train(fast[0]), train(language_model()))
 
 
 def test_applying_again_and_undoing(fast, folder):
@@ -154,10 +179,20 @@ def test_distributed_data_parallel(fast):
     assert calls(fast[1])[GATE] == (2, 0)
 
 
-def test_torch_compile_gets_the_whole_graph(fast):
-    compiled = torch.compile(fast[0].eval(), fullgraph=True, backend="eager")
+def test_torch_compile_gets_the_originals_operators_once_for_all_layers(fast):
+    def graphs(model):
+        found, x = [], torch.ones(2, 3, 32)
 
-    alike(compiled(tokens()), language_model().eval()(tokens()))
+        def backend(graph, _):
+            found.append(Counter(node.target for node in graph.graph.nodes if "call" in node.op))
+            return graph
+
+        for block in model.blocks:
+            compiled = torch.compile(block, fullgraph=True, backend=backend)
+            compiled(x, (x[..., :16], x[..., 16:]), None)
+        return found
+
+    assert graphs(fast[0]) == (wanted := graphs(language_model())) and len(wanted) == 1
 
 
 def changed_model(tmp_path, old, new):

@@ -13,7 +13,7 @@ Change = Callable[[], AbstractContextManager[object]]
 
 # Each look at the interval is another chance to be fooled by noise, so there are few.
 _LOOKS_AFTER = (6, 12, 24, 48, 96)
-_BUDGET_S = 15.0  # no further look is begun after this
+_BUDGET_S = 15.0  # after this, only the first look gets all its rounds
 
 
 def race(usage: Usage, before: Change, after: Change) -> Speed:
@@ -21,15 +21,16 @@ def race(usage: Usage, before: Change, after: Change) -> Speed:
     changes = before, after
     peaks = [usage.run(change()).peak_bytes for change in changes]  # this also warms them up
     times_us: tuple[list[float], list[float]] = [], []
-    start = time.monotonic()
-    for rounds in _LOOKS_AFTER:
-        while (done := len(times_us[0])) < rounds:
-            for side in (done % 2, 1 - done % 2):
-                times_us[side].append(usage.run(changes[side]()).time_us)
-        ratios = [old / new for old, new in zip(*times_us, strict=True)]
-        low, high = median_interval(ratios)
-        if low > 1 or high < 1 or time.monotonic() - start > _BUDGET_S:
-            break
+    deadline = time.monotonic() + _BUDGET_S
+    for done in range(1, _LOOKS_AFTER[-1] + 1):
+        for side in (done % 2, 1 - done % 2):
+            times_us[side].append(usage.run(changes[side]()).time_us)
+        is_late = done >= _LOOKS_AFTER[0] and time.monotonic() > deadline
+        if is_late or done in _LOOKS_AFTER:
+            ratios = [old / new for old, new in zip(*times_us, strict=True)]
+            low, high = median_interval(ratios)
+            if is_late or low > 1 or high < 1:
+                break
     return Speed(
         speedup=statistics.median(ratios),
         speedup_ci=(low, high),

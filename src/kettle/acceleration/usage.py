@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from kettle.acceleration.runtime.rewriting import uninstall
+from kettle.acceleration.runtime.installing import uninstall
 from kettle.common.errors import UsageError
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)

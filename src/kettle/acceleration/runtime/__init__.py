@@ -1,6 +1,6 @@
 """Puts a folder's kernels into one model. It imports no kettle, and each folder has a copy.
 
-applying.py reads the folder and changes the model. rewriting.py sends chosen expressions of a
-`forward` to the objects of dispatch.py, and logits.py lets a linear layer wait for its loss.
+applying.py reads the folder, and installing.py changes a module. rewriting.py sends expressions of
+a `forward` to the objects of dispatch.py, and logits.py lets a linear layer wait for its loss.
 callees.py and sources.py tell whether a module or function is still the one that was verified.
 """

@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from . import rewriting
-from .callees import Describer, Description, Indescribable, has_other_forward
+from .callees import Describer, Description, Indescribable
 from .dispatch import Counts, Replacement, Variant
+from .installing import Sites, has_other_forward, install, uninstall
 from .sources import digest, text_of
 
 RECORD = "accelerated.json"
@@ -41,11 +43,11 @@ class Applied(list[str]):
 
     def install(self) -> None:
         for change in self._changes:
-            rewriting.install(*change)
+            install(*change)
 
     def undo(self) -> None:
         for module in self._model.modules():
-            rewriting.uninstall(module)
+            uninstall(module)
 
 
 class Kernels:
@@ -167,8 +169,8 @@ def _classes_in(code: dict[str, str]) -> dict[str, str]:
 
 def _forward_and_sites(
     kind: type[nn.Module], *plan: tuple[int | None, Replacement]
-) -> tuple[Any, rewriting.Sites]:
-    sites, forward = rewriting.Sites(), kind.forward
+) -> tuple[Any, Sites]:
+    sites, forward = Sites(), kind.forward
     if spots := {spot: each for spot, each in plan if spot is not None}:
         try:
             forward = rewriting.rewritten(forward, spots)
@@ -176,20 +178,24 @@ def _forward_and_sites(
             raise Refused(f"{kind.__name__} cannot be changed: {reason}.") from None
         for spot, each in spots.items():
             setattr(sites, f"at_{spot}", getattr(each, each.form))
-    if whole := dict(plan).get(None):
-        forward = _around(forward, whole)
-    return forward, sites
+    return _around(kind, forward, dict(plan)), sites
 
 
-def _around(original: Callable[..., Any], replacement: Replacement) -> Any:
+def _around(
+    kind: type[nn.Module], inner: Callable[..., Any], plan: dict[int | None, Replacement]
+) -> Any:
+    verified, whole = kind.forward, plan.get(None)
+
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        result = replacement.attempt(self, args, kwargs)
-        return original(self, *args, **kwargs) if result is None else result
+        if type(self).forward is not verified:  # an instance's `forward` would hide the patch
+            for each in () if torch.compiler.is_compiling() else plan.values():
+                each.note(f"other code has since replaced the forward of {kind.__name__}")
+            return type(self).forward(self, *args, **kwargs)
+        result = None if whole is None else whole.instead_of(self, args, kwargs)
+        return inner(self, *args, **kwargs) if result is None else result
 
-    def head(self: nn.Linear, input: Any) -> Any:
-        result = replacement.head(self, input)
-        return original(self, input) if result is None else result
-
-    made: Any = functools.wraps(original)(head if replacement.form == "head" else forward)
+    # torch.compile counts its graphs, and tells which sizes vary, for each code object and name.
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_of_{kind.__name__}")
+    made = functools.wraps(inner)(forward)
     made.__name__ = "forward"
     return made

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.nn.modules import module as all_modules
 
+from .installing import SITES, has_other_forward
 from .sources import Reach, is_pytorchs
 
-SITES = "_kettle_sites"  # the attribute that a changed module has
 _BOOKKEEPING = {*vars(nn.Module()), SITES, "forward"} - {"training"}
 _MOST_DEPTH, _MOST_REMEMBERED = 3, 256
 
@@ -120,7 +120,7 @@ class Recogniser:
                     layer = find(callee) if find else callee
                     if is_skipped and (_has_hooks(layer) or has_other_forward(layer)):
                         return "a layer that it would skip has hooks, or another forward"
-                    looks += type(layer), len(layer._modules)
+                    looks += type(layer), type(layer).forward, len(layer._modules)
             except AttributeError:
                 return "it has other layers or attributes than those that were verified"
         try:
@@ -165,20 +165,6 @@ def is_plain(value: object) -> bool:
     if type(value) is dict:
         return is_plain([*value, *value.values()])
     return value is None or type(value) in (bool, int, float, str, torch.dtype)
-
-
-def has_other_forward(module: nn.Module) -> bool:
-    """Whether the instance has a `forward` that is neither its class's nor this package's."""
-    own = vars(module).get("forward")
-    return not (
-        own is None or getattr(own, "__func__", 0) is type(module).forward or is_changed(module)
-    )
-
-
-def is_changed(module: nn.Module) -> bool:
-    """The mark points back at its function, since `functools.wraps` would copy any other."""
-    function = getattr(vars(module).get("forward"), "__func__", None)
-    return getattr(function, SITES, 0) is function
 
 
 def _has_hooks(layer: nn.Module) -> bool:

@@ -98,6 +98,7 @@ class Replacement:
         self.name, self.form, self.variants, self.counts = name, form, variants, Counts()
         self._is_quiet = quiet
         self._deferred = self._read = 0  # logits
+        self.instead_of = self._head if form == "head" else self.attempt  # a module's `forward`
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = self.attempt(callee, args, kwargs)
@@ -110,18 +111,18 @@ class Replacement:
     def sum(self, callee: Any, x: Any, y: Any, /) -> Any:
         return self.attempt(callee, (x, y), {}) or _sum(callee, x, y)
 
-    def head(self, linear: nn.Linear, x: Tensor) -> Tensor | None:
+    def _head(self, linear: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Without gradients the logits are taken to be wanted, unless `use` showed otherwise."""
-        if is_compiling() or not can_defer(linear, x):
+        if is_compiling() or kwargs or len(args) != 1 or not can_defer(linear, x := args[0]):
             return None
         trains = torch.is_grad_enabled() and (x.requires_grad or linear.weight.requires_grad)
         if not any(each.trains == trains for each in self.variants):
             return None
         if self._read == self._deferred >= _MOST_READS:
-            self._note("its logits are always read")
+            self.note("its logits are always read")
             return None
         self._deferred += 1
-        return logits.defer(linear, x, lambda *args: self.attempt(None, args, {}), self._note_read)
+        return logits.defer(linear, x, lambda *a: self.attempt(None, a, {}), self._note_read)
 
     def attempt(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """None where the original has to run."""
@@ -135,14 +136,14 @@ class Replacement:
                 return result
             reasons.append(result)
         if not any(type(each) is logits.Logits for each in (*args, *kwargs.values())):
-            self._note("; or ".join(dict.fromkeys(reasons)))  # those go on to the fused loss
+            self.note("; or ".join(dict.fromkeys(reasons)))  # those go on to the fused loss
         return None
 
     def _note_read(self) -> None:
         self._read += 1
-        self._note("its logits were read, so they had to be computed")
+        self.note("its logits were read, so they had to be computed")
 
-    def _note(self, reason: str) -> None:
+    def note(self, reason: str) -> None:
         self.counts.original += 1
         if reason in self.counts.reasons or len(self.counts.reasons) < _MOST_REASONS:
             self.counts.reasons[reason] += 1

@@ -17,12 +17,12 @@ import inspect
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType
 from typing import Any, Literal
 
 from torch import nn
 
-from .callees import SITES, is_changed
+from .installing import SITES
 from .sources import closure_of, definition_of
 
 Form = Literal["call", "product", "sum"]
@@ -67,40 +67,6 @@ def rewritten(forward: Any, numbers: Collection[int]) -> FunctionType:
             sites = ast.Attribute(ast.Name(owner, ast.Load()), SITES, ast.Load())
             _send(node, spot, ast.Attribute(sites, f"at_{number}", ast.Load()), f"_kept_{number}")
     return _with_code(forward, definition.compiled(ast.fix_missing_locations(tree)))
-
-
-class Sites:
-    """What a changed module holds. Copies of the model share it, and pickles leave it out."""
-
-    def __deepcopy__(self, memo: object) -> "Sites":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
-
-
-def install(module: nn.Module, forward: FunctionType, sites: Sites) -> None:
-    """For this one module. A pickle names a method, so a loaded one has its class's again."""
-    setattr(forward, SITES, forward)
-    vars(module)[SITES] = sites
-    for method in (forward, _replicate_for_data_parallel):
-        vars(module)[method.__name__] = MethodType(method, module)
-
-
-def uninstall(module: nn.Module) -> None:
-    """If other code has since wrapped this `forward`, it may still call it, so the sites stay."""
-    if is_changed(module):
-        for name in ("forward", SITES, _replicate_for_data_parallel.__name__):
-            del vars(module)[name]
-
-
-def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
-    """`nn.DataParallel` makes shallow copies, whose `forward` would still be the original's."""
-    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
-    for name, value in vars(module).items():
-        if isinstance(value, MethodType) and value.__self__ is module:
-            vars(replica)[name] = MethodType(value.__func__, replica)
-    return replica
 
 
 def _source_of(forward: Any) -> tuple[Any, ast.FunctionDef]:

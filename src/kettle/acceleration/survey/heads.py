@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from kettle.acceleration.runtime import logits, rewriting
-from kettle.acceleration.runtime.callees import Description, has_other_forward
+from kettle.acceleration.runtime import logits
+from kettle.acceleration.runtime.callees import Description
 from kettle.acceleration.runtime.dispatch import can_defer
+from kettle.acceleration.runtime.installing import Sites, has_other_forward, install
 from kettle.acceleration.sites import Recorded, Site, Variant, Workload
 from kettle.acceleration.usage import Usage
 
@@ -58,7 +59,7 @@ def _deferring(heads: dict[Any, Site]) -> Iterator[None]:
         return logits.defer(layer, x, lambda *a: _record(site, *a), lambda: was_read.add(site))
 
     for layer in heads:
-        rewriting.install(layer, forward, rewriting.Sites())  # type: ignore[arg-type]
+        install(layer, forward, Sites())  # type: ignore[arg-type]
     yield
     for site in was_read:
         site.calls += 1

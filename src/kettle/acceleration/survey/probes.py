@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from kettle.acceleration.runtime import rewriting
-from kettle.acceleration.runtime.callees import has_other_forward
 from kettle.acceleration.runtime.dispatch import ORIGINALS
+from kettle.acceleration.runtime.installing import Sites, has_other_forward, install
 from kettle.acceleration.runtime.sources import is_pytorchs
 from kettle.acceleration.sites import Site
 from kettle.authoring.capture.definitions import unwrapped
@@ -48,12 +48,12 @@ class Probes:
     def watching(self, observer: Observer) -> Iterator[None]:
         """For `Usage.run`, which puts the modules back."""
         for module in self._modules.values():
-            sites, forward = rewriting.Sites(), self._forwards[type(module)]
+            sites, forward = Sites(), self._forwards[type(module)]
             for site in self._inner[type(module)]:
                 setattr(sites, f"at_{site.spot}", functools.partial(self._at, observer, site))
             if has_other_forward(module):
                 forward = _unbound(module.forward)
-            rewriting.install(module, _watched(forward, self._own[type(module)], observer), sites)
+            install(module, _watched(forward, self._own[type(module)], observer), sites)
         # Compiled code would hide its calls.
         with torch.compiler.set_stance("force_eager"):
             yield
