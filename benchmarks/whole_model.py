@@ -3,8 +3,9 @@
     python benchmarks/whole_model.py --out fast_llama
 
 It runs `accelerate`, unless `--out` is finished already, and then times a training step, a prefill
-and decoding. All ways share one set of weights, and take turns. Needs transformers, and
-liger-kernel for its row. `compile` is of each layer and the loss; `both` is that after `apply`.
+and decoding. All ways share one set of weights, and take turns in random order. Needs
+transformers, and liger-kernel for its row. `compile` is of each layer and the loss, and `both` is
+that after `apply`.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import contextlib
 import copy
 import importlib.util
 import json
+import random
 import statistics
 import sys
 import time
@@ -26,8 +28,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
 import kettle
+from kettle.judge.timing.statistics import median_interval
 
 BATCH, TOKENS, PROMPT, NEW_TOKENS = 4, 2048, 128, 12
+RIVALS = {"kettle": "Liger", "both": "compile"}
 
 
 def make_model(layers):
@@ -91,10 +95,11 @@ def with_liger(model):
 
 
 def measure(work, ways, ids, rounds):
-    """Each way's median in ms, and its peak memory in GiB."""
-    times, peaks = {name: [] for name in ways}, {}
+    """Each way's times in ms, and its peak memory in GiB."""
+    times, peaks, shuffler = {name: [] for name in ways}, {}, random.Random(0)
     for turn in range(-2, rounds):  # the first two warm up
-        for name in sorted(ways, reverse=turn % 2 == 1):
+        # A GPU at its power limit runs at a clock that depends on what ran just before.
+        for name in shuffler.sample(list(ways), len(ways)):
             model, context = ways[name]
             model.zero_grad()
             with context():
@@ -105,22 +110,26 @@ def measure(work, ways, ids, rounds):
                 torch.cuda.synchronize()
                 times[name] += [(time.perf_counter() - start) * 1e3] * (turn >= 0)
             peaks[name] = torch.cuda.max_memory_allocated() / 2**30
-    return {name: (statistics.median(times[name]), peaks[name]) for name in ways}
+    return times, peaks
 
 
-def show(work, found):
-    for name, (time_ms, peak) in found.items():
-        speedup = found["eager"][0] / time_ms
-        row = f"{work.__name__:14} {name:8} {time_ms:7.1f} ms {speedup:6.3f}× {peak:6.2f} GiB"
-        print(row, flush=True)
+def show(work, times, peaks):
+    def against(name, rival):
+        ratios = [old / new for old, new in zip(times[rival], times[name], strict=True)]
+        low, high = median_interval(ratios)
+        return f"{statistics.median(ratios):.3f}× {rival} ({low:.3f} to {high:.3f})"
+
+    for name, own in times.items():
+        rivals = [each for each in ("eager", RIVALS.get(name)) if each in times and each != name]
+        row = f"{work.__name__:14} {name:8} {statistics.median(own):7.1f} ms {peaks[name]:6.2f} GiB"
+        print(row, *(against(name, rival) for rival in rivals), sep="  ", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--rounds", type=int, default=10, help="0 stops after accelerate")
+    parser.add_argument("--rounds", type=int, default=20, help="0 stops after accelerate")
     parser.add_argument("--layers", type=int, default=16)
-    parser.add_argument("--no-timing", action="store_true", help="of accelerate")
     options = parser.parse_args()
     model, ids = make_model(options.layers)
 
@@ -134,8 +143,8 @@ def main():
 
     print(torch.cuda.get_device_name(), flush=True)
     if not (options.out / "accelerated.json").exists():
-        start, timing = time.perf_counter(), not options.no_timing
-        print(kettle.accelerate(model, use, out=options.out, timing=timing, progress=progress))
+        start = time.perf_counter()
+        print(kettle.accelerate(model, use, out=options.out, progress=progress))
         progress("accelerate is done")
     if not options.rounds:
         return
@@ -145,13 +154,11 @@ def main():
     ways = {"eager": (model, plain), "kettle": (ours, plain)}
     if importlib.util.find_spec("liger_kernel"):
         ways["Liger"] = with_liger(twin(model))
-    for work in (training_step, prefill, decoding):
-        show(work, measure(work, ways, ids, options.rounds))
+    compiling = {"compile": (compiled(twin(model)), plain), "both": (compiled(both), plain)}
+    show(prefill, *measure(prefill, ways | compiling, ids, 3 * options.rounds))
+    show(training_step, *measure(training_step, ways | compiling, ids, options.rounds))
+    show(decoding, *measure(decoding, ways, ids, options.rounds))
     print(json.dumps({name: vars(counts) for name, counts in replaced.counts.items()}), flush=True)
-    ways = {"eager": (model, plain)}
-    ways |= {"compile": (compiled(twin(model)), plain), "both": (compiled(both), plain)}
-    for work in (training_step, prefill):
-        show(work, measure(work, ways, ids, options.rounds))
 
 
 if __name__ == "__main__":

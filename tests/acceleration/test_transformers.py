@@ -2,6 +2,9 @@
 
 import copy
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,19 +36,35 @@ FAMILIES = {
     "gpt2": ({}, {"layer_norm", "swiglu_gate", "cross_entropy", "linear_cross_entropy"}),
     "bert": ({"intermediate_size": 96}, {"layer_norm", "cross_entropy", "linear_cross_entropy"}),
 }
+# Those of Llama 3.2 1B, Qwen3 0.6B and Gemma 2 2B, but for the vocabulary; the others' defaults.
+REAL_WIDTHS = {
+    "llama": {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8},
+    "qwen3": {
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "vocab_size": 32000,
+    },
+    "gemma2": {"vocab_size": 32000},
+}
 CPU, GPU = pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)
 
 
-def build(family, device="cpu"):
+def build(family, device="cpu", *, wide=False):
+    """Tiny and in fp32, or in bf16 with two layers of real widths."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
-    config = AutoConfig.for_model(family, **SIZES, **FAMILIES[family][0])
+    sizes = REAL_WIDTHS.get(family, {}) if wide else SIZES | FAMILIES[family][0]
+    config = AutoConfig.for_model(family, **sizes | {"num_hidden_layers": 2})
     torch.manual_seed(0)
     maker = AutoModelForMaskedLM if family == "bert" else AutoModelForCausalLM
-    model = maker.from_config(config).train()
+    with torch.device(device):
+        model = maker.from_config(config).train()
     for parameter in model.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    return model.to(device)
+        if parameter.dim() == 1 or not wide:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    return model.bfloat16() if wide else model
 
 
 def tokens(device, shape=(2, 24)):
@@ -101,8 +120,9 @@ def folders(tmp_path_factory):
     return tmp_path_factory.mktemp("families")
 
 
-def accelerated(family, device, executor, folders, use=step):
-    original, out = build(family, device), folders / f"{family}-{device}-{use.__name__}"
+def accelerated(family, device, executor, folders, use=step, *, wide=False):
+    original = build(family, device, wide=wide)
+    out = folders / f"{family}-{device}-{use.__name__}"
     if not (out / "accelerated.json").exists():
         with lending(executor):
             print(kettle.accelerate(original, use, out=out, timing=False))
@@ -110,21 +130,44 @@ def accelerated(family, device, executor, folders, use=step):
     return model, original, kettle.apply(model, out)
 
 
-@pytest.mark.parametrize("device", [CPU, GPU])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_trains_with_our_kernels(family, device, executor_for_device, folders):
-    model, original, replaced = accelerated(family, device, executor_for_device, folders)
+def assert_every_norm_ran(model, replaced, steps):
+    norms, counts = sum("Norm" in type(each).__name__ for each in model.modules()), replaced.counts
+    print(counts)
+    assert sum(each.kernel for name, each in counts.items() if "Norm" in name) == steps * norms
+    assert all(each.kernel and not each.original for each in counts.values())
 
-    for ids in (tokens(device), tokens(device, (3, 37))):
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_trains_with_our_kernels(family, executor, folders):
+    model, original, replaced = accelerated(family, "cpu", executor, folders)
+
+    for ids in (tokens("cpu"), tokens("cpu", (3, 37))):
         alike(step(model, ids), step(original, ids))
 
-    norms = sum("Norm" in type(each).__name__ for each in model.modules())
-    counts = replaced.counts
-    assert sum(each.kernel for name, each in counts.items() if "Norm" in name) == 2 * norms
-    assert all(each.kernel and not each.original for each in counts.values()), counts
-    if device == "cuda":
-        assert any("loss" in name.lower() for name in replaced)
-        assert any("rotary" in name for name in replaced) == (family not in ("gpt2", "bert"))
+    assert_every_norm_ran(model, replaced, 2)
+
+
+def long_step(model):
+    return step(model, tokens(model.device, (2, 384)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_trains_at_its_real_widths(family, gpu_executor, folders):
+    model, original, replaced = accelerated(
+        family, "cuda", gpu_executor, folders, long_step, wide=True
+    )
+
+    for ids in (tokens("cuda", (2, 384)), tokens("cuda", (3, 437))):
+        (loss, found), (wanted_loss, wanted) = step(model, ids), step(original, ids)
+        found, wanted = (torch.cat([g.flatten() for g in e.values()]) for e in (found, wanted))
+        assert_close(loss, wanted_loss, rtol=1e-2, atol=0)
+        assert (found - wanted).norm() < 0.03 * wanted.norm()
+
+    assert_every_norm_ran(model, replaced, 2)
+    assert any("and its loss" in name for name in replaced)
+    assert any("rotary" in name for name in replaced) == (family not in ("gpt2", "bert"))
 
 
 @pytest.mark.parametrize("device", [CPU, GPU])
@@ -149,6 +192,49 @@ def test_what_users_do_with_a_llama(device, executor_for_device, folders, tmp_pa
     alike(step(model), step(original))
     assert replaced.counts["SiLUActivation(x) * y in LlamaMLP"].kernel == before + 4
     alike(step(torch.compile(model, backend="aot_eager"), ids)[0], step(original)[0])
+
+
+@pytest.mark.parametrize("device", [CPU, GPU])
+def test_inductor_on_a_whole_llama_and_on_its_layers(device, executor_for_device, folders):
+    model, original, replaced = accelerated("llama", device, executor_for_device, folders)
+    whole, wanted = copy.deepcopy(model), step(original)
+    whole.compile(fullgraph=True)
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True)
+
+    alike(step(whole, use_cache=False), wanted)
+    alike(step(model, use_cache=False), wanted)
+
+    ran = {name: each.kernel for name, each in replaced.counts.items() if each.kernel}
+    assert ran.pop("LlamaRMSNorm") == 1  # the last, which is in no layer
+    assert [*ran] == ["lm_head and its loss in LlamaForCausalLM"] * (device == "cuda")
+
+
+WITHOUT_KETTLE = """
+import sys
+sys.modules["kettle"] = None
+import torch
+from transformers import AutoModelForCausalLM
+from moved.apply import apply
+
+model, ids = AutoModelForCausalLM.from_pretrained("model").cuda(), torch.load("ids.pt")
+replaced = apply(model)
+(loss := model(ids, labels=ids).loss).backward()
+assert all(each.kernel and not each.original for each in replaced.counts.values())
+torch.save((len(replaced), loss, {n: p.grad for n, p in model.named_parameters()}), "found.pt")
+"""
+
+
+@pytest.mark.gpu
+def test_a_gpus_folder_needs_no_kettle(gpu_executor, folders, tmp_path):
+    _, original, _ = accelerated("llama", "cuda", gpu_executor, folders)
+    shutil.copytree(folders / "llama-cuda-step", tmp_path / "moved")
+    original.save_pretrained(tmp_path / "model")
+    torch.save(tokens("cuda"), tmp_path / "ids.pt")
+
+    subprocess.run([sys.executable, "-c", WITHOUT_KETTLE], cwd=tmp_path, check=True, timeout=300)
+
+    alike(torch.load(tmp_path / "found.pt"), (5, *step(original)))
 
 
 @pytest.mark.parametrize("device", [CPU, GPU])

@@ -49,7 +49,7 @@ def has_other_forward(module: nn.Module) -> bool:
 
 def _state(module: nn.Module) -> dict[str, Any]:
     ours = (*_COPYING, "forward", SITES) if is_changed(module) else _COPYING
-    state: dict[str, Any] = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
+    state: dict[str, Any] = type(module).__getstate__(module)
     return {name: value for name, value in state.items() if name not in ours}
 
 
