@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from support.guards import kernel_for
 from torch.testing import assert_close
 
 import kettle
@@ -225,3 +226,40 @@ def test_the_command_exports_cuda_for_all_sizes_within_its_grid(tmp_path):
     assert_close(replayed(fast, x := draw(3, 100)), original(x))
     assert_close(torch.compile(fast, fullgraph=True)(x), original(x))
     assert (counts.kernel, counts.original) == (7, 3), counts
+
+
+class Masked(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.randn(256))
+        self.register_buffer("keep", torch.arange(256) < 100)
+
+    def forward(self, x):
+        return x * self.gain * self.keep
+
+
+class Baking(Masked):
+    def forward(self, x):
+        return x * vars(self).setdefault("baked", self.gain * self.keep)
+
+
+@torch.no_grad()
+def test_writes_to_what_a_kernel_has_baked_in_are_noticed_without_waiting():
+    kernel = kernel_for(Masked, Baking, lambda: [torch.randn(4, 48, 256)], weights="copied")
+    kernel.guard.update(device="cuda", any_stream=True)
+    fast, x = kernel.around(module := Masked().cuda()), draw()
+    module.gain.grad = torch.ones_like(module.gain)
+    address, data = module.gain.data_ptr(), module.gain.data
+    for change in (data.normal_, torch.optim.Adam([module.gain], lr=1, fused=True).step):
+        fast(x), change()
+        assert_close(fast(x), module(x))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        fast(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_close(replayed(fast, x), module(x))
+    assert (kernel.counts.kernel, module.gain.data_ptr()) == (7, address), kernel.counts
+    module.keep.data.logical_not_()
+    assert_close(replayed(fast, x), module(x))
+    assert kernel.counts.original == 2
