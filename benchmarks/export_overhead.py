@@ -36,6 +36,15 @@ class Mlp(nn.Module):
         return self.down(self.act(self.gate(x)) * self.up(x))
 
 
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keep", torch.arange(64) < 9)
+
+    def forward(self, x):
+        return x * self.keep
+
+
 def gated(gate, up):
     return nn.functional.silu(gate) * up
 
@@ -55,18 +64,22 @@ def least_us(call):
 
 
 @torch.no_grad()
-def added_us(original, shapes):
+def added_us(original, shapes, last_by_name=None):
     """To a call like the last one, and to one whose batch differs from the last one's."""
-    kernel = kernel_for(original, idle(original), lambda: [*map(torch.randn, shapes)])
+    kernel = kernel_for(original, original, lambda: [*map(torch.randn, shapes)])
+    kernel.entry = idle(original)
     kernel.guard.update(device=DEVICE, any_stream=True)
     inputs = [torch.randn(shape, device=DEVICE) for shape in shapes]
     others = [tensor[:1] for tensor in inputs]
     is_module = isinstance(original, type)
     fast = kernel.around(original().to(DEVICE) if is_module else original)
     bare = kernel.entry().forward if is_module else kernel.entry
-    bare_us = least_us(lambda: (bare(*inputs), bare(*others)))
-    same_us = least_us(lambda: (fast(*inputs), fast(*inputs)))
-    changing_us = least_us(lambda: (fast(*inputs), fast(*others)))
+    named, others_named = (
+        {last_by_name: x.pop()} if last_by_name else {} for x in (inputs, others)
+    )
+    bare_us = least_us(lambda: (bare(*inputs, **named), bare(*others, **others_named)))
+    same_us = least_us(lambda: (fast(*inputs, **named), fast(*inputs, **named)))
+    changing_us = least_us(lambda: (fast(*inputs, **named), fast(*others, **others_named)))
     assert kernel.counts.kernel and not kernel.counts.original, kernel.counts
     return (same_us - bare_us) / 2, (changing_us - bare_us) / 2
 
@@ -75,6 +88,8 @@ ROWS, HEADS = (2, 8, 64), (2, 4, 8, 64)
 CASES = {
     "a norm: 1 input, 1 weight": (Norm, [ROWS]),
     "a gate: 2 inputs": (gated, [ROWS, ROWS]),
+    "the same, with one by name": (gated, [ROWS, ROWS], "up"),
+    "a mask: 1 input, 1 constant buffer": (Masked, [ROWS]),
     "rotary embedding: 4 inputs": (rotary, [HEADS, HEADS, ROWS, ROWS]),
     "an MLP: 1 input, 3 weights, 4 layers": (Mlp, [ROWS]),
 }

@@ -52,6 +52,7 @@ KERNELS = {
     "powers of two": (lambda rows, width: width & (width - 1) == 0, [(5, 64)]),
     "a grid's second axis": (lambda rows, width: rows * width <= 65_535, [(1, 64), (500, 64)]),
     "one far corner": (lambda rows, width: rows < 10_000 or width > 1, [(500, 1), (1, 500)]),
+    "one wrong branch": (lambda rows, width: not 1024 < width <= 2048, [(5, 512)]),
     "a squeeze": (lambda rows, width: rows > 1, [(2, 1)]),
     "even counts": (lambda rows, width: rows * width % 2 == 0, [(7, 64)]),
 }

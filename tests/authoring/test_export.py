@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import episodes
 from support.event_logs import correct, failed, times, whole_episode
 from support.model_server import ModelServer
@@ -18,11 +19,14 @@ from support.model_wire import Chat, call
 
 import kettle
 from kettle.authoring.export.folder import Verified, warnings_for
+from kettle.authoring.export.verification import establish_guard
 from kettle.backends.table import BACKENDS
+from kettle.problems.arguments import problem_from
 from kettle.records.events import EpisodeEnded
 from kettle.records.job import Problem, Settings
 from kettle.runs.events_file import append_event, read_events
 from kettle.runs.folder import RunFolder
+from kettle.standalone import Kernel
 
 ROOT = Path(__file__).parents[2]
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -153,7 +157,7 @@ with warnings.catch_warnings(action="error"):
     for rows in (x, x[:1], torch.randn(13, 16)):
         torch.testing.assert_close(fast(rows, factor=2.0), original(rows, factor=2.0))
 assert (counts.kernel, counts.original) == (4, 0)
-with pytest.warns(UserWarning, match="axis 0 of x was verified only from 1 to 13"):
+with pytest.warns(UserWarning, match="axis 0 of x was verified only from 1 to 16"):
     tall = torch.randn(17, 16)  # the kernel would be wrong
     assert torch.equal(fast(tall, 2.0), original(tall, 2.0))
 with pytest.raises(TypeError, match="gain"):
@@ -352,6 +356,44 @@ def test_a_function_is_exported_from_its_file(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+LOSS = """\
+import torch
+
+def run(logits, labels):
+    return torch.nn.functional.nll_loss(logits, labels.flatten(), reduction="none")
+
+def get_inputs():
+    return [torch.randn(16, 4), torch.randint(4, (4, 4))]
+"""
+NAIVE_LOSS = """\
+import torch
+import triton
+import triton.language as tl
+
+@triton.jit
+def pick(logits, labels, out):
+    rows = tl.arange(0, 16)
+    tl.store(out + rows, -tl.load(logits + rows * 4 + (tl.load(labels + rows) & 3)))
+
+def run(logits, labels):
+    pick[(1,)](logits.as_strided((64,), (1,), 0), labels, out := logits.new_empty(16))
+    return out
+"""
+
+
+@needs_triton
+def test_offsets_and_ignored_labels_that_a_kernel_fails_on_get_the_original(executor):
+    given = problem_from(LOSS), NAIVE_LOSS, Settings(), executor
+    guard = asyncio.run(establish_guard(*given, varying=()))
+    assert guard.summary()[0].endswith("no other shape; labels without -100")
+    kernel = Kernel("loss", guard.model_dump(mode="json"), print, operator=False, quiet=True)
+    select, logits = kernel.around(lambda logits, labels: None).select, torch.randn(20, 4)
+    labels = torch.randint(4, (4, 4))
+    calls = [(logits[:16], labels), (logits[4:], labels), (logits[:16], labels.clone())]
+    calls[2][1][0, 0] = -100
+    assert [select(call) for call in calls * 2] == [print, None, None] * 2
+
+
 TRAINING = """\
 import torch
 import triton
@@ -390,7 +432,7 @@ class ModelNew(torch.nn.Module):
         return Affine.apply(x, self.weight)
 """
 OWNER_OF_GAIN = """
-import copy, importlib, inspect, pathlib, pickle, sys, unittest, pytest, torch
+import copy, importlib, inspect, pathlib, pickle, shutil, sys, unittest, pytest, torch
 sys.modules["kettle"] = None
 from test_fast_gain import TestKernel
 outcome = unittest.main(exit=False).result
@@ -415,6 +457,20 @@ own.eps = fast.eps = 4.0
 assert agree(fast, own) == (4, 3) and agree(ModelNew.like(own), own) == (4, 4)
 with pytest.raises(TypeError, match="not LayerNorm"):
     ModelNew.like(torch.nn.LayerNorm(16))
+
+fast._compiled_call_impl = fast._call_impl  # as fast.compile() sets it
+assert copy.deepcopy(fast)._compiled_call_impl is None  # which would call the first one
+class Gain(torch.nn.Module):
+    def forward(self, x, shift=None, *, factor=2.0):
+        return x
+with pytest.raises(TypeError, match="Gain.forward has changed"):
+    ModelNew.like(Gain())
+
+moved = pathlib.Path(shutil.copytree(".", "../moved"))
+spec = importlib.util.spec_from_file_location("fast_gain", moved / "fast_gain.py")
+spec.loader.exec_module(elsewhere := importlib.util.module_from_spec(spec))
+assert elsewhere.problem.__name__ == problem.__name__  # as pickles hold it
+assert agree(elsewhere.ModelNew.like(own := problem.Gain()), own) and elsewhere.counts.kernel == 1
 
 edited = pathlib.Path("problem.py")
 edited.write_text(edited.read_text().replace("+ self.eps", "- self.eps"))

@@ -2,9 +2,12 @@
 whatever they were not verified on."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import io
+import threading
+import time
 import types
 
 import pytest
@@ -14,7 +17,12 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
+from kettle.authoring.export.verification import Unfit
 from kettle.standalone import Kernel
+
+
+def smooth(way):
+    return lambda x: x if way == "none" else x.tanh()
 
 
 class Norm(nn.Module):
@@ -23,13 +31,15 @@ class Norm(nn.Module):
         self.eps, self.unread = 1e-6, 0
         self.config = types.SimpleNamespace(gains=[1.0])
         self.weight = nn.Parameter(torch.randn(8))
-        self.act = nn.Sequential(nn.LeakyReLU(0.5))
+        self.act, self.bias = nn.Sequential(nn.LeakyReLU(0.5)), None
+        self.last = smooth("none")
         self.register_buffer("table", torch.linspace(1, 2, 8), persistent=False)
 
     def forward(self, x, scale=2.0, *, shift=None):
         y = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight
         y = self.act(y) * self.table * scale * self.gain()
-        return y if shift is None else y + shift
+        y = y if self.bias is None else y + self.bias
+        return self.last(y if shift is None else y + shift)
 
     def gain(self):
         return self.config.gains[0]
@@ -100,7 +110,29 @@ def tangent_of(function):
         return forward_ad.unpack_dual(function(forward_ad.make_dual(*torch.randn(2, 4, 8)))).tangent
 
 
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return 2 * result if func is torch.Tensor.rsqrt else result
+
+
+def under(context, function):
+    with context:
+        return function(torch.randn(4, 8, dtype=torch.float32))
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 CALLS = {
+    "function mode": (lambda f: under(Doubling(), f), "TorchFunctionMode"),
+    "default dtype": (lambda f: under(default_dtype(torch.float64), f), "default dtype"),
+    "negative bit": (lambda f: f(torch._neg_view(torch.randn(4, 8))), "not a plain tensor"),
+    "functionalize": (lambda f: torch.func.functionalize(f)(torch.randn(4, 8)), "torch.func"),
     "strides": (lambda f: f(torch.randn(8, 4).T), "other strides"),
     "slice": (lambda f: f(torch.randn(4, 16)[:, :8]), "other strides"),
     "offset": (lambda f: f(torch.randn(33)[1:].view(4, 8)), "multiple of 16"),
@@ -147,6 +179,10 @@ CHANGES = {
     "method": lambda m: setattr(m, "gain", lambda: 3),
     "table": lambda m: m.table.mul_(2),
     "table's data": lambda m: setattr(m.table, "data", m.table * 2),
+    "through the table's data": lambda m: m.table.data.mul_(2),
+    "through NumPy": lambda m: m.table.numpy().fill(3),
+    "parameter for None": lambda m: setattr(m, "bias", nn.Parameter(torch.ones(8))),
+    "text in a closure": lambda m: setattr(m, "last", smooth("tanh")),
     "cast": lambda m: m.double(),
     "weight's layout": lambda m: setattr(m.weight, "data", torch.randn(16)[::2]),
 }
@@ -179,25 +215,119 @@ def test_a_copy_of_the_module_uses_its_own_weights():
     assert counts.kernel == 3
 
 
-def test_copies_of_weights_follow_every_way_to_change_them():
+@pytest.mark.parametrize("memory", ["own", "NumPy", "shared"])
+def test_copies_of_weights_and_tables_follow_every_way_to_change_them(memory):
     module, counts = guarded_norm(Caching, weights="copied")
+    twin = copy.copy(module)  # another guard of the same tensors
+    del twin.forward
+    twin.forward = module.forward.kernel.around(twin)
+    alias = {"own": torch.detach, "NumPy": torch.Tensor.numpy, "shared": torch.Tensor.share_memory_}
+    weight, table = (alias[memory](each.data) for each in (module.weight, module.table))
+    module.weight.grad = torch.ones(8)
     changes = [
+        lambda: weight.__imul__(2),
         lambda: module.load_state_dict(Norm().state_dict()),
-        lambda: module.weight.data.normal_(),
+        torch.optim.Adam(module.parameters(), lr=1, fused=True).step,
         lambda: setattr(module.weight, "data", torch.randn(8)),
-        lambda: nn.init.ones_(module.weight),
+        lambda: module.load_state_dict(Norm().state_dict(), assign=True),
+        lambda: table.__imul__(2),
+        lambda: table.__itruediv__(2),
     ]
-    module(x := torch.randn(4, 8))
-    for change in changes:
+    x = torch.randn(4, 8)
+    for change in [lambda: None, *changes]:
         change()
-        assert_close(module(x), Norm.forward(module, x))
-    with torch.enable_grad():
-        module(x).sum().backward()
-    torch.optim.Adam(module.parameters(), lr=1, fused=True).step()
-    assert_close(module(x), Norm.forward(module, x))
-    assert (counts.kernel, counts.original) == (6, 1)
+        assert_close([module(x), twin(x)], [Norm.forward(module, x)] * 2)
+    assert (counts.kernel, counts.original) == (14, 2)
+    assert type(module.weight) is nn.Parameter
     torch.save(module.state_dict(), saved := io.BytesIO())
     assert torch.load(io.BytesIO(saved.getvalue())).keys() == {"weight"}
+
+
+def test_unchanged_weights_and_tables_are_not_read_again():
+    module, _ = guarded_norm(Caching, weights="copied")
+    addresses = [module.weight.data_ptr(), module.table.data_ptr()]
+    module(x := torch.randn(4, 8))
+    with torch.profiler.profile() as profile:
+        module(x)
+    assert not {"aten::equal", "aten::randn"} & {each.name for each in profile.events()}
+    assert [module.weight.data_ptr(), module.table.data_ptr()] == addresses
+
+
+def test_a_kernel_is_built_as_it_was_verified_whatever_is_on_at_its_first_call():
+    class Third(nn.Module):
+        def forward(self, x):
+            return x / 3
+
+    class Tabled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.factor = torch.ones(1, 1) @ torch.full((1, 1), 1 / 3)
+
+        def forward(self, x):
+            return x * self.factor
+
+    fast = kernel_for(Third, Tabled, lambda: [torch.randn(4, 8)]).around(Third())
+    with torch.autocast("cpu"):
+        assert_close(fast(x := torch.randn(4, 8)), x / 3)
+    assert fast.kernel.counts.kernel == 1
+
+
+def test_one_thread_at_a_time_is_inside_a_kernel():
+    scratch, results = torch.empty(1), {}
+
+    def through_scratch(x):
+        scratch.copy_(x[:1])
+        time.sleep(0.01)
+        return scratch + 1
+
+    fast = kernel_for(lambda x: x[:1] + 1, through_scratch, lambda: [torch.randn(4)]).around(
+        lambda x: None
+    )
+
+    def work(number):
+        results[number] = fast(torch.full((4,), float(number)))
+
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(3)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert results == {0: 1, 1: 2, 2: 3} and fast.kernel.counts.kernel == 3
+
+
+@pytest.mark.parametrize(
+    ("original", "entry", "why"),
+    [
+        (lambda x: x.relu_() * 2, lambda x: x.relu() * 2, "overwrites x"),
+        (lambda x: x * 1, lambda x: x.view(-1), "view of x"),
+    ],
+)
+def test_a_kernel_must_leave_the_callers_tensors_as_the_original_does(original, entry, why):
+    with pytest.raises(Unfit, match=why):
+        kernel_for(original, entry, lambda: [torch.randn(64)])
+
+
+class Spending(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = 2 * x
+        return x * x
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return ctx.slope.mul_(upstream)
+
+
+@pytest.mark.parametrize("entry", [Spending.apply, torch.square])
+def test_a_second_backward_pass_is_right_or_refused(entry):
+    def square(x):
+        return x * x
+
+    fast = kernel_for(square, entry, lambda: [torch.randn(4)], backward=True).around(square)
+    with torch.enable_grad():
+        loss = 3 * fast(x := torch.randn(4, requires_grad=True)).sum()
+    assert_close(torch.autograd.grad(loss, x, retain_graph=True)[0], 6 * x)
+    refused = pytest.raises(RuntimeError, match="only once")
+    with contextlib.nullcontext() if entry is torch.square else refused:
+        assert_close(torch.autograd.grad(loss, x)[0], 6 * x)
 
 
 def test_mode_and_autocast_matter_only_where_the_original_depends_on_them():

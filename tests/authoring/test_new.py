@@ -1,5 +1,6 @@
 """Problems made from live modules: what they keep, and that the judge takes them."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -324,3 +325,49 @@ def test_the_blank_problem_and_bad_usage(tmp_path):
     ]:
         done = command(tmp_path, "new", *arguments)
         assert (done.returncode, says in done.stderr) == (2, True), done.stderr
+
+
+def test_labels_to_ignore_are_drawn_among_valid_ones():
+    labels = torch.arange(400).view(4, 100).flip(1) % 50
+    labels[:, :20] = -100
+    (inputs := Inputs(Code(()))).add("labels", labels, fixed=False)
+    exec(inputs.lines[0], drawn := {"torch": torch})
+    assert {-100} < set(drawn["labels"].flatten().tolist()) <= {-100, *range(50)}
+
+
+DRIFTING = """\
+import torch
+EPS = 1
+def helper(x, eps=EPS):
+    return x + eps
+def doubled(function):
+    return lambda x: 2 * function(x)
+class Block(torch.nn.Module):
+    gain = 2.0
+    def forward(self, x):
+        return helper(x) * self.gain
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "refusal"),
+    [
+        ("Block.gain = 7.0", None),
+        ("helper = torch.no_grad()(helper)", None),
+        ("helper = doubled(helper)", "helper has been replaced or wrapped"),
+        ("Block.forward = lambda self, x: x", "Block.forward has been replaced"),
+        (
+            "class Sub(Block): pass\nSub.forward = lambda self, x: x\nBlock = Sub",
+            "Sub.forward has been set",
+        ),
+        ("EPS = 5", "helper has had the global behind a default changed"),
+    ],
+)
+def test_code_that_was_changed_after_its_definition_is_not_copied_as_it_was(
+    tmp_path, change, refusal
+):
+    (tmp_path / "mine.py").write_text(DRIFTING + change)
+    block, x, path = imported(tmp_path / "mine.py").Block(), torch.randn(4), tmp_path / "block.py"
+    with pytest.raises(kettle.KettleError, match=refusal) if refusal else contextlib.nullcontext():
+        write_captured(path, block, [((x,), {})], (), ())
+        assert torch.equal(imported(path).Model()(x), block(x))

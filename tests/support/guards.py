@@ -54,6 +54,7 @@ def kernel_for(original, entry, get_inputs, *, backward=False, weights="shared",
     guard = Guard(
         device="cpu",
         weights=weights,
+        backward_once=found.kernel.backward_once,
         parameters=found.original.parameters,
         classes=found.original.classes,
         cases=(_with_dimensions(found.case, ladders, []),),

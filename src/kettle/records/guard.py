@@ -19,6 +19,7 @@ class GuardedTensor(Record):
     written: bool = False
     gradient: bool = False  # whether its gradient was verified
     digest: str | None = None  # of its values, if no others were verified
+    without: int | None = None  # a label that the original ignores, and the kernel fails on
 
 
 class GuardedWeight(GuardedTensor):
@@ -41,6 +42,7 @@ class Case(Record):
     inputs: tuple[GuardedTensor, ...]
     dimensions: dict[str, Dimension] = Field(default_factory=dict)
     largest: tuple[dict[str, int], ...] = ()  # sizes that passed; no product may exceed theirs
+    same_offsets: bool = False  # it fails on a tensor that starts further into its storage
     weights: tuple[GuardedWeight, ...] = ()
     constants: tuple[str, ...] = ()  # the weights that are in no state_dict
     attributes: dict[str, JsonValue] = Field(default_factory=dict)  # those that forward reads
@@ -64,6 +66,7 @@ class Case(Record):
             for name, each in self.dimensions.items()
         ]
         fixed = [f"{each.name} with its own values only" for each in self.inputs if each.digest]
+        fixed += [f"{t.name} without {t.without}" for t in self.inputs if t.without is not None]
         return "; ".join([tensors, *(ranges or ["no other shape"]), *fixed])
 
 
@@ -73,10 +76,12 @@ class Guard(Record):
     dtype: str = "float32"  # what float32 was cast to
     world_size: int | None = None  # None: the problem does not communicate
     any_stream: bool = False  # it gave the same when replayed from a CUDA graph
+    backward_once: bool = False  # it gave other gradients in a second backward pass
     # shared: it reads the original's tensors. copied: it is built anew when one of them changes.
     weights: Literal["shared", "copied"] = "shared"
     parameters: tuple[str, ...]  # the original's names of the kernel's arguments
     classes: dict[str, str] = Field(default_factory=dict)  # the home of each dataclass
+    sources: dict[str, str] = Field(default_factory=dict)  # digests of the original's imports
     cases: tuple[Case, ...]
 
     def summary(self) -> list[str]:
@@ -103,6 +108,13 @@ class Group(Record):
     work: tuple[float, float, float]  # a + b k + c k², at k times the size, in elements
 
 
+class InputUse(Record):
+    """The inputs whose values a call changed, and those in whose memory an output lies."""
+
+    changed: tuple[int, ...] = ()
+    returned: tuple[int, ...] = ()
+
+
 class OriginalFacts(Record):
     refusal: str | None = None
     case: Case | None = None  # an input's strides name its own axes: "2" is the size of axis 2
@@ -110,6 +122,9 @@ class OriginalFacts(Record):
     classes: dict[str, str] = Field(default_factory=dict)
     groups: tuple[Group, ...] = ()  # the likeliest first; later ones may overlap earlier ones
     random_arguments: tuple[int, ...] = ()  # tensors among the constructor's
+    use: InputUse = InputUse()  # scratch inputs do not count as changed
+    ignored: dict[int, int] = Field(default_factory=dict)  # for inputs that are labels
+    sources: dict[str, str] = Field(default_factory=dict)
 
 
 class KernelFacts(Record):
@@ -117,3 +132,5 @@ class KernelFacts(Record):
     can_share: bool = True
     returns_alike: bool = True
     any_stream: bool = False
+    backward_once: bool = False
+    use: InputUse = InputUse()

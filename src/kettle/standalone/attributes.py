@@ -3,7 +3,6 @@
 import functools
 import hashlib
 from collections.abc import Callable
-from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,26 +52,36 @@ def watch(module: nn.Module, cases: Json) -> Callable[[], bool]:
             sized += [layer._modules, *hooks_of(layer)]
             entries[id(layer), "forward"] = vars(layer), "forward"
         entries |= {(id(layer), name): (layer._modules, name) for name in layer._modules}
-    mutable: dict[str, Json] = {}
+    paths: dict[str, None] = {}  # of what can change and remain the same object
     for case in cases:
         for path in [*case["attributes"], *case["methods"], *(w["name"] for w in case["weights"])]:
             owner, _, name = path.rpartition(".")
             table = table_of(holder := find(module, owner), name)
             entries[id(holder), name] = table, name
             if path not in case["methods"] and not (name in table and _is_frozen(table[name])):
-                mutable[path] = describe(find(module, path))
-    tables, names = ([each[part] for each in entries.values()] for part in (0, 1))
-    get: Any = dict.get
-    absent = [MISSING] * len(names)  # a parameter that takes the place of None leaves no entry
-    empty, sized = [each for each in sized if not each], [each for each in sized if each]
-    seen, length = list(map(get, tables, names, absent)), sum(map(len, sized))
+                paths[path] = None
+    mutable = [(path, describe(find(module, path))) for path in paths]
+    present = [(table, name, table[name]) for table, name in entries.values() if name in table]
+    absent = [(table, name) for table, name in entries.values() if name not in table]
+    empty, lengths = [each for each in sized if not each], [(t, len(t)) for t in sized if t]
 
     def has_changed() -> bool:
-        if not all(map(is_, map(get, tables, names, absent), seen)) or any(empty):
+        try:  # every call pays for this, and plain loops are the quickest
+            for table, name, value in present:
+                if table[name] is not value:
+                    return True
+        except KeyError:
             return True
-        if sized and sum(map(len, sized)) != length:
-            return True
-        return bool(mutable) and any(describe(find(module, p)) != d for p, d in mutable.items())
+        for table, name in absent:
+            if name in table:
+                return True
+        for table, length in lengths:
+            if len(table) != length:
+                return True
+        for path, described in mutable:
+            if describe(find(module, path)) != described:
+                return True
+        return any(empty)
 
     return has_changed
 

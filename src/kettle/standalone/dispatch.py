@@ -62,6 +62,9 @@ class Guarded:
         declared = inspect.signature(function).parameters.values()
         self._defaults = {p.name: p.default for p in declared if p.default is not p.empty}
         self._plain_count = count if self.positional[:count] == self.parameters else -1
+        # For each number of arguments by position, the names with which a call is in order.
+        alike = (n for n in range(count + 1) if self.positional[:n] == self.parameters[:n])
+        self._in_order = {n: tuple(self.parameters[n:]) for n in alike}
         self.classes = classes_of(kernel.guard, function)
         self._ways: dict[tuple[Any, ...], _Way | str] = {}
         self._recent: dict[Any, Any] = {}  # a way for each shape of the first input
@@ -165,20 +168,24 @@ class Guarded:
                 take = run.take
 
         def refusal(given: tuple[Any, ...]) -> str | None:
-            tensors = tensors_in(given) + weights if plan.reads_tensors else []
-            return plan.refusal(tensors, kernel.known) or (take and take(weights))
+            if has_checks:
+                tensors = tensors_in(given) + weights if plan.reads_tensors else []
+                if reason := kernel.refusal(plan, tensors):
+                    return reason
+            return take(weights) if take else None
 
-        run, is_like = (
-            plan.wrapped(run, weights, self.classes),
-            plan.test_of_likeness(given, weights),
-        )
-        return _Way(run, is_like, refusal if take or plan.has_checks else None)
+        has_checks = plan.has_checks or bool(kernel.own_operators)
+        is_like = plan.test_of_likeness(given, weights)
+        run = plan.wrapped(run, weights, self.classes)
+        return _Way(run, is_like, refusal if take or has_checks else None)
 
     def _weights_of(self, case: Json) -> list[Tensor]:
         return [find(self.module, each["name"]) for each in case["weights"]]
 
     def _arranged(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """In the kernel's order. An argument that it does not take follows as a last dict."""
+        if tuple(kwargs) == self._in_order.get(len(args)):
+            return (*args, *kwargs.values())
         named = {**self._defaults, **kwargs}
         for name, value in zip(self.positional, args, strict=False):
             named[name] = MISSING if name in kwargs else value

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .attributes import module_differs
 from .counts import Counts
 from .dispatch import KERNELS, Guarded
+from .loading import operator_replaced, operators_of
 from .operators import Operator
 from .plan import Plan
 from .seals import KnownValues
@@ -47,7 +48,7 @@ class Kernel:
         self.name, self.guard, self.entry, self.counts = name, guard, entry, Counts()
         self._arguments, self._make_original, self._has_warned = arguments, original, quiet
         self.users: weakref.WeakSet[Guarded] = weakref.WeakSet()
-        self.known = KnownValues()
+        self.known, self.own_operators = KnownValues(), operators_of(entry)
         self.lock = threading.RLock()  # a kernel may keep scratch memory, and was tried alone
         known = hashlib.sha256(json.dumps([identity, guard], sort_keys=True).encode()).hexdigest()
         stem = "{}_{}".format(re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII), known[:8])
@@ -100,6 +101,11 @@ class Kernel:
         if reason := memory_differs(case, tensors, sizes) or machine_differs(self.guard, tensors):
             return reason
         return Plan(self.guard, case, tensors, sizes)
+
+    def refusal(self, plan: Plan, tensors: Sequence[Tensor]) -> str | None:
+        """What may differ between two calls with the same plan."""
+        replaced = operator_replaced(self.own_operators) if self.own_operators else None
+        return replaced or plan.refusal(tensors, self.known)
 
     def original_for(self, case: Json) -> Guarded:
         users = (u for u in list(self.users) if not (u.module and module_differs(case, u.module)))

@@ -123,7 +123,7 @@ class Operator:
         weights = tensors[len(case["inputs"]) :]
         if isinstance(plan, str):
             return plan
-        if reason := plan.refusal(tensors, self._kernel.known):
+        if reason := self._kernel.refusal(plan, tensors):
             return str(reason)
         run: Any = self._kernel.entry
         if self._original(index)[1] is not None:

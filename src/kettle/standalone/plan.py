@@ -12,7 +12,14 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from .seals import KnownValues
-from .tensors import ALIGNMENT, PLAIN_TYPES, autocast_on, sharing_differs, strides_at
+from .tensors import (
+    ALIGNMENT,
+    PLAIN_TYPES,
+    autocast_on,
+    offsets_differ,
+    sharing_differs,
+    strides_at,
+)
 from .trees import Function, Json, parts_of, shaped, tensors_in, with_tensors
 
 MOST_PLANS = 4096
@@ -29,20 +36,22 @@ class Plan:
         self._one_stream = self._gpu is not None and not guard["any_stream"]
         self._written = [i for i, each in enumerate(inputs + case["weights"]) if each["written"]]
         self._shares = bool(self._written) or any(each["shares"] is not None for each in inputs)
-        self._fixed = [(index, each) for index, each in enumerate(inputs) if each["digest"]]
+        self._fixed = [(index, each) for index, each in enumerate(inputs) if _is_held(each)]
         # The stride of an axis of size 1 means nothing, but a kernel may use it all the same.
         strides = [tuple(strides_at(each, sizes)) for each in inputs]
         same = all(t.stride() == each for t, each in zip(tensors, strides, strict=False))
         self._strides = None if same else strides
         self._autocast = autocast_on(guard["device"])
         self._trains = is_grad_enabled() and any(t.requires_grad for t in tensors)
-        self.reads_tensors = self._shares or bool(self._fixed)
+        self.reads_tensors = self._shares or bool(self._fixed) or case["same_offsets"]
         self.has_checks = self._one_stream or self.reads_tensors
 
     def refusal(self, tensors: Sequence[Tensor], known: KnownValues) -> str | None:
         if self._one_stream and torch._C._cuda_getCurrentRawStream(self._gpu):
             return "the kernel was not verified in a CUDA graph, or off the default stream"
         if self._shares and (reason := sharing_differs(self._case, tensors)):
+            return reason
+        if self._case["same_offsets"] and (reason := offsets_differ(self._case, tensors)):
             return reason
         for index, wanted in self._fixed:
             if reason := known.input_differs(wanted, tensors[index]):
@@ -61,7 +70,7 @@ class Plan:
         if not case["returns_alike"]:
             run = partial(_then, run, lambda value: shaped(returns, value, classes))
         if self._trains:
-            run = partial(_then, run, _guard_backward)
+            run = partial(_then, run, partial(_guard_backward, self._guard["backward_once"]))
         if self._autocast:
             run = partial(_without_autocast, run, self._guard["device"])
         has_others = self._gpu is not None and torch.cuda.device_count() > 1
@@ -115,6 +124,10 @@ class Plan:
         return is_like
 
 
+def _is_held(wanted: Json) -> bool:
+    return bool(wanted["digest"]) or wanted["without"] is not None
+
+
 def _restrided(run: Function, strides: Sequence[Any], *args: Any) -> Any:
     pairs = zip(tensors_in(args), strides, strict=True)
     views = [t if t.stride() == each else t.as_strided(t.shape, each) for t, each in pairs]
@@ -151,13 +164,20 @@ def _on_gpu(run: Function, index: Any, *args: Any) -> Any:
         return run(*args)
 
 
-def _guard_backward(returned: Any) -> Any:
-    for tensor in tensors_in([returned]):
+def _guard_backward(only_once: bool, returned: Any) -> Any:
+    """The original cannot take over once the kernel's forward pass has run."""
+    passes = set()
+
+    def before_backward(gradients: Sequence[Tensor | None]) -> None:
+        if is_grad_enabled():
+            raise RuntimeError(
+                "This kernel has no second derivative: create_graph=True is refused."
+            )
+        passes.add(torch._C._current_graph_task_id())
+        if only_once and len(passes) > 1:
+            raise RuntimeError("This kernel uses up what it saves, so backward can run only once.")
+
+    for tensor in [returned] if isinstance(returned, Tensor) else tensors_in([returned]):
         if tensor.grad_fn is not None:
-            tensor.grad_fn.register_prehook(_before_backward)
+            tensor.grad_fn.register_prehook(before_backward)
     return returned
-
-
-def _before_backward(gradients: Sequence[Tensor | None]) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("This kernel has no second derivative, so create_graph=True is refused.")

@@ -55,7 +55,7 @@ class Snapshot:
 
 
 class KnownValues:
-    """Of the tensors that the judge saw with one set of values only. A kernel may rely on those."""
+    """Of the tensors on whose values a kernel may rely, since it passed with no others."""
 
     def __init__(self) -> None:
         self._copies: dict[tuple[str, torch.device], Tensor] = {}
@@ -67,6 +67,11 @@ class KnownValues:
     def input_differs(self, wanted: Any, tensor: Tensor) -> str | None:
         if _is_captured(tensor):
             return f"the values of {wanted['name']} cannot be checked in a CUDA graph"
+        if not wanted["digest"]:
+            has_it = bool((tensor == wanted["without"]).any())
+            return (
+                f"{wanted['name']} holds {wanted['without']}, on which it failed" * has_it or None
+            )
         kept = self._copies.get(key := (wanted["digest"], tensor.device))
         if kept is None or not torch.equal(kept, tensor):
             if digest(tensor) != wanted["digest"]:

@@ -16,7 +16,7 @@ PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 def key_of(values: Iterable[Any], device: str) -> tuple[Any, ...]:
-    """Equal for calls about which these checks, but for `sharing_differs`, say the same."""
+    """Equal for calls about which these checks, but of offsets and sharing, say the same."""
     return torch.is_grad_enabled(), autocast_on(device), torch.get_default_dtype(), *_keys(values)
 
 
@@ -25,7 +25,7 @@ def _keys(values: Iterable[Any]) -> list[Any]:
     for x in values:
         if (kind := type(x)) in PLAIN_TYPES:
             keys += x.dtype, x.shape, x.stride(), x.device, x.requires_grad
-            keys += _misalignment(x), not x.storage_offset(), x.is_conj(), x.is_neg()
+            keys += _misalignment(x), x.is_conj(), x.is_neg()
         elif isinstance(x, (int, float, str, torch.dtype)):
             keys += kind, x
         elif (parts := parts_of(x)) is not None:
@@ -94,6 +94,13 @@ def memory_differs(case: Json, tensors: Sequence[Tensor], sizes: Mapping[str, in
             return f"{name} has other strides than were verified"
         if _misalignment(tensor) not in (0, wanted["offset"] * tensor.itemsize % ALIGNMENT):
             return f"{name} does not start at a multiple of {ALIGNMENT} bytes"
+    return None
+
+
+def offsets_differ(case: Json, tensors: Sequence[Tensor]) -> str | None:
+    for tensor, wanted in zip(tensors, case["inputs"] + case["weights"], strict=True):
+        if tensor.storage_offset() != wanted["offset"]:
+            return f"{wanted['name']} starts elsewhere in its storage than was verified"
     return None
 
 

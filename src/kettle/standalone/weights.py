@@ -39,9 +39,11 @@ class Instance:
         for index, wanted in self._tables:
             if reason := self._known.table_differs(wanted, weights[index]):
                 return reason
-        if self._places is None or not all(s.holds(weights[i]) for i, s in self._snapshots):
+        is_stale = self._is_copied and not all(s.holds(weights[i]) for i, s in self._snapshots)
+        if self._places is None or is_stale:
             self._build(weights)
-        bind(self._places or (), weights)
+        elif self._places:
+            bind(self._places, weights)
         return None
 
     def _build(self, weights: Sequence[Tensor]) -> None:

@@ -3,7 +3,6 @@
 A library's code may be copied too, which saves workers the time to import it.
 """
 
-import ast
 import builtins
 import contextlib
 import inspect
@@ -20,7 +19,14 @@ from typing import Any
 import torch
 
 from kettle.authoring.capture import library
-from kettle.authoring.capture.definitions import Definition, closure_of, find_definition, unwrapped
+from kettle.authoring.capture.definitions import (
+    Definition,
+    closure_of,
+    find_definition,
+    literal,
+    unwrapped,
+)
+from kettle.authoring.capture.drift import as_it_is_now
 from kettle.common.errors import UsageError
 from kettle.sandbox.system_paths import system_paths
 
@@ -32,7 +38,6 @@ _RESERVED = (
 )
 _SHORT_HOMES = ("torch.nn", "torch", "torch.nn.functional")
 _NAME_KEYS = ("__name__", "__qualname__")
-_LONGEST_LITERAL = 2000
 
 
 class Code:
@@ -140,7 +145,7 @@ class Code:
         if isinstance(value, ModuleType):
             self._import_module(name, value, used_in)
         if name in self._bound:
-            if self._bound[name] is value or _literal(value) == (_literal(self._bound[name]) or ""):
+            if self._bound[name] is value or literal(value) == (literal(self._bound[name]) or ""):
                 return
             raise UsageError(
                 f"The module's code has two different things named {name}, so it cannot be copied "
@@ -150,8 +155,8 @@ class Code:
         self._bound[name] = value
         if isinstance(value, ModuleType) or getattr(builtins, name, None) is value is not None:
             return
-        if literal := _literal(value):
-            self.statements.append(f"{name} = {literal}")
+        if text := literal(value):
+            self.statements.append(f"{name} = {text}")
         elif (path := self.import_path(value)) and "." not in path[1]:
             self.imports.add(f"from {path[0]} import {path[1]}" + f" as {name}" * (name != path[1]))
             self.imported.append(value)
@@ -172,7 +177,8 @@ class Code:
 
     def _definition(self, value: Any) -> Definition:
         if not self.is_cut_down(value):
-            return find_definition(value if isinstance(value, type) else unwrapped(value))
+            written = value if isinstance(value, type) else unwrapped(value)
+            return as_it_is_now(value, find_definition(written))
         if not isinstance(value, type):
             return library.copy_of_function(value)
         definition, left_out = library.copy_of_layer(value)
@@ -216,19 +222,6 @@ def _location(home: str) -> Path | None:
     top = sys.modules.get(home.partition(".")[0])
     place = next(iter(getattr(top, "__path__", ())), None) or getattr(top, "__file__", None)
     return Path(place).resolve() if place else None
-
-
-def _literal(value: object) -> str | None:
-    if isinstance(value, torch.dtype):
-        return str(value)
-    if value is None or type(value) in (bool, int, float, str, tuple, list, dict, set):
-        text = repr(value)
-        try:
-            ast.literal_eval(text)
-        except (ValueError, SyntaxError):
-            return None
-        return text if len(text) <= _LONGEST_LITERAL else None
-    return None
 
 
 def _renamed(source: str) -> str:

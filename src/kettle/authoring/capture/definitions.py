@@ -14,9 +14,12 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
+
 from kettle.common.errors import UsageError
 from kettle.common.syntax import try_parse
 
+_LONGEST_LITERAL = 2000
 _Node = ast.ClassDef | ast.FunctionDef | ast.Lambda
 
 
@@ -99,6 +102,19 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # not bound yet
             values[name] = cell.cell_contents
     return values
+
+
+def literal(value: object) -> str | None:
+    if isinstance(value, torch.dtype):
+        return str(value)
+    if value is None or type(value) in (bool, int, float, str, tuple, list, dict, set):
+        text = repr(value)
+        try:
+            ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            return None
+        return text if len(text) <= _LONGEST_LITERAL else None
+    return None
 
 
 def _methods(cls: type) -> Iterator[FunctionType]:

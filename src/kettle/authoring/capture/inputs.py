@@ -1,5 +1,6 @@
 """Code that draws new inputs like the examples, so that no kernel can pass by knowing them."""
 
+import math
 import warnings
 from dataclasses import dataclass, field, fields, is_dataclass
 
@@ -162,10 +163,20 @@ def _draw(values: torch.Tensor) -> str:
 
 def _draw_whole(flat: torch.Tensor, shape: tuple[int, ...]) -> str:
     low, high, count = int(flat.min()), int(flat.max()), len(flat)
+    usual = flat[flat != low]
+    is_marker = low < -1 or (low == -1 and len(usual) < count - 1)  # as -100 is among labels
+    if is_marker and len(usual) and (usual >= 0).all():
+        share = max(1 - len(usual) / count, 0.01)
+        return f"{_draw_whole(usual, shape)}.masked_fill(torch.rand({shape}) < {share:.2g}, {low})"
     span = high - low + 1
     # All different, and too many for that to be chance: a repeat could make a scatter race.
     distinct = span == count or 10 * span < count**2
-    if distinct and span <= _WIDEST_PERMUTATION and len(flat.unique()) == count:
+    if (
+        distinct
+        and count == math.prod(shape)
+        and span <= _WIDEST_PERMUTATION
+        and len(flat.unique()) == count
+    ):
         return f"torch.randperm({span})[:{count}].add({low}).view({shape})"
     return f"torch.randint({low}, {min(high + 1, 2**63 - 1)}, {shape})"
 

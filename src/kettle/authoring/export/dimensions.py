@@ -91,9 +91,9 @@ def covers(wide: Case, other: Case) -> bool:
         shape = tuple(map(value, tensor.shape))
         pairs = zip(shape, tensor.strides, strict=True)
         strides = tuple((math.prod(map(value, parts)) * (size != 1),) for size, parts in pairs)
-        return tensor.model_copy(update={"shape": shape, "strides": strides})
+        return tensor.model_copy(update={"shape": shape, "strides": strides, "without": None})
 
-    apart = {"size", "inputs", "dimensions", "largest", "output_orders"}
+    apart = {"size", "inputs", "dimensions", "largest", "same_offsets", "output_orders"}
     alike = wide.model_dump(exclude=apart) == other.model_dump(exclude=apart)
     return alike and list(map(at, wide.inputs)) == list(map(at, other.inputs))
 

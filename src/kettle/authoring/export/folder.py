@@ -230,6 +230,15 @@ def _limits(guard: Guard, offer: Offer) -> list[str]:
     limits = []
     if re.search(r"#\s*include\s*[<\"](cutlass|cute)/", offer.solution):
         limits.append("It includes CUTLASS's headers. Put their folder in CPATH to import it.")
+    if guard.backward_once:
+        limits.append("It uses up what it saves, so a second backward pass through a call raises.")
+    for each in {
+        t.name: t for c in guard.cases for t in c.inputs if t.without is not None
+    }.values():
+        limits.append(
+            f"It fails where {each.name} holds {each.without}, which the original ignores. So "
+            "each call looks for that, and waits for the device."
+        )
     if guard.weights == "copied":
         limits.append(
             "It keeps something that it derives from its weights, so training, torch.compile and "

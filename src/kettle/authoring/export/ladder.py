@@ -1,5 +1,6 @@
 """The sizes at which a dimension is tried, and what may be claimed from those that pass."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -29,10 +30,15 @@ def work_at(group: Group, size: int) -> float:
     return sum(factor * times**power for power, factor in enumerate(group.work)) / sum(group.work)
 
 
-def around_edge(edge: int, step: int) -> Rung:
+def _around(edge: int) -> Rung:
     """Where a block ends: one more, exactly, one less; and a size in the midst of one."""
-    sizes = (edge + 1, edge, edge - 1, edge * 3 // 4 - 2)
-    return tuple(size * step for size in sizes if size > 1)
+    return edge + 1, edge, edge - 1, edge * 3 // 4 - 2
+
+
+def _between(lower: int, edge: int) -> Rung:
+    """Each power of two and an odd size below it, as kernels choose their way by such ranges."""
+    powers = [power for power in (edge // 8, edge // 4, edge // 2) if power > lower]
+    return (*(power * 5 // 7 | 1 for power in powers[1:] or powers), *powers[::-1])[:4]
 
 
 def power_below(size: int) -> int:
@@ -56,11 +62,14 @@ class Ladder:
     def _lay_rungs(self) -> None:
         step = self.step
         own, top = self.group.size // step, power_below(self.top // step)
-        edges = [edge for edge in sorted({*_EDGES, top}) if edge <= top or edge < own]
+        edges = [edge for edge in sorted({*_EDGES, top}) if edge <= max(top, own)]
+        rungs: list[Rung] = []
+        for lower, edge in itertools.pairwise([4, *edges]):
+            rungs += [_between(lower, edge), _around(edge)]
         up = [_odd_first((own + 1, own + 2, own + 3))]
-        up += [around_edge(edge, 1) for edge in edges if edge > own + 3]
+        up += [tuple(size for size in rung if size > own + 3) for rung in rungs]
         down = [_odd_first([size for size in (own - 1, own - 2, own - 3) if size > 1])]
-        down += [around_edge(edge, 1) for edge in reversed(edges) if _SMALL[-1] < edge < own - 4]
+        down += [tuple(n for n in rung if _SMALL[-1] < n < own - 3) for rung in reversed(rungs)]
         down += [tuple(size for size in _SMALL if size < own - 3), (1,) * (own > 1)]
         self.ways = [[tuple(n * step for n in rung) for rung in way if rung] for way in (up, down)]
 

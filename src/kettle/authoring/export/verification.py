@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,10 @@ _TIMES_ITS_OWN = 4  # a case near the budget is still tried at larger sizes, up 
 _TRIALS_PER_LIMIT = 8
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _RENAMED = "ExportedKernel"
+
+_Twisted = tuple[
+    Trial, str | None
+]  # and what else differs: the tensors' offsets, or ignored labels
 
 
 class Unfit(Exception):
@@ -103,6 +107,8 @@ class _Verifier:
                 "parameters": found[0].original.parameters,
                 "classes": {k: v for each in found for k, v in each.original.classes.items()},
                 "any_stream": all(each.kernel.any_stream for each in found),
+                "backward_once": any(each.kernel.backward_once for each in found),
+                "sources": {k: v for each in found for k, v in each.original.sources.items()},
             }
         )
         found = [each for each in found if each.original.parameters == guard.parameters]
@@ -128,16 +134,15 @@ class _Verifier:
         return guard.model_copy(update={"cases": tuple(cases)})
 
     async def _case(self, guard: Guard, found: _Found, case: Case) -> Case:
-        own: list[Trial] = [[shapes_with(case, {})]]
+        own: Trial = [shapes_with(case, {})]
         loosened = any(each.digest for each in case.inputs)
 
         async def judge(trials: Sequence[Trial]) -> list[bool]:
-            result = await self._grade(guard, found, case, trials, loosened=loosened)
-            verdicts = [each.verdict for each in result.workloads if each.verdict]
+            result = await self._grade(guard, found, case, [(t, None) for t in trials], loosened)
             passed = {tuple(re.findall(r"\[[\d, ]*\]", " ".join(each))) for each in result.inputs}
             outcomes = [
                 verdict == "correct" and all(_is_among(shapes, passed) for shapes in trial)
-                for verdict, trial in zip(verdicts, trials, strict=False)
+                for verdict, trial in zip(_verdicts(result), trials, strict=False)
             ]
             return outcomes or [False]
 
@@ -145,17 +150,23 @@ class _Verifier:
             groups = [each for each in found.original.groups if self._may_vary(each, case, False)]
             if wide := await widened_at_once(case, groups, judge):
                 return wide
-        result = await self._grade(guard, found, case, own, loosened=loosened)
-        if loosened and result.verdict != "correct":  # it relies on values that never varied
+        twists = ["offset"] * bool(case.inputs) + ["ignored"] * bool(found.original.ignored)
+        first = [(own, twist) for twist in (None, *twists)]
+        result = await self._grade(guard, found, case, first, loosened)
+        if loosened and _verdicts(result)[:1] != ["correct"]:  # it relies on fixed values
             loosened = False
-            result = await self._grade(guard, found, case, own, loosened=False)
-        refuse_blameless(result.failure, self.problem)
-        if result.verdict != "correct":
+            result = await self._grade(guard, found, case, first, loosened)
+        if (verdicts := _verdicts(result))[:1] != ["correct"]:
+            refuse_blameless(result.failure, self.problem)
             advice = (
                 " It was given the original's weights after it was constructed. Keep their names "
                 "and shapes, and derive nothing from them in __init__."
             )
             raise Unfit(f"It is {result.verdict}. {result.message}{advice * bool(case.weights)}")
+        if len(verdicts) < len(first):  # the judge stops at the first that fails
+            rest = await self._grade(guard, found, case, first[len(verdicts) :], loosened)
+            verdicts += _verdicts(rest) or [rest.verdict]
+        case = _limited(case, dict(zip(twists, verdicts[1:], strict=True)), found.original.ignored)
 
         groups = [group for group in found.original.groups if self._may_vary(group, case, loosened)]
         own_work = sum(groups[0].work) if groups else 0
@@ -208,13 +219,14 @@ class _Verifier:
                 raise Unfit(f"It is {told.failure.verdict}. {told.failure.message}")
 
     async def _grade(
-        self, guard: Guard, found: _Found, case: Case, trials: Sequence[Trial], *, loosened: bool
+        self, guard: Guard, found: _Found, case: Case, trials: Sequence[_Twisted], loosened: bool
     ) -> Result:
         options = {
             "size": found.workload.sizes_key,
             "case": case.model_dump(mode="json"),
             "trials": trials,
             "loosened": loosened,
+            "ignored": found.original.ignored,
         }
         sizes = {str(number): {"EXPORT_TRIAL": number} for number in range(len(trials))}
         problem = self._extended(found.workload, "shapes", "try_other_sizes", options)
@@ -229,7 +241,7 @@ class _Verifier:
         run_s = self.settings.limits.run_s * (1 + len(trials) // _TRIALS_PER_LIMIT)
         limits = self.settings.limits.model_copy(update={"run_s": run_s})
         settings = self.settings.model_copy(update={"sizes": tuple(sizes), "limits": limits})
-        self._say(f"Trying {len(trials)} other sizes" if len(trials) > 1 else "Trying one size")
+        self._say(f"Trying {sum(len(shapes) for shapes, _ in trials)} other inputs")
         job = Job(task="evaluate", problem=problem, solution=solution, settings=settings)
         return await Grader(self.executor).run(job, Result)
 
@@ -287,6 +299,15 @@ def _put_together(workload: Workload, original_text: str, kernel_text: str) -> _
         raise Unfit("It interferes with the questions that kettle asks its worker.") from error
     if original.case is None:
         raise Unfit(original.refusal)
+    inputs = original.case.inputs
+    if skipped := set(original.use.changed) - set(kernel.use.changed):
+        raise Unfit(
+            f"The original overwrites {inputs[min(skipped)].name}, and its caller may go on to use "
+            "that. Write it too, or turn inplace off in the problem."
+        )
+    for index in set(kernel.use.returned) - set(original.use.returned):
+        if not inputs[index].written:
+            raise Unfit(f"It returns a view of {inputs[index].name}, where the original copies.")
     weights = []
     for weight in original.case.weights:
         name = kernel.names.get(weight.name)
@@ -295,6 +316,20 @@ def _put_together(workload: Workload, original_text: str, kernel_text: str) -> _
         weights.append(weight.model_copy(update={"kernel_name": name}))
     changes = {"weights": tuple(weights), "returns_alike": kernel.returns_alike}
     return _Found(workload, original.case.model_copy(update=changes), original, kernel)
+
+
+def _verdicts(result: Result) -> list[str]:
+    return [each.verdict for each in result.workloads if each.verdict]
+
+
+def _limited(case: Case, verdicts: Mapping[str, str], labels: Mapping[int, int]) -> Case:
+    """Without the twists that it failed. Where the original fails too, there is none to miss."""
+    failed = {twist for twist, each in verdicts.items() if each not in ("correct", "problem_error")}
+    inputs = tuple(
+        each.model_copy(update={"without": labels.get(index) if "ignored" in failed else None})
+        for index, each in enumerate(case.inputs)
+    )
+    return case.model_copy(update={"inputs": inputs, "same_offsets": "offset" in failed})
 
 
 def _loosened(case: Case) -> Case:

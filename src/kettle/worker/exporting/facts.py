@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._ops import OpOverload
 
 from kettle.records.guard import Axis, Case, Group, GuardedTensor, GuardedWeight, OriginalFacts
 from kettle.standalone.attributes import describe, find, layers_of, method_at
@@ -21,18 +20,18 @@ from kettle.worker.exporting.groups import find_groups
 from kettle.worker.exporting.reads import noting_reads
 from kettle.worker.exporting.shapes import (
     Drawer,
-    fixed_tensors,
     on_device,
     placed,
     strides_by_axes,
+    tensors_at,
     tensors_of,
 )
+from kettle.worker.exporting.watching import Work, noting_sources, use_of_inputs
 from kettle.worker.programs.effects import registered, version_of
 from kettle.worker.programs.learnt import Learnt
 from kettle.worker.programs.loading import place, working_type
 from kettle.worker.programs.program import seed_everything
 from kettle.worker.programs.weights import state_of
-from kettle.worker.tracing import operators
 
 _DRAWS_COMPARED = 4
 
@@ -83,8 +82,10 @@ class _Original:
         attributes_before = _every_attribute(module)
         reads: set[str] = set()
         methods: set[str] = set()
-        with noting_reads(module, reads, methods):
-            returned = self._call(inputs)
+        sources: dict[str, str] = {}
+        noting = noting_sources(sources, self._problem.get("__name__", ""), self._packages())
+        with noting_reads(module, reads, methods), noting:
+            returned, use = use_of_inputs(lambda *given: self._call(given), inputs)
         moved = map(int.__ne__, versions, map(version_of, (*tensors, *held.values())))
         written = [i for i, has_moved in enumerate(moved) if has_moved]
         self._refuse_own_state(attributes_before)
@@ -95,12 +96,11 @@ class _Original:
         changed = {name for i, name in enumerate(held, len(tensors)) if i in written}
         # Some operators update running statistics and leave their versions.
         changed |= set(filter(self._has_moved, held))
-        pairs = zip(tensors, tensors_of(self._placed(self._drawn)), strict=True)
-        written += [index for index, pair in enumerate(pairs) if not identical(*pair)]
+        scratch = tensors_at(self._problem.get("SCRATCH_INPUTS", ()), inputs)
         case = Case(
             size=self._options["name"],
             arguments=tuple(structure),
-            inputs=tuple(self._inputs(names, set(written))),
+            inputs=tuple(self._inputs(names, {*written, *use.changed, *scratch})),
             weights=tuple(self._weights(twin, learnt, reads, changed)),
             constants=tuple(name for name in registered(module) if name not in module.state_dict()),
             attributes=self._attributes(twin, reads),
@@ -119,9 +119,18 @@ class _Original:
             classes=dict(_classes([self._drawn, returned])),
             groups=tuple(self._groups(case)) if self._options["sizes"] != "none" else (),
             random_arguments=tuple(i for i, pair in enumerate(pairs) if not identical(*pair)),
+            use=use.model_copy(update={"changed": tuple(sorted({*use.changed} - scratch))}),
+            ignored=self._first.ignored,
+            sources=sources,
         )
         state = state_of(module) | self._state
         return [facts.model_dump_json(), state, self._arguments, self._placed(self._drawn)]
+
+    def _packages(self) -> set[str]:
+        """Those that the original's own classes, or its function, come from."""
+        classes = (base for layer in self._module.modules() for base in type(layer).__mro__)
+        things = (*classes, self._problem.get("original_run"))
+        return {str(getattr(each, "__module__", "")).partition(".")[0] for each in things}
 
     def _constructed(self, seed: int) -> tuple[nn.Module, list[Any], Learnt]:
         seed_everything(seed, self._device)
@@ -149,12 +158,11 @@ class _Original:
             return self._problem["run"](*inputs)
         return (self._module if module is None else module)(*inputs)
 
-    def _watched(self, arguments: Sequence[Any]) -> "_Work":
+    def _watched(self, arguments: Sequence[Any]) -> Work:
         inputs = self._placed(arguments)
-        work = _Work(self._options["operator_work"])
+        work = Work(tensors_of(inputs), self._options["operator_work"])
         with work:
             self._call(inputs)
-        work.elements += sum(tensor.numel() for tensor in tensors_of(inputs))
         return work
 
     def _has_moved(self, name: str) -> bool:
@@ -163,7 +171,10 @@ class _Original:
 
     def _inputs(self, names: Sequence[str], written: set[int]) -> Iterator[GuardedTensor]:
         values = flatten(self._placed(self._drawn))
-        drawn, fixed = tensors_of(self._drawn), fixed_tensors(self._problem, self._drawn)
+        drawn, fixed = (
+            tensors_of(self._drawn),
+            tensors_at(self._problem.get("FIXED_INPUTS", ()), self._drawn),
+        )
         is_marked = any(tensor.requires_grad for tensor in drawn)
         constant = {index for index, tensor in enumerate(drawn) if tensor.numel()}
         for seed in range(1, _DRAWS_COMPARED):
@@ -173,10 +184,9 @@ class _Original:
         nodes = tensor_nodes(values.tree).items()
         for index, ((path, node), tensor) in enumerate(zip(nodes, values.tensors, strict=True)):
             position, _, rest = path[1:].partition("]")
-            is_scratch = int(position) in self._problem.get("SCRATCH_INPUTS", ())
             differentiable = drawn[index].requires_grad if is_marked else index not in fixed
             is_judged = tensor.is_floating_point() and index not in fixed and not _is_flat(tensor)
-            keeps_values = index in constant and not (is_judged or is_scratch or index in written)
+            keeps_values = index in constant and not (is_judged or index in written)
             yield GuardedTensor(
                 name=names[int(position)] + rest,
                 dtype=node.dtype,
@@ -184,7 +194,7 @@ class _Original:
                 strides=tuple(strides_by_axes(tensor)[0]),
                 offset=int(tensor.storage_offset()),
                 shares=node.layout.shared_with if node.layout else None,
-                written=index in written or is_scratch,
+                written=index in written,
                 gradient=self._options["backward"]
                 and differentiable
                 and tensor.is_floating_point(),
@@ -286,26 +296,6 @@ class _Original:
 
         may_grow = self._options["sizes"] == "any"
         return find_groups(shapes, list(free.values()), attempt, may_grow=may_grow)
-
-
-class _Work(operators.OperatorMode):
-    """Counts the elements that a call makes, as a measure of its memory and time in fp64."""
-
-    def __init__(self, operator_work: float) -> None:
-        super().__init__()
-        self.elements, self._operator_work = 0.0, operator_work
-        self.dropout = self.random = False
-
-    def run(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        result = func(*args, **kwargs)
-        self.dropout |= operators.drops_out(func, args, kwargs)
-        self.random |= self.dropout or operators.kind_of(func) == "random"
-        if not func.is_view:
-            made = sum(tensor.numel() for tensor in operators.tensors_in([result]))
-            self.elements += made + self._operator_work
-        if "scaled_dot_product" in func.name():  # in fp64, its scores are all held
-            self.elements += 3 * args[0][..., 0].numel() * args[1].shape[-2]
-        return result
 
 
 def _held(module: nn.Module) -> dict[str, torch.Tensor]:

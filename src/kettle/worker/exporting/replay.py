@@ -1,6 +1,6 @@
-"""Whether a kernel works in a CUDA graph. One that ignores the current stream is left out of it."""
+"""Whether a kernel gives the same again: in a CUDA graph, and in a second backward pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,53 +14,80 @@ from kettle.worker.exporting.shapes import tensors_of
 _TOLERANCE = 0.02  # atomic sums differ from run to run; a launch that is missing differs wholly
 
 
-def survives_a_graph(
-    kernel: Callable[..., Any], case: Case, names: Mapping[str, str], inputs: list[Any]
-) -> bool:
-    """It is captured on zeros, so whatever ran then and is not replayed has a wrong result."""
-    given = tensors_of(inputs)
-    own = [*kernel.parameters(), *kernel.buffers()] if isinstance(kernel, nn.Module) else []
-    trained = [find(kernel, names[w.name]) for w in case.weights if w.gradient and w.name in names]
-    trained = [each.requires_grad_() for each in trained if isinstance(each, nn.Parameter)]
-    tensors = [*given, *(each for each in own if each.is_floating_point())]
-    values = [tensor.detach().clone() for tensor in tensors]
+class Replay:
+    """`names` gives the kernel's names of the original's weights."""
 
-    def fill(*, zeros: bool) -> None:
-        for tensor, kept in zip(tensors, values, strict=True):
-            where = tuple(slice(None if stride else 1) for stride in tensor.stride())
-            tensor.data[where] = 0 if zeros else kept[where]
-
-    def step() -> list[torch.Tensor]:
-        pairs = list(zip(given, case.inputs, strict=True))
-        leaves = [
-            t.detach().requires_grad_(each.gradient and not each.written) for t, each in pairs
+    def __init__(
+        self, kernel: Callable[..., Any], case: Case, names: Mapping[str, str], inputs: list[Any]
+    ) -> None:
+        self._kernel, self._inputs = kernel, inputs
+        self._pairs = list(zip(tensors_of(inputs), case.inputs, strict=True))
+        found = [
+            find(kernel, names[w.name]) for w in case.weights if w.gradient and w.name in names
         ]
-        sources = [*(leaf for leaf in leaves if leaf.requires_grad), *trained]
+        self._trained = [each.requires_grad_() for each in found if isinstance(each, nn.Parameter)]
+
+    def repeats_backward(self) -> bool:
+        """One that overwrites what it saved does not, and autograd cannot see that."""
+        _, backward = self._forward()
+        first = [each.clone() for each in backward()]
+        try:
+            return _agree(backward(), first)
+        except (RuntimeError, AttributeError, TypeError):  # it has let go of what it saved
+            return False
+
+    def survives_a_graph(self) -> bool:
+        """It is captured on zeros, so whatever ran then and is not replayed has a wrong result."""
+        kernel = self._kernel
+        own = [*kernel.parameters(), *kernel.buffers()] if isinstance(kernel, nn.Module) else []
+        tensors = [*(t for t, _ in self._pairs), *(t for t in own if t.is_floating_point())]
+        values = [tensor.detach().clone() for tensor in tensors]
+
+        def fill(*, zeros: bool) -> None:
+            for tensor, kept in zip(tensors, values, strict=True):
+                where = tuple(slice(None if stride else 1) for stride in tensor.stride())
+                tensor.data[where] = 0 if zeros else kept[where]
+
+        def step() -> list[torch.Tensor]:
+            results, backward = self._forward()
+            return results + backward()
+
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        try:
+            expected = [each.clone() for each in step()]
+            fill(zeros=True)
+            with torch.cuda.graph(graph):
+                actual = step()
+            torch.cuda.synchronize()
+            fill(zeros=False)
+            graph.replay()
+            return _agree(actual, expected)
+        except RuntimeError:  # as when it waits for the device
+            torch.cuda.set_stream(stream)
+            return False
+
+    def _forward(self) -> tuple[list[torch.Tensor], Callable[[], list[torch.Tensor]]]:
+        """Its outputs and the inputs that it wrote, and what gives its gradients."""
+        leaves = [t.detach().requires_grad_(e.gradient and not e.written) for t, e in self._pairs]
+        sources = [*(leaf for leaf in leaves if leaf.requires_grad), *self._trained]
         with torch.set_grad_enabled(bool(sources)):
-            outputs = tensors_of(kernel(*with_tensors(inputs, iter(leaves))))
-        ends = [each for each in outputs if each.requires_grad]
-        upstream = [each.detach().cos() for each in ends]
-        found = torch.autograd.grad(ends, sources, upstream, allow_unused=True) if ends else ()
-        written = [tensor for tensor, each in pairs if each.written]
-        return [each.detach() for each in (*outputs, *written, *found) if each is not None]
+            outputs = tensors_of(self._kernel(*with_tensors(self._inputs, iter(leaves))))
 
-    graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.current_stream()
-    try:
-        expected = [each.clone() for each in step()]
-        fill(zeros=True)
-        with torch.cuda.graph(graph):
-            actual = step()
-        torch.cuda.synchronize()
-        fill(zeros=False)
-        graph.replay()
-        return all(map(_agrees, actual, expected))
-    except RuntimeError:  # as when it waits for the device
-        torch.cuda.set_stream(stream)
-        return False
+        def backward() -> list[torch.Tensor]:
+            if not (ends := [each for each in outputs if each.requires_grad]):
+                return []
+            upstream = [each.detach().cos() * 0.75 for each in ends]  # never 1, as a loss's is
+            found = torch.autograd.grad(ends, sources, upstream, True, allow_unused=True)
+            return [each for each in found if each is not None]
+
+        written = [tensor for tensor, each in self._pairs if each.written]
+        return [each.detach() for each in (*outputs, *written)], backward
 
 
-def _agrees(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    actual, expected = (t if t.is_complex() else t.double() for t in (actual, expected))
-    scale = float(expected.abs().nan_to_num(0, 0, 0).mean().nan_to_num())
-    return torch.allclose(actual, expected, _TOLERANCE, _TOLERANCE * scale, equal_nan=True)
+def _agree(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
+    def agrees(*pair: torch.Tensor) -> bool:
+        found, wanted = (each if each.is_complex() else each.double() for each in pair)
+        scale = float(wanted.abs().nan_to_num(0, 0, 0).mean().nan_to_num())
+        return torch.allclose(found, wanted, _TOLERANCE, _TOLERANCE * scale, equal_nan=True)
+
+    return all(map(agrees, actual, expected))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kettle.records.guard import Case, GuardedTensor
-from kettle.standalone.tensors import strides_at
+from kettle.standalone.tensors import ALIGNMENT, strides_at
 from kettle.standalone.trees import outline, with_tensors
 from kettle.wire.elements import is_whole
 from kettle.wire.tree import Layout, TensorNode, Values, change_tensors, flatten, unflatten
@@ -22,6 +22,7 @@ Shapes = Sequence[Sequence[int]]  # one for each tensor
 _DRAWS = 4
 _FEW = 8  # rows, from which too few different ones could be picked
 _NOISE = 0.25
+_IGNORED_SHARE = 0.3
 
 
 def strides_by_axes(tensor: torch.Tensor) -> tuple[list[tuple[int | str, ...]], set[int]]:
@@ -76,7 +77,7 @@ class Drawer:
         if min(grown, default=_FEW) < _FEW:
             others = (tensors_of(self.draw()) for _ in range(_DRAWS - 1))
             draws += [each for each in others if _shapes(each) == _shapes(draws[0])]
-        fixed = fixed_tensors(self._problem, arguments)
+        fixed = tensors_at(self._problem.get("FIXED_INPUTS", ()), arguments)
         picks: dict[tuple[int, int], torch.Tensor] = {}
         values = []
         for index, (each, shape) in enumerate(zip(case.inputs, shapes, strict=True)):
@@ -86,26 +87,27 @@ class Drawer:
             elif index not in fixed and tensor.shape != draws[0][index].shape:
                 tensor = _with_noise(tensor)
             values.append(tensor)
-        made = _laid_out(case.inputs, values)
-        for tensor, old in zip(made, draws[0], strict=True):
-            tensor.requires_grad_(old.requires_grad)
-        return list(with_tensors(arguments, iter(made)))
+        return _like(arguments, _laid_out(case.inputs, values))
 
 
 def try_other_sizes(problem: dict[str, Any], given: str) -> None:
     """Replaces `get_inputs`. Each size of the problem then is one list of shapes to try.
 
     The first gets all of the judge's trials, and the others come as its trials of other shapes.
+    A trial's `twist` changes its inputs further.
     """
     options = json.loads(given)
     case, drawer = Case.model_validate(options["case"]), Drawer(problem, options["size"])
     turns = itertools.count(1)
 
     def get_inputs() -> list[Any]:
-        trial = options["trials"][problem["EXPORT_TRIAL"]]
+        trial, twist = options["trials"][problem["EXPORT_TRIAL"]]
         is_nominal = problem["popcorn_pri"].jitter_int(1, min_ratio=2, max_ratio=2) == 1
         shapes = trial[0 if is_nominal else next(turns) % len(trial)]
-        return drawer.resized(case, shapes, loosened=options["loosened"])
+        drawn = drawer.resized(case, shapes, loosened=options["loosened"])
+        if twist == "ignored":
+            return _with_ignored(drawn, options["ignored"])
+        return _further_in(case, drawn) if twist == "offset" else drawn
 
     problem["get_inputs"] = get_inputs
     problem.pop("least_bytes", None)
@@ -117,11 +119,10 @@ def tensors_of(value: object) -> list[torch.Tensor]:
     return tensors
 
 
-def fixed_tensors(problem: dict[str, Any], arguments: Sequence[Any]) -> set[int]:
-    positions = [position for position, each in enumerate(arguments) for _ in tensors_of(each)]
-    return {
-        i for i, position in enumerate(positions) if position in problem.get("FIXED_INPUTS", ())
-    }
+def tensors_at(positions: Sequence[int], arguments: Sequence[Any]) -> set[int]:
+    """The indices of the tensors in those arguments."""
+    owners = [position for position, each in enumerate(arguments) for _ in tensors_of(each)]
+    return {index for index, position in enumerate(owners) if position in positions}
 
 
 def placed(arguments: Sequence[Any], device: torch.device, dtype: torch.dtype) -> list[Any]:
@@ -142,6 +143,35 @@ def on_device(draw: Callable[[], list[Any]], device: torch.device) -> list[Any]:
     with contextlib.suppress(RuntimeError, TypeError), device:
         return draw()
     return draw()
+
+
+def _with_ignored(arguments: list[Any], labels: dict[str, int]) -> list[Any]:
+    """One label is left, since a mean of none is NaN."""
+    tensors = tensors_of(arguments)
+    for index, label in labels.items():
+        tensor = tensors[int(index)]
+        chosen = torch.rand(tensor.shape, device=tensor.device) < _IGNORED_SHARE
+        chosen.view(-1)[-1:] = False
+        write(tensor, tensor.masked_fill(chosen, label))
+    return arguments
+
+
+def _further_in(case: Case, arguments: list[Any]) -> list[Any]:
+    """As slices are: no longer at the start of their storages, and only just aligned."""
+    moved = [
+        each.model_copy(update={"offset": each.offset + _step_of(each)}) for each in case.inputs
+    ]
+    return _like(arguments, _laid_out(moved, [each.detach() for each in tensors_of(arguments)]))
+
+
+def _step_of(tensor: GuardedTensor) -> int:
+    dtype: torch.dtype = getattr(torch, tensor.dtype)
+    return ALIGNMENT // dtype.itemsize
+
+
+def _like(arguments: list[Any], tensors: Sequence[torch.Tensor]) -> list[Any]:
+    pairs = zip(tensors, tensors_of(arguments), strict=True)
+    return list(with_tensors(arguments, (t.requires_grad_(old.requires_grad) for t, old in pairs)))
 
 
 def _allocator(device: torch.device) -> Callable[[int], torch.Tensor]:
@@ -195,6 +225,8 @@ def _disturbed(tensor: torch.Tensor) -> torch.Tensor:
     if rows.shape[-1] > 2:
         keys[..., 0] = -1
     if not (rows == rows.flatten()[0]).all():
+        if (rows == rows[..., :1]).all():  # as in a column of positions
+            return _with_noise(rows.flatten()[keys.flatten().argsort()]).view(tensor.shape)
         return _with_noise(rows.gather(-1, keys.argsort())).view(tensor.shape)
     if rows.is_floating_point():
         moved = torch.mul(rows, 1 - _NOISE * keys) - keys.clamp(min=0)

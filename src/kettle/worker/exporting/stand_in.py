@@ -14,8 +14,9 @@ from kettle.standalone.attributes import find
 from kettle.standalone.tensors import strides_at
 from kettle.standalone.trees import outline, with_tensors
 from kettle.standalone.weights import bind, construct, copy_weights, places
-from kettle.worker.exporting.replay import survives_a_graph
+from kettle.worker.exporting.replay import Replay
 from kettle.worker.exporting.shapes import placed, tensors_of
+from kettle.worker.exporting.watching import use_of_inputs
 from kettle.worker.programs.effects import registered
 from kettle.worker.programs.weights import pair_up
 
@@ -40,13 +41,16 @@ def tell_of_kernel(entry: Entry, given: str) -> Entry:
             can_share = set(names.values()) <= registered(module).keys()
             ours = module.state_dict() | {names[n]: t for n, t in state.items() if n in names}
             module.load_state_dict(ours, strict=False)
-        returned = outline(kernel(*_copied(inputs)), [])
+        returned, use = use_of_inputs(kernel, _copied(inputs))
+        replay = Replay(kernel, original, names, _copied(inputs))
         tries_graph = options["graph"] and device.type == "cuda"
         return KernelFacts(
             names=names,
             can_share=can_share,
-            returns_alike=_same_containers(returned, case["returns"]),
-            any_stream=tries_graph and survives_a_graph(kernel, original, names, _copied(inputs)),
+            returns_alike=_same_containers(outline(returned, []), case["returns"]),
+            backward_once=options["backward"] and not replay.repeats_backward(),
+            any_stream=tries_graph and replay.survives_a_graph(),
+            use=use,
         ).model_dump_json()
 
     class Teller(nn.Module):
