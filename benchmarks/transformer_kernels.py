@@ -1,4 +1,4 @@
-"""Times the `core` solutions on a GPU: at `large`, in bf16, forward and backward together.
+"""Times the memory-bound `core` solutions on a GPU: `large`, bf16, forward and backward together.
 
     python benchmarks/transformer_kernels.py --rivals FOLDER
 
@@ -39,7 +39,6 @@ MOVES = {
     "rotary_query_key": 2 * (2 + 2) * (1 / 8 + 1 / 32),  # two halves; q and k each lack one axis
     "softmax": 2 + 3,
     "cross_entropy": 7 / 8 + 7 / 8 + 1,  # an eighth is padding, which is not read
-    "linear_cross_entropy": None,  # its matrix products decide
 }
 COPIED_BYTES = 2**30
 HEADER = """\
@@ -118,12 +117,10 @@ def medians_us(steps: dict[str, Step], restore: Step, rounds: int) -> dict[str, 
 
 def row(name: str, elements: int, us: dict[str, float]) -> str:
     times = [f"{us[s]:,.0f}" if s in us else "–" for s in ("ours", "eager", "autotuned", "rival")]
-    share, outcome = "–", "none"
-    if MOVES[name]:
-        copy_us = us["copy"] * 2 * elements * MOVES[name] / (2 * COPIED_BYTES)
-        best_us = min(us["autotuned"], us.get("rival", math.inf))
-        met = copy_us >= 0.85 * us["ours"] and us["ours"] <= 1.03 * best_us
-        share, outcome = f"{100 * copy_us / us['ours']:.0f} %", "met" if met else "**missed**"
+    copy_us = us["copy"] * 2 * elements * MOVES[name] / (2 * COPIED_BYTES)
+    best_us = min(us["autotuned"], us.get("rival", math.inf))
+    met = copy_us >= 0.85 * us["ours"] and us["ours"] <= 1.03 * best_us
+    share, outcome = f"{100 * copy_us / us['ours']:.0f} %", "met" if met else "**missed**"
     return f"| {' | '.join([f'`{name}`', times[0], share, *times[1:], outcome])} |"
 
 
