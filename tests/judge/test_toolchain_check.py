@@ -7,7 +7,7 @@ from kettle.backends.table import BACKENDS
 from kettle.compiler.diagnostics.parsing import parse_diagnostics
 from kettle.compiler.errors import CompileError
 from kettle.judge.toolchain_check import ToolchainCheck
-from kettle.records.job_record import Failure
+from kettle.records.job_record import Build, Failure
 from kettle.records.result import Compilation
 
 FAILED = Compilation(failure=Failure(verdict="compile_error", reason="build_failed", message=""))
@@ -29,3 +29,12 @@ def test_only_a_doubtful_error_is_checked_and_only_once(log, by_stock, stock_bui
     for _ in range(2):
         assert not check.fault_behind(job, FAILED, builds, lambda j: ran.append(j) or Compilation())
     assert [example.settings.stock_build for example in ran] == stock_builds
+
+
+def test_an_error_of_nvrtc_does_not_depend_on_nvcc():
+    job = example_job(BACKENDS["cuda"], "compile")
+    by_nvrtc = "import torch\ntorch.cuda._compile_kernel('__global__ void k() { no; }', 'k')\n"
+    failed = FAILED.model_copy(update={"build": Build(seconds=0.1)})
+    for source, fault in ((job.solution, True), (by_nvrtc, False)):
+        job = job.model_copy(update={"solution": source})
+        assert bool(ToolchainCheck("cuda").fault_behind(job, failed, [], lambda _: FAILED)) == fault

@@ -15,10 +15,11 @@ from support.cases import run_job
 import kettle
 from kettle.backends.example_job import example_job
 from kettle.backends.table import BACKENDS, JITS, detect_backend, lacking
+from kettle.compiler.cutlass import include_folders
 from kettle.executor.grader import Grader
 from kettle.executor.opening import lending
 from kettle.problems.catalog import find_problem
-from kettle.records.job import Job, Settings
+from kettle.records.job import Job, Problem, Settings
 from kettle.tools.static_check import check
 from kettle.tools.table import call_tool
 from kettle.tools.workbench import Workbench
@@ -26,6 +27,16 @@ from kettle.worker.programs import jit
 from kettle.worker.tracing.own_calls import OwnCalls
 
 SOFTMAX = find_problem("core/softmax")
+GEMM = Problem(
+    name="gemm",
+    source="""import torch
+class Model(torch.nn.Module):
+    def forward(self, a, b):
+        return a @ b.T
+get_inputs = lambda: [torch.randn(512, 256), torch.randn(384, 256)]
+get_init_inputs = list
+""",
+)
 SOURCES = {
     file.name.partition(".")[0]: file.read_text()
     for file in sorted(Path(__file__).with_name("softmax").glob("*.py.txt"))
@@ -93,7 +104,7 @@ def test_it_is_recognised_and_lint_finds_nothing(name):
         ("cute", "compiled[0](", "softmax(", "compiled_each_call"),
         ("nvrtc", "if not kernels:\n            ", "", "compiled_each_call"),
         ("tilelang", "T.reduce_sum(", "T.gemm(", "lower_precision"),
-        ("tilelang", "softmax(max(", "print(max(", "unused_kernel"),
+        ("tilelang", "softmax(512)", "print(512)", "unused_kernel"),
         ("gluon", "softmax_kernel[", "other[", "unused_kernel"),
     ],
 )
@@ -141,8 +152,7 @@ def test_it_is_correct_and_its_compiling_is_a_build(gpu_executor, name):
     told = use(gpu_executor, "run_correctness", name)
     assert (told.outcome.verdict, told.outcome.backend) == ("correct", BACKEND_OF[name]), told.text
     assert told.outcome.launches.own_time_share == 1
-    # TileLang finds a kept kernel without compiling.
-    assert told.outcome.build.seconds > 0 or name == "tilelang"
+    assert told.outcome.build.seconds > 0
 
 
 @pytest.mark.parametrize("tool", ["benchmark_kernel", "submit_kernel"])
@@ -229,3 +239,16 @@ def test_its_export_needs_no_kettle(gpu_executor, name, tmp_path):
     command = [sys.executable, "-c", WITHOUT_KETTLE.format(module=path.stem)]
     done = subprocess.run(command, cwd=path.parent, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not include_folders(), reason="needs the extra cutlass")
+def test_a_cutlass_gemm_runs_on_hoppers_own_instructions(gpu_executor):
+    if asyncio.run(gpu_executor.machine()).device.gpu.capability != (9, 0):
+        pytest.skip("needs an H100 or H200")
+    source = Path(__file__).with_name("cutlass_gemm.py.txt").read_text()
+    result = run_job(gpu_executor, GEMM, source, precision="bf16")
+    assert (result.verdict, result.backend) == ("correct", "cuda"), result.message
+    code = run_job(gpu_executor, GEMM, source, "disassemble", precision="bf16")
+    assert code.build.path == "cached" and code.kernels[0].architecture == "sm_90a"
+    assert code.kernels[0].tensor_instructions

@@ -88,12 +88,12 @@ _NVCC_SAID = "\nCompilation error:\n"
 
 
 def _install_hooks(tilelang: ModuleType, hooks: Hooks) -> None:
-    hooks.compiles(tilelang.JITKernel, "_compile_and_create_adapter")
-    # Saving compiles and links the host's code.
-    hooks.compiles(sys.modules["tilelang.cache.kernel_cache"].KernelCache, "_save_kernel_to_disk")
     jitted = sys.modules["tilelang.jit"].JITImpl
     hooks.traces(jitted, "_infer_jit_mode")
-    hooks.traces(jitted, "compile")
+    hooks.compiles(jitted, "compile")
+    # `tilelang.compile` reaches only these two. Saving compiles and links the host's code.
+    hooks.compiles(tilelang.JITKernel, "_compile_and_create_adapter")
+    hooks.compiles(sys.modules["tilelang.cache.kernel_cache"].KernelCache, "_save_kernel_to_disk")
     hooks.count_launches(tilelang.JITKernel, "__call__")
 
 

@@ -12,7 +12,7 @@ from packaging.version import Version
 from kettle.backends.backend import Backend, Jit
 from kettle.backends.table import BACKENDS
 from kettle.common.errors import MachineError
-from kettle.common.extras import install_command, pip_command
+from kettle.common.extras import has_extra, install_command, pip_command
 from kettle.compiler.cutlass import include_folders
 from kettle.compiler.toolchain import find_toolchain
 from kettle.doctor.check import Check, ProgramFailed, Status, lacking, ok, output_of
@@ -108,6 +108,9 @@ def check_jit(backend: Backend, jit: Jit, torch: TorchFacts) -> Check:
     if (fault := torch.jit_faults[jit.package]) is None:
         installed = metadata.distributions(name=jit.distribution)
         version = next((each.version for each in installed), "present")
+        if version != "present" and not has_extra(name):
+            found = f"kettle has not been tried with {version}, which may compile holding the GPU."
+            return lacking(name, "warning", found, install_command(name))
         interpreted = backend.is_interpreted("cuda" if torch.capability else "cpu")
         return ok(name, version + (", in its untimed interpreter" if interpreted else ""))
     if f"No module named '{jit.package}'" in fault:

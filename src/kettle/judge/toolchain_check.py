@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from kettle.backends.backend import Backend
+from kettle.backends.cuda import CUDA
 from kettle.backends.example_job import example_job
 from kettle.backends.table import default_backend, detect_backend
 from kettle.compiler.builder import Built
@@ -55,6 +56,8 @@ class ToolchainCheck:
             return backend
         if failure.verdict != "compile_error" or not (builds or outcome.build.seconds):
             return None
+        if backend is CUDA and not builds and "cpp_extension" not in job.solution:
+            return None  # NVRTC needs none of what the example does
         if builds and isinstance(builds[-1], CompileError) and builds[-1].is_plain:
             return None
         return default_backend(self._device)
