@@ -244,22 +244,46 @@ class Baking(Masked):
 
 
 @torch.no_grad()
-def test_writes_to_what_a_kernel_has_baked_in_are_noticed_without_waiting():
+def test_writes_to_what_a_kernel_has_baked_in_are_noticed():
     kernel = kernel_for(Masked, Baking, lambda: [torch.randn(4, 48, 256)], weights="copied")
-    kernel.guard.update(device="cuda", any_stream=True)
+    kernel.guard.update(device="cuda")
     fast, x = kernel.around(module := Masked().cuda()), draw()
-    module.gain.grad = torch.ones_like(module.gain)
-    address, data = module.gain.data_ptr(), module.gain.data
-    for change in (data.normal_, torch.optim.Adam([module.gain], lr=1, fused=True).step):
-        fast(x), change()
-        assert_close(fast(x), module(x))
+    data, module.gain.grad = module.gain.data, torch.ones_like(module.gain)
+
+    def follows(*changes):
+        for change in changes:
+            fast(x), change()
+            assert_close(fast(x), module(x))
+
+    fused = torch.optim.Adam([module.gain], lr=1, fused=True)
+    follows(data.normal_, fused.step, lambda: torch._foreach_mul_([data], 2.0))
+    kernel.assume_frozen_weights()
+    follows(data.normal_, lambda: torch._foreach_mul_([module.gain], 2.0))
     torch.cuda.set_sync_debug_mode("error")
     try:
         fast(x)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_close(replayed(fast, x), module(x))
-    assert (kernel.counts.kernel, module.gain.data_ptr()) == (7, address), kernel.counts
-    module.keep.data.logical_not_()
-    assert_close(replayed(fast, x), module(x))
-    assert kernel.counts.original == 2
+    assert (kernel.counts.kernel, kernel.counts.original) == (11, 0), kernel.counts
+
+
+class Cutting(Masked):
+    def forward(self, x):
+        return torch.nn.functional.pad((x * self.gain)[..., :100], (0, 156))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_kernel_that_relies_on_a_table_is_in_a_graph_only_with_that_table(compiled):
+    kernel = kernel_for(Masked, Cutting, lambda: [torch.randn(4, 48, 256)])
+    kernel.guard.update(device="cuda", any_stream=True)
+    module, x = Masked().cuda(), draw()
+    module.forward = kernel.around(module)
+    fast = torch.compile(module, fullgraph=True, mode="reduce-overhead") if compiled else module
+    for _ in range(4):
+        assert_close(fast(x) if compiled else replayed(fast, x), Masked.forward(module, x))
+    assert kernel.counts.kernel and not kernel.counts.original, kernel.counts
+    if not compiled:
+        module.keep.data.logical_not_()
+        assert_close(replayed(fast, x), Masked.forward(module, x))
+        assert kernel.counts.original == 2

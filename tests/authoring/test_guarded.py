@@ -215,9 +215,12 @@ def test_a_copy_of_the_module_uses_its_own_weights():
     assert counts.kernel == 3
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("memory", ["own", "NumPy", "shared"])
-def test_copies_of_weights_and_tables_follow_every_way_to_change_them(memory):
+def test_copies_of_weights_and_tables_follow_every_way_to_change_them(memory, is_frozen):
     module, counts = guarded_norm(Caching, weights="copied")
+    if is_frozen:
+        module.forward.kernel.assume_frozen_weights()
     twin = copy.copy(module)  # another guard of the same tensors
     del twin.forward
     twin.forward = module.forward.kernel.around(twin)
@@ -243,10 +246,12 @@ def test_copies_of_weights_and_tables_follow_every_way_to_change_them(memory):
     assert torch.load(io.BytesIO(saved.getvalue())).keys() == {"weight"}
 
 
-def test_unchanged_weights_and_tables_are_not_read_again():
+def test_frozen_weights_and_tables_are_not_read_again():
     module, _ = guarded_norm(Caching, weights="copied")
     addresses = [module.weight.data_ptr(), module.table.data_ptr()]
     module(x := torch.randn(4, 8))
+    module.forward.kernel.assume_frozen_weights()
+    module(x)
     with torch.profiler.profile() as profile:
         module(x)
     assert not {"aten::equal", "aten::randn"} & {each.name for each in profile.events()}

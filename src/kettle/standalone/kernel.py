@@ -63,6 +63,13 @@ class Kernel:
             return Guarded(self, original, None)
         return Guarded(self, forward or type(original).forward, original)
 
+    def assume_frozen_weights(self) -> None:
+        """Stop comparing the weights with the kernel's copies of them in each call.
+
+        No fused optimiser may then write to them, nor `torch._foreach_*` to their `.data`.
+        """
+        self.known.weights_are_frozen = True
+
     def note_fallback(self, reason: str) -> None:
         if (self.guard["world_size"] or 1) > 1:  # the other ranks may be inside the kernel
             raise RuntimeError(f"{self.name} cannot run its kernel, because {reason}.")

@@ -1,8 +1,11 @@
-"""Noticing that a tensor has been written, without reading it.
+"""Noticing that a tensor has been written, where possible without reading it.
 
-Its version misses writes through `.data` and those of fused optimisers. But whatever asks PyTorch
-for memory to write to takes away that memory's mark of copy-on-write. So that mark is the seal.
-Nothing is ever copied, as the memory has no second owner, and its address stays the same.
+Its version misses writes through `.data`. But whatever asks PyTorch for memory to write to takes
+away that memory's mark of copy-on-write, so that mark serves as a seal. Nothing is ever copied, as
+the memory has no second owner, and its address stays the same.
+
+On a GPU, fused optimisers and `torch._foreach_*` on `.data` get past both. They are what writes to
+learnt weights, so those are compared. Seals are for tables, and for weights that are frozen.
 """
 
 import copy
@@ -41,17 +44,21 @@ def digest(tensor: Tensor) -> str:
     return hashlib.sha256(flat.view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
 
 
-class Snapshot:
-    """Whether a tensor still has its values. It is copied only if it cannot be sealed."""
+def _state(tensor: Tensor) -> tuple[Any, int]:
+    return tensor.storage_offset(), 0 if tensor.is_inference() else tensor._version
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._notes, self._offset = seal(tensor), tensor.storage_offset()
+
+class Snapshot:
+    """Whether a learnt weight still has its values."""
+
+    def __init__(self, tensor: Tensor, *, is_frozen: bool) -> None:
+        self._notes, self._state = seal(tensor) if is_frozen else None, _state(tensor)
         self._copy = tensor.detach().clone() if self._notes is None else None
 
     def holds(self, tensor: Tensor) -> bool:
         if self._copy is not None:
             return torch.equal(self._copy, tensor)
-        return notes_on(tensor) is self._notes and tensor.storage_offset() == self._offset
+        return notes_on(tensor) is self._notes and _state(tensor) == self._state
 
 
 class KnownValues:
@@ -59,6 +66,7 @@ class KnownValues:
 
     def __init__(self) -> None:
         self._copies: dict[tuple[str, torch.device], Tensor] = {}
+        self.weights_are_frozen = False  # on the user's word
 
     def copy_of(self, wanted: Any, tensor: Tensor) -> Tensor:
         """Once `tensor` has been found to have the values."""
@@ -82,19 +90,19 @@ class KnownValues:
 
     def table_differs(self, wanted: Any, tensor: Tensor) -> str | None:
         """Comparing waits for the device, so a buffer is compared only if its seal is broken."""
-        key = self, wanted["digest"], tensor.storage_offset()
+        key, state = (self, wanted["digest"]), _state(tensor)
         if _is_captured(tensor):  # by its last comparison; a replay can only raise an alarm
-            if getattr(tensor.untyped_storage(), _NOTES, {}).get(key, True) is not None:
+            if getattr(tensor.untyped_storage(), _NOTES, {}).get(key) != (state, None):
                 return self.input_differs(wanted, tensor)
             alarm = f"{wanted['name']} has changed since a kernel that relies on it was captured."
             torch._assert_async((tensor == self.copy_of(wanted, tensor)).all(), alarm)
             return None
-        if key in (notes := notes_on(tensor) or {}):
-            known: str | None = notes[key]
-            return known
-        reason = self.input_differs(wanted, tensor)
-        if (fresh := seal(tensor)) is not None:
-            fresh[key] = reason
+        reason: str | None
+        compared, reason = (notes_on(tensor) or {}).get(key, (None, None))
+        if compared != state:
+            reason = self.input_differs(wanted, tensor)
+            if (notes := seal(tensor)) is not None:
+                notes[key] = state, reason
         return reason
 
 

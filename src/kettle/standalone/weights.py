@@ -19,6 +19,7 @@ class Instance:
     """For one case on one device. `make` constructs the module, given the weights."""
 
     forward: Function
+    _is_frozen: bool
 
     def __init__(
         self, make: Callable[[list[Tensor]], nn.Module], guard: Json, case: Json, known: KnownValues
@@ -39,12 +40,15 @@ class Instance:
         for index, wanted in self._tables:
             if reason := self._known.table_differs(wanted, weights[index]):
                 return reason
-        is_stale = self._is_copied and not all(s.holds(weights[i]) for i, s in self._snapshots)
-        if self._places is None or is_stale:
+        if self._places is None or (self._is_copied and self._is_stale(weights)):
             self._build(weights)
         elif self._places:
             bind(self._places, weights)
         return None
+
+    def _is_stale(self, weights: Sequence[Tensor]) -> bool:
+        holds = all(snapshot.holds(weights[index]) for index, snapshot in self._snapshots)
+        return not holds or self._is_frozen != self._known.weights_are_frozen
 
     def _build(self, weights: Sequence[Tensor]) -> None:
         """It gets copies of the tables, since a launch would break the seals of the user's."""
@@ -55,7 +59,8 @@ class Instance:
         learnt = {i for i, w in enumerate(case["weights"]) if w["kernel_name"] and not w["digest"]}
         if self._is_copied:
             copy_weights(module, case, given)
-            self._snapshots = [(index, Snapshot(weights[index])) for index in learnt]
+            self._is_frozen = self._known.weights_are_frozen
+            self._snapshots = [(i, Snapshot(weights[i], is_frozen=self._is_frozen)) for i in learnt]
         bind(found := [] if self._is_copied else places(module, case), given)
         self._places = [place for place in found if place[2] in learnt]
         self.forward = module if any(hooks_of(module)) else module.forward

@@ -242,7 +242,8 @@ def _limits(guard: Guard, offer: Offer) -> list[str]:
     if guard.weights == "copied":
         limits.append(
             "It keeps something that it derives from its weights, so training, torch.compile and "
-            "CUDA graphs run the original."
+            "CUDA graphs run the original. Each call compares the weights with a copy and waits "
+            "for the device, which the speedup leaves out, until you call assume_frozen_weights()."
         )
     elif guard.device == "cuda" and not guard.any_stream and offer.settings.world_size == 1:
         limits.append(
