@@ -193,6 +193,41 @@ def check_implementation(data, output):
     assert "too far" in grade(executor, task, f"{source}2", sizes=["test-1"]).message
 
 
+WITH_A_CACHE = """
+import torch
+
+class Cache(torch.nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(2, size, device="cuda"))
+        self.layer, self.filled = torch.nn.Linear(size, size, device="cuda"), 0
+
+    def forward(self, row):
+        self.rows[self.filled] = row
+        self.filled += 1
+        return self.rows
+
+def generate_input(size, seed):
+    cache = Cache(size)
+    cache(torch.randn(size, device="cuda"))
+    return torch.randn(size, device="cuda"), cache
+
+def ref_kernel(data):
+    return data[1]((data[0] - data[1].layer.bias) ** 2)
+
+def check_implementation(data, output):
+    return torch.allclose(output, ref_kernel(data)), "not close"
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_module_among_the_inputs_is_new_for_each_call(executor_for_device, tmp_path):
+    task = write(tmp_path, benchmarks.GPU_MODE | {"gap_py/reference.py": WITH_A_CACHE}) / "gap_py"
+    source = f"{KERNEL}custom_kernel = lambda data: data[1](gap(data[0], data[1].layer.bias))"
+    result = grade(executor_for_device, task, source, sizes=["test-1"])
+    assert both(result) == ("correct", True), result.message
+
+
 def test_what_cannot_run_here_is_never_the_solutions_fault(executor, tmp_path):
     files = benchmarks.GPU_MODE | benchmarks.flashinfer()
     files["gap_py/task.yml"] = files["gap_py/task.yml"].replace('"size": 7', '"world_size": 8')

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from kettle.problems.formats.format import Parts
 from kettle.problems.formats.gpu_mode import TASK, task_in
 from kettle.wire import protocol
-from kettle.worker.formats.adapter import Adapter
+from kettle.worker.formats.adapter import Adapter, Constructor
+from kettle.worker.formats.module_inputs import received, sent
 from kettle.worker.programs.program import NoState
 
 # One task adds its seed to float32 values, which a larger one would make all equal.
@@ -32,17 +33,17 @@ def _parts(module: ModuleType, request: protocol.Load, _device: torch.device) ->
             dist.broadcast_object_list(seeds)
         if "seed" in arguments:
             arguments["seed"] = seeds[0]
-        return [module.generate_input(**arguments)]
+        return [sent(module.generate_input(**arguments))]
 
     def checker(inputs: list[object], outputs: object) -> str | None:
         """Older checkers give only the message."""
-        answer = module.check_implementation(inputs[0], outputs)
+        answer = module.check_implementation(received(inputs[0]), outputs)
         passed, message = answer if isinstance(answer, tuple) else (not answer, answer)
         return None if passed else str(message or "it gave no reason")
 
     is_open = _checks_properties(module.check_implementation, module)
     return Parts(
-        reference=partial(NoState, module.ref_kernel),
+        reference=_constructor(module.ref_kernel),
         draw_arguments=list,
         draw_inputs=draw,
         fixed_inputs=(0,) if is_open else (),  # its bounds are made for its own inputs
@@ -50,6 +51,10 @@ def _parts(module: ModuleType, request: protocol.Load, _device: torch.device) ->
         check=checker if is_open else None,
         format_check=checker,
     )
+
+
+def _constructor(function: Callable[[object], object]) -> Constructor:
+    return partial(NoState, lambda data: function(received(data)))
 
 
 def _checks_properties(checker: Callable[..., Any], module: ModuleType) -> bool:
@@ -73,4 +78,4 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*map(_names_in, inner))
 
 
-ADAPTER = Adapter(_parts, lambda entry, _device: partial(NoState, entry.target))
+ADAPTER = Adapter(_parts, lambda entry, _device: _constructor(entry.target))
