@@ -72,7 +72,11 @@ def added_us(original, shapes, last_by_name=None):
     inputs = [torch.randn(shape, device=DEVICE) for shape in shapes]
     others = [tensor[:1] for tensor in inputs]
     is_module = isinstance(original, type)
-    fast = kernel.around(original().to(DEVICE) if is_module else original)
+    guard = kernel.around(module := original().to(DEVICE) if is_module else original)
+
+    def fast(*args, **kwargs):  # as a folder's `forward` is
+        return guard.module is (module if is_module else None) and guard.call(args, kwargs)
+
     bare = kernel.entry().forward if is_module else kernel.entry
     named, others_named = (
         {last_by_name: x.pop()} if last_by_name else {} for x in (inputs, others)

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import io
 import threading
 import time
@@ -183,6 +184,7 @@ CHANGES = {
     "through NumPy": lambda m: m.table.numpy().fill(3),
     "parameter for None": lambda m: setattr(m, "bias", nn.Parameter(torch.ones(8))),
     "text in a closure": lambda m: setattr(m, "last", smooth("tanh")),
+    "class": lambda m: setattr(m.act[0], "__class__", nn.Tanh),
     "cast": lambda m: m.double(),
     "weight's layout": lambda m: setattr(m.weight, "data", torch.randn(16)[::2]),
 }
@@ -195,6 +197,15 @@ def test_a_changed_module_gets_the_original(name):
     CHANGES[name](module)
     assert torch.equal(module(x), Norm.forward(module, x))
     assert (counts.kernel, counts.original) == (1, 1)
+
+
+def test_a_class_that_is_patched_later_gets_the_original(monkeypatch):
+    module, counts = guarded_norm()
+    module(x := torch.randn(4, 8))
+    monkeypatch.setattr(
+        nn.LeakyReLU, "forward", functools.wraps(nn.LeakyReLU.forward)(lambda _, x: x)
+    )
+    assert torch.equal(module(x), Norm.forward(module, x)) and counts.original == 1
 
 
 def test_the_first_fallback_is_announced():

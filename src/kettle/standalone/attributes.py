@@ -45,12 +45,10 @@ def module_differs(case: Json, module: nn.Module) -> str | None:
 
 def watch(module: nn.Module, cases: Json) -> Callable[[], bool]:
     """A quick test of whether `module_differs` may say something else by now."""
-    entries: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
+    entries: dict[tuple[int, str], tuple[Any, str]] = {}
     sized: list[Any] = [module._modules, *(_GLOBAL_HOOKS if module._modules else ())]
     for path, layer in module.named_modules(remove_duplicate=False):
-        if path:
-            sized += [layer._modules, *hooks_of(layer)]
-            entries[id(layer), "forward"] = vars(layer), "forward"
+        sized += [layer._modules, *hooks_of(layer)] if path else []
         entries |= {(id(layer), name): (layer._modules, name) for name in layer._modules}
     paths: dict[str, None] = {}  # of what can change and remain the same object
     for case in cases:
@@ -58,12 +56,18 @@ def watch(module: nn.Module, cases: Json) -> Callable[[], bool]:
             owner, _, name = path.rpartition(".")
             table = table_of(holder := find(module, owner), name)
             entries[id(holder), name] = table, name
-            if path not in case["methods"] and not (name in table and _is_frozen(table[name])):
+            if path in case["methods"]:
+                for cls in type(holder).__mro__:
+                    entries[id(cls), name] = vars(cls), name
+                    if name in vars(cls):
+                        break
+            elif not (name in table and _is_frozen(table[name])):
                 paths[path] = None
     mutable = [(path, describe(find(module, path))) for path in paths]
     present = [(table, name, table[name]) for table, name in entries.values() if name in table]
     absent = [(table, name) for table, name in entries.values() if name not in table]
     empty, lengths = [each for each in sized if not each], [(t, len(t)) for t in sized if t]
+    classes = [(layer, type(layer)) for layer in module.modules()]
 
     def has_changed() -> bool:
         try:  # every call pays for this, and plain loops are the quickest
@@ -77,6 +81,9 @@ def watch(module: nn.Module, cases: Json) -> Callable[[], bool]:
                 return True
         for table, length in lengths:
             if len(table) != length:
+                return True
+        for layer, cls in classes:
+            if type(layer) is not cls:
                 return True
         for path, described in mutable:
             if describe(find(module, path)) != described:
@@ -98,11 +105,10 @@ def table_of(holder: Any, name: str) -> dict[str, Any]:
 
 
 def layers_of(module: nn.Module) -> dict[str, str]:
-    """The kernel calls none of them, so it would miss a hook or a `forward` set on one."""
+    """The kernel calls none of them, so it would miss a hook on one."""
     return {
         path: class_name(layer)
         + (" with hooks" if any(len(hooks) for hooks in hooks_of(layer)) else "")
-        + (" with another forward" if "forward" in layer.__dict__ else "")
         for path, layer in module.named_modules(remove_duplicate=False)
         if path
     }
@@ -123,7 +129,8 @@ def method_at(module: nn.Module, path: str) -> str:
 
 @constant
 def _method_of(cls: type, name: str) -> str:
-    found = getattr(getattr(cls, name, None), "__qualname__", MISSING)
+    code = getattr(method := getattr(cls, name, None), "__code__", None)  # a wrapper has its own
+    found: str = getattr(code, "co_qualname", None) or getattr(method, "__qualname__", MISSING)
     return found.replace("OriginalModel.", "Model.")
 
 

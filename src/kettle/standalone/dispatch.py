@@ -83,6 +83,9 @@ class Guarded:
         self.__init__(*state)  # type: ignore[misc]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(args, kwargs)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = self._arranged(args, kwargs) if kwargs or len(args) != self._plain_count else args
         if is_compiling() or _len_torch_dispatch_stack():  # both see only operators
             if (run := self._as_operator(given)) is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled
-from torch._C import _get_tracing_state, _is_any_autocast_enabled, _len_torch_function_stack
+from torch._C import _len_torch_function_stack
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
@@ -79,7 +79,8 @@ class Plan:
     def test_of_likeness(self, given: tuple[Any, ...], weights: Sequence[Tensor]) -> Any:
         """Whether a call is just like this one. Most are, and C++ tells that much sooner.
 
-        It compares types, dtypes, devices, shapes, strides, requires_grad and dispatch keys.
+        It compares types, dtypes, devices, shapes, strides, requires_grad and dispatch keys,
+        which also show whether autocast, a trace or a transform of torch.func is on.
         """
         are_tensors = [type(value) in PLAIN_TYPES for value in given]
         are_values = [not each for each in are_tensors]
@@ -96,7 +97,7 @@ class Plan:
             *inputs, *held, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
         )
         fits, count, trains, dtype = guards.check, len(given), is_grad_enabled(), torch.float32
-        device, any_cast, cast = self._guard["device"], _is_any_autocast_enabled(), self._autocast
+        device, cast = self._guard["device"], self._autocast
 
         def is_like(given: tuple[Any, ...]) -> bool:
             if len(given) != count:
@@ -108,11 +109,9 @@ class Plan:
             if (
                 not fits(*(given + held))
                 or is_grad_enabled() is not trains
-                or _is_any_autocast_enabled() is not any_cast
-                or (any_cast and autocast_on(device) is not cast)
+                or (cast and autocast_on(device) is not cast)
                 or get_default_dtype() is not dtype
                 or forward_ad._current_level >= 0
-                or _get_tracing_state() is not None
                 or _len_torch_function_stack()
             ):
                 return False

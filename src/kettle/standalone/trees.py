@@ -1,6 +1,7 @@
 """Arguments and outputs as JSON. kettle records the original with these, so both sides agree."""
 
 import dataclasses
+import enum
 import hashlib
 import inspect
 import math
@@ -131,7 +132,7 @@ def plain(value: Any) -> Json:
         return ["float", float(value) if -math.inf < value < math.inf else str(value)]
     if isinstance(value, torch.dtype):
         return ["dtype", dtype_name(value)]
-    if hasattr(value, "__dict__") and not hasattr(value, "_value_"):
+    if hasattr(value, "__dict__") and not isinstance(value, enum.Enum):
         return ["object", class_name(value)]
     if isinstance(value, torch.device):
         return ["other", value.type]
@@ -140,7 +141,9 @@ def plain(value: Any) -> Json:
 
 @constant
 def _text(value: Any) -> str:
-    text = repr(value.tolist() if hasattr(value, "tolist") else value)  # NumPy would abridge it
+    text = repr(
+        value.tolist() if hasattr(type(value), "tolist") else value
+    )  # NumPy would abridge it
     text = re.sub(r" at 0x\w+", "", text)
     return text if len(text) < 100 else hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -89,6 +89,7 @@ class _Original:
         moved = map(int.__ne__, versions, map(version_of, (*tensors, *held.values())))
         written = [i for i, has_moved in enumerate(moved) if has_moved]
         self._refuse_own_state(attributes_before)
+        methods |= {f"{path}.forward" for path in layers_of(module)}
         twin, other_arguments, learnt = self._constructed(1)
         self._call(self._placed(self._drawn), twin.train(False) if self._first.dropout else twin)
         outputs: list[torch.Tensor] = []
