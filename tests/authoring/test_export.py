@@ -280,7 +280,7 @@ def test_stored_records_still_open():
         for n in (1, 2)
     )
     assert (old.format_version, old.forward_only, old.guard) == (1, True, None)
-    assert new.guard.summary() == ["x: float32[a, 16]; a from 1 to 13"]
+    assert new.guard.summary() == ["x: float32[a, b, 32]; a from 1 to 2,049; b from 1 to 8,193"]
 
 
 GATED = """\
