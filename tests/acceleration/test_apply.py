@@ -87,6 +87,14 @@ def test_it_follows_an_optimiser_and_new_weights(fast):
     assert calls(fast[1])[NORM] == (6, 0)
 
 
+def test_weights_may_start_anywhere_as_in_a_mapped_file(fast):
+    weight = fast[0].norm.weight
+    weight.data = torch.cat([weight[:1], weight]).detach()[1:]
+
+    alike(train(fast[0]), train(language_model()))
+    assert calls(fast[1])[NORM] == (3, 0)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(fast, reentrant):
     fast[0].checkpointing = {"use_reentrant": reentrant}

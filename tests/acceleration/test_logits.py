@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -34,6 +35,14 @@ def written_after_a_copy(logits):
     copied = logits[:, 1:].contiguous()
     logits.mul_(3)
     return plain(copied, LABELS[:, 1:]) + plain(logits)
+
+
+def hooked_after_the_loss(logits):
+    capped = torch.tanh(logits / 2) * 2
+    loss = plain(capped, reduction="sum")
+    capped.register_hook(lambda grad: grad.clamp(min=0))
+    loss *= 3
+    return loss
 
 
 def outcome(loss_of, *, lazily, autocast=False):
@@ -70,9 +79,11 @@ def outcome(loss_of, *, lazily, autocast=False):
         (lambda y: plain(y.half()), ["read"]),
         (lambda y: plain(y[..., :7]), ["read"]),
         (lambda y: functional.cross_entropy(y.mT, LABELS), ["read"]),
-        (lambda y: plain(Doubled.apply(y)), ["read"]),
+        (lambda y: plain(Doubled.apply(y)) + y.mean(), ["read"]),
+        (lambda y: plain(Doubled.apply([y.mul_(3), y][1])), ["read"]),
         (lambda y: torch.compile(plain, backend="eager")(y), ["fused"]),
         (written_after_a_copy, ["read"]),
+        (hooked_after_the_loss, ["fused", "read"]),
     ],
 )
 def test_the_loss_and_gradients_are_those_of_real_logits(loss_of, events, autocast):
@@ -103,6 +114,29 @@ def test_a_later_read_gets_the_logits_from_before_the_optimisers_step(read):
 
     assert (logits.shape, logits.requires_grad, events) == ((2, 4, 7), True, ["fused"])
     torch.testing.assert_close(read(logits), wanted)
+
+
+def test_logits_retain_their_gradient_when_asked_after_the_loss():
+    def loss_of(logits):
+        loss = plain(logits)
+        logits.retain_grad()
+        return loss + logits.square().mean()
+
+    found, wanted = (outcome(loss_of, lazily=lazily)[2].grad for lazily in (True, False))
+
+    torch.testing.assert_close(found, wanted)
+
+
+def test_a_loss_keeps_no_copy_of_the_weight():
+    copies = []
+
+    def fused(x, weight, *rest):
+        copies.append(weakref.ref(weight))
+        return linear_then_loss(x, weight.clone(), *rest)
+
+    loss = plain(defer(nn.Linear(5, 7), torch.ones(2, 4, 5), fused, pytest.fail))
+
+    assert loss.requires_grad and [each() for each in copies] == [None]
 
 
 def test_a_layer_is_fused_only_if_use_never_reads_its_logits():

@@ -8,6 +8,8 @@ from support.small_models import WIDTH, language_model, tokens, train
 from torch import nn
 
 import kettle
+from kettle.acceleration.survey import record_calls
+from kettle.acceleration.usage import Usage
 from kettle.executor.opening import lending
 
 
@@ -56,6 +58,16 @@ def test_it_says_why_it_leaves_a_module_out(rows):
     assert "random numbers" in rows["Dropout"].left_out
     assert "sets its own attributes" in rows["Mlp"].left_out
     assert not rows["Attention"].workloads and rows["Norm"].left_out is None
+
+
+def test_inference_mode_hides_no_operator():
+    probes, recorder = record_calls(
+        Usage(language_model().eval(), torch.inference_mode()(lambda m: m(tokens(), tokens())))
+    )
+
+    sites = {site.name: site for site in probes.sites}
+    assert sites["Linear"].multiplies_matrices and not sites["Dropout"].left_out
+    assert recorder.classes == {small_models.CLASSES}
 
 
 class Keywords(nn.Module):

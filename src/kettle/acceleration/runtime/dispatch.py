@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from . import logits
 from .callees import Description, Recogniser, getter
 
 Form = Literal["module", "call", "product", "sum", "head"]
-_MOST_REASONS = 64
+_ALIGNMENT, _MOST_REASONS = 16, 64
 _MOST_READS = 3  # logits that are read after a fused loss are computed twice
 
 
@@ -40,13 +41,20 @@ def can_defer(linear: nn.Linear, x: Tensor) -> bool:
         type(x) is Tensor
         and type(linear.weight) in (nn.Parameter, Tensor)
         and not (x.is_nested or torch.is_inference_mode_enabled() or torch._C._is_tracing())
-        and not torch._C._are_functorch_transforms_active()
+        and not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+        and (x.is_cuda or x.is_cpu)
         and x.dim() > 1
         and (x.shape[-1], x.device) == (linear.weight.shape[1], linear.weight.device)
         and (x.dtype == linear.weight.dtype or torch.is_autocast_enabled(x.device.type))
         and x.dtype != torch.float64
         and 4 * x.numel() >= x.shape[-1] ** 2
     )
+
+
+def _aligned(weight: Any) -> Any:
+    """Weights that are mapped from a file may start anywhere, and a vector is cheap to copy."""
+    is_vector = type(weight) is nn.Parameter and weight.dim() == 1
+    return weight.clone() if is_vector and weight.data_ptr() % _ALIGNMENT else weight
 
 
 @dataclass
@@ -79,7 +87,7 @@ class Variant:
             return "autocast is not as it was when it was verified"
         if callee is not None and (reason := self._callee.why_not(callee)):
             return reason
-        given = (*args, *kwargs.values(), *self._weights(callee))
+        given = (*args, *kwargs.values(), *map(_aligned, self._weights(callee)))
         if not self._autocast:
             run = self._select(given)
             return run(*given) if run else self._kernel.last_refusal

@@ -81,8 +81,12 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        outputs = func(*args, **kwargs)
         packet = getattr(func, "overloadpacket", None)
+        if packet and torch.is_inference_mode_enabled():  # where `linear` comes here undivided
+            with self:
+                if (outputs := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return outputs
+        outputs = func(*args, **kwargs)
         if packet is torch.ops.aten.nll_loss_forward:
             self.classes.add(args[0].shape[-1])
             for work in self._open:
