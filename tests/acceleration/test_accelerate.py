@@ -16,8 +16,9 @@ from torch import nn
 
 import kettle
 from kettle.acceleration.comparing import Comparison
+from kettle.acceleration.record import Speed
 from kettle.acceleration.survey import survey
-from kettle.acceleration.timing import race
+from kettle.acceleration.timing import gpu_saving_us, race
 from kettle.acceleration.usage import Usage
 
 
@@ -179,6 +180,33 @@ def test_a_change_that_costs_host_time_is_not_faster():
 
     assert not race(usage, contextlib.nullcontext, slower).is_faster
     assert race(usage, slower, contextlib.nullcontext).is_faster
+
+
+@pytest.mark.parametrize(
+    ("interval", "saving_us", "helps"),
+    [
+        ((1.01, 1.1), None, True),
+        ((0.98, 1.1), None, False),
+        ((0.98, 1.1), 4000, True),
+        ((0.9, 0.99), 4000, False),
+    ],
+)
+def test_the_profiler_decides_only_where_the_wall_clock_cannot(interval, saving_us, helps):
+    times = {"original_us": 1, "accelerated_us": 1, "gpu_saving_us": saving_us}
+
+    assert Speed(speedup=sum(interval) / 2, speedup_ci=interval, **times).helps == helps
+
+
+@pytest.mark.gpu
+def test_only_the_launches_that_differ_count_as_a_saving():
+    layer, x = nn.Linear(1024, 1024).cuda(), torch.ones(4096, 1024).cuda()
+    usage, plain = Usage(layer, lambda model: model(x)), contextlib.nullcontext
+
+    def slower():
+        return hook(layer, torch.tanh)
+
+    assert gpu_saving_us(usage, plain, plain) == 0
+    assert gpu_saving_us(usage, plain, slower) < 0 < gpu_saving_us(usage, slower, plain)
 
 
 def command(folder, *arguments):

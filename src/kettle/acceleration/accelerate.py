@@ -127,7 +127,7 @@ class Accelerator:
         for site, each in claims.items():
             outcomes = [next(verdicts) for _ in each]
             if variants := [outcome for outcome in outcomes if not isinstance(outcome, str)]:
-                candidates.append(Candidate(site, authors[site], variants))
+                candidates.append(Candidate(site, authors[site], variants, each[0].is_ours))
             else:
                 self._chosen.reasons[site] = str(outcomes[0])
                 self.progress(f"Left {site.name}: {outcomes[0]}")

@@ -15,10 +15,16 @@ class Speed(Record):
     accelerated_us: float
     original_peak_bytes: int | None = None  # of all tensors on the GPU
     accelerated_peak_bytes: int | None = None
+    gpu_saving_us: float | None = None  # by the profiler, if it outweighs the cost to the host
 
     @property
     def is_faster(self) -> bool:
         return self.speedup_ci[0] > 1
+
+    @property
+    def helps(self) -> bool:
+        """Where the wall clock cannot tell, the profiler decides."""
+        return self.is_faster or (self.speedup_ci[1] > 1 and self.gpu_saving_us is not None)
 
 
 class Agreement(Record):

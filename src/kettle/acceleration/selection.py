@@ -12,11 +12,15 @@ from kettle.acceleration.runtime import applying
 from kettle.acceleration.sites import Site
 from kettle.acceleration.survey import Findings
 from kettle.acceleration.tables import gain
-from kettle.acceleration.timing import race
+from kettle.acceleration.timing import Change, gpu_saving_us, race
 from kettle.acceleration.usage import Usage
 from kettle.common import units
 from kettle.common.errors import KettleError
 from kettle.executor.base import Progress
+
+# About what a call of one of kettle's kernels costs the host beyond the few operators it replaces.
+_HOST_US = 30
+_SHORT_RACE_S = 5
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Candidate:
     site: Site
     author: str
     variants: list[VerifiedVariant]
+    is_ours: bool
 
 
 class Selection:
@@ -68,7 +73,7 @@ class Selection:
         if not (self.kept and self._timing):
             return None
         self._progress("Timing the whole model")
-        return self._race(self._prepared([]), self._current)
+        return race(self._usage, _installing(self._prepared([])), _installing(self._current))
 
     def _why_not(self, candidate: Candidate, comparison: Comparison) -> str | None:
         site = candidate.site
@@ -84,7 +89,7 @@ class Selection:
             share=next((row.share for row in self._findings.survey if row.site is site), None),
         )
         with_it = self._prepared([*self.kept.values(), new])
-        agreement = comparison.check(_installed(with_it))
+        agreement = comparison.check(_installing(with_it)())
         calls = {name: counts.kernel for name, counts in with_it.counts.items()}
         if not calls.get(site.name):
             reasons = with_it.counts[site.name].reasons if site.name in calls else ()
@@ -97,9 +102,12 @@ class Selection:
             )
             allowed = units.error(agreement.tolerance)
             return f"its kernel changed {agreement.worst} {error}, where {allowed} is allowed"
-        speed = self._race(self._current, with_it) if self._timing else None
-        if speed and not speed.is_faster:
-            return f"its kernel is correct, but the model was no faster with it: {gain(speed)}"
+        speed = None
+        if self._timing:
+            more_calls = sum(calls.values()) - sum(each.calls for each in self.kept.values())
+            speed = self._speed(candidate, with_it, more_calls)
+            if not speed.helps:
+                return f"its kernel is correct, but the model was no faster with it: {gain(speed)}"
         self.kept[site] = new.model_copy(update={"speed": speed})
         self.kept = {s: r.model_copy(update={"calls": calls[s.name]}) for s, r in self.kept.items()}
         self._current, self.agreement = with_it, agreement
@@ -109,11 +117,20 @@ class Selection:
         stored = [each.model_dump(mode="json") for each in replaced]
         return applying.prepare(self._usage.model, stored, self._kernels, quiet=True)
 
-    def _race(self, before: applying.Applied, after: applying.Applied) -> Speed:
-        return race(self._usage, lambda: _installed(before), lambda: _installed(after))
+    def _speed(self, candidate: Candidate, with_it: applying.Applied, more_calls: int) -> Speed:
+        """The wall clock cannot tell a gain of 2 % on a GPU, and a model has several of those."""
+        sides = self._usage, _installing(self._current), _installing(with_it)
+        if candidate.is_ours and self._usage.device.type == "cuda":
+            saving_us = gpu_saving_us(*sides)
+            if saving_us > _HOST_US * more_calls:
+                return race(*sides, _SHORT_RACE_S).model_copy(update={"gpu_saving_us": saving_us})
+        return race(*sides)
 
 
-@contextmanager
-def _installed(applied: applying.Applied) -> Iterator[None]:
-    applied.install()
-    yield
+def _installing(applied: applying.Applied) -> Change:
+    @contextmanager
+    def installed() -> Iterator[None]:
+        applied.install()
+        yield
+
+    return installed

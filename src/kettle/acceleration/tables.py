@@ -88,7 +88,12 @@ def conclusions(record: Accelerated) -> list[str]:
 
 
 def gain(speed: Speed | None) -> str:
-    return f"{speed.speedup:.3f}× ({units.interval(speed.speedup_ci)})" if speed else "not timed"
+    if speed is None:
+        return "not timed"
+    text = f"{speed.speedup:.3f}× ({units.interval(speed.speedup_ci)})"
+    if speed.gpu_saving_us and not speed.is_faster:
+        text += f", {units.duration(speed.gpu_saving_us)} less on the GPU"
+    return text
 
 
 def as_text(*tables: Table, closing: Iterable[str] = ()) -> str:
