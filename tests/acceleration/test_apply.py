@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import pickle
 import shutil
 import subprocess
@@ -245,7 +246,9 @@ def test_a_folder_that_is_edited_unfinished_or_newer_is_refused(folder, tmp_path
         kettle.apply(language_model(), tmp_path)
 
 
-def test_the_folder_needs_no_kettle(folder, tmp_path):
+def test_the_folder_needs_no_kettle_and_outlives_a_killed_build(folder, tmp_path):
+    for built in Path(os.environ["TORCH_EXTENSIONS_DIR"]).glob("*/rms_norm_cpp"):
+        (built / "lock").touch()
     shutil.copytree(folder, tmp_path / "moved", ignore=shutil.ignore_patterns("work"))
     script = f"""
 import sys

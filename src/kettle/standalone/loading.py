@@ -13,6 +13,7 @@ import torch
 from torch._library.custom_ops import OPDEFS
 
 _OPERATORS, _BUILDS = "_own_operators", "TORCH_EXTENSIONS_DIR"
+_BUILD_S = 1800  # to wait for another process that builds the same
 
 
 def load(path: str | os.PathLike[str], key: str = "", /, **given: object) -> types.ModuleType:
@@ -63,13 +64,19 @@ def _building_apart(text: bytes) -> Iterator[None]:
     if b"cpp_extension" not in text:
         yield
         return
+    from filelock import FileLock  # which torch requires
     from torch.utils.cpp_extension import get_default_build_root
 
     given = os.environ.get(_BUILDS)
     key = hashlib.sha256(f"{sys.version} {torch.__version__}".encode() + text).hexdigest()[:16]
-    os.environ[_BUILDS] = str(Path(given or get_default_build_root(), f"kernel-{key}"))
+    folder = Path(given or get_default_build_root(), f"kernel-{key}")
+    folder.mkdir(parents=True, exist_ok=True)
+    os.environ[_BUILDS] = str(folder)
     try:
-        yield
+        with FileLock(folder / "building", timeout=_BUILD_S):
+            for stale in folder.glob("*/lock"):  # of a killed build; PyTorch would wait for ever
+                stale.unlink()
+            yield
     finally:
         del os.environ[_BUILDS]
         os.environ.update({_BUILDS: given} if given else {})

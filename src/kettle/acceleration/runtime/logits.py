@@ -111,7 +111,7 @@ class _Node:
 
         if (fresh := self._make(given)) is not given:
             for hook in (*(real._backward_hooks or {}).values(), *[retain] * real.retains_grad):
-                fresh.register_hook(hook)  # type: ignore[no-untyped-call]
+                fresh.register_hook(hook)
         return fresh
 
     def then(self, func: Any, args: Any, kwargs: Any) -> "_Node | None":
@@ -163,11 +163,11 @@ class _Node:
             return None
         unfused: list[Any] = []
         detours.append(lambda: unfused.extend((self, given)))
-        total = _Detour.apply(unfused, total, *self.family.operands)  # type: ignore[no-untyped-call]
+        loss: Tensor = _Detour.apply(unfused, total, *self.family.operands)  # type: ignore[no-untyped-call]
         if given["reduction"] == "mean":  # so one kernel serves for both
             count = (targets != given["ignore_index"]).sum()
-            total = total / count.clamp(min=1) + torch.where(count > 0, 0.0, torch.nan)
-        return total.to(dtype)
+            loss = loss / count.clamp(min=1) + torch.where(count > 0, 0.0, torch.nan)
+        return loss.to(dtype)
 
     def gradients(self, of: Tensor, grad: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
         """For x, the weight and the bias, by way of the real logits."""
