@@ -109,13 +109,14 @@ def test_a_language_model_writes_what_is_left(judge, dummy_key, tmp_path):
     assert replaced.counts["Slow"].kernel == 1
 
 
-def test_a_cap_is_for_the_whole_job_and_a_bad_plan_costs_no_work(dummy_key, tmp_path):
+def test_a_cap_is_for_the_whole_job_and_a_bad_plan_costs_no_work(judge, dummy_key, tmp_path):
     from kettle.acceleration.searching import Llm
 
-    assert Llm.checked("openai/x", {"max_tokens": 5}, print).search.max_total_tokens == 5
+    assert Llm.checked("openai/x", {"max_tokens": 5}, judge, print).search.max_total_tokens == 5
     for options, message in [
         ({"llm": "nobody"}, "not a model"),
         ({"llm": "openai/x", "budget": {"dollars": 5}}, "Unknown setting"),
+        ({"llm": "openai/x", "budget": {"max_cost_usd": 5}}, "needs the prices"),
         ({"budget": {"max_turns": 5}}, "need llm"),
     ]:
         with pytest.raises(kettle.KettleError, match=message):

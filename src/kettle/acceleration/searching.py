@@ -13,7 +13,7 @@ from kettle.acceleration.folder import Folder
 from kettle.acceleration.problems import Subject
 from kettle.acceleration.sites import Recorded, Site
 from kettle.acceleration.survey import Hotspot
-from kettle.agent.plan import Plan, make_plan
+from kettle.agent.plan import Plan, make_plan, resolve
 from kettle.agent.providers.table import open_model
 from kettle.common.errors import UsageError
 from kettle.common.event_loop import wait_for
@@ -39,8 +39,10 @@ class Llm:
     announce: Progress  # is heard even by a user who asked for no progress
 
     @classmethod
-    def checked(cls, spec: str, options: Mapping[str, Any], announce: Progress) -> "Llm":
-        """Before any work, so that a missing key costs no time."""
+    def checked(
+        cls, spec: str, options: Mapping[str, Any], executor: Executor, announce: Progress
+    ) -> "Llm":
+        """Before any work, so that a missing key or price costs no time."""
         given = {**options, "model": spec}
         refuse_unknown(
             given,
@@ -55,6 +57,7 @@ class Llm:
         search = build(Search, {key: given.pop(key, None) for key in declared(Search)})
         plan = make_plan(given)
         wait_for(open_model(plan.model).aclose())
+        resolve(plan, wait_for(executor.machine()), [], caps_cost=bool(search.max_total_cost_usd))
         return cls(plan, search, announce)
 
 

@@ -71,13 +71,14 @@ def accelerate(
     options = {**(model_options or {}), **(budget or {})}
     if options and llm is None:
         raise UsageError(f"A budget and a model's options need {spell('llm')}.")
+    executor = shared_executor(str(usage.device), packages)
     return Accelerator(
         usage,
         Folder(folder),
-        shared_executor(str(usage.device), packages),
+        executor,
         packages,
         progress or (lambda _: None),
-        llm=None if llm is None else Llm.checked(llm, options, progress or warnings.warn),
+        llm=None if llm is None else Llm.checked(llm, options, executor, progress or warnings.warn),
         timing=timing,
     ).run()
 
