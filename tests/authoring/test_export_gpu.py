@@ -164,6 +164,19 @@ def test_other_batches_and_lengths_get_the_kernel(models):
 
 
 @torch.no_grad()
+def test_autocast_is_noticed_after_a_plain_call():
+    def square(x):
+        return x @ x.mT
+
+    kernel = kernel_for(square, square, lambda: [torch.randn(4, 48, 256)])
+    kernel.guard.update(device="cuda")
+    assert (fast := kernel.around(square))(x := draw()).dtype == torch.float32
+    with torch.autocast("cuda"):
+        fast(x)
+    assert (kernel.counts.kernel, kernel.counts.original) == (1, 1)
+
+
+@torch.no_grad()
 def test_a_cuda_graph_holds_the_kernel(models):
     original, fast, counts = models
     assert_close(replayed(fast, x := draw()), original(x))
