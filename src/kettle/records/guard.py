@@ -1,6 +1,6 @@
 """What a kernel was verified on. `standalone/` holds each call against this, as JSON."""
 
-from typing import Literal, Self
+from typing import Literal
 
 from pydantic import Field, JsonValue
 
@@ -86,15 +86,6 @@ class Guard(Record):
 
     def summary(self) -> list[str]:
         return [case.summary() for case in self.cases]
-
-    def without_upper_limits(self) -> Self:
-        """For a kernel that is known by other means to index in 64 bits, and to fit any grid."""
-
-        def opened(case: Case) -> Case:
-            limits = {n: d.model_copy(update={"most": None}) for n, d in case.dimensions.items()}
-            return case.model_copy(update={"dimensions": limits, "largest": ()})
-
-        return self.model_copy(update={"cases": tuple(map(opened, self.cases))})
 
 
 # What the workers tell the client, which makes a guard of it.

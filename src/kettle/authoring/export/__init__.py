@@ -1,7 +1,7 @@
 """Kernels as modules that need no kettle.
 
 candidates.py finds them, and checks.py grades them again. verification.py establishes a guard, with
-dimensions.py and ladder.py for the sizes. folder.py writes all that down. sol.py
+cases.py, and dimensions.py and ladder.py for the sizes. folder.py writes all that down. sol.py
 writes SOL-ExecBench's solution.json instead.
 """
 

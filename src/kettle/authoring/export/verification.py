@@ -3,12 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
+from kettle.authoring.export.cases import for_copies, with_any_values, without_failed
 from kettle.authoring.export.dimensions import (
     Trial,
     covers,
@@ -128,8 +129,8 @@ class _Verifier:
     async def _with_cases(self, guard: Guard, found: Sequence[_Found]) -> Guard:
         cases: list[Case] = []
         for each in found:
-            case = each.case if guard.weights == "shared" else _for_copies(each.case)
-            if not any(covers(earlier, rigid(_loosened(case))) for earlier in cases):
+            case = each.case if guard.weights == "shared" else for_copies(each.case)
+            if not any(covers(earlier, rigid(with_any_values(case))) for earlier in cases):
                 cases.append(await self._case(guard, each, case))
         return guard.model_copy(update={"cases": tuple(cases)})
 
@@ -163,10 +164,12 @@ class _Verifier:
                 "and shapes, and derive nothing from them in __init__."
             )
             raise Unfit(f"It is {result.verdict}. {result.message}{advice * bool(case.weights)}")
-        if len(verdicts) < len(first):  # the judge stops at the first that fails
+        while len(verdicts) < len(first):  # the judge stops at the first that fails
             rest = await self._grade(guard, found, case, first[len(verdicts) :], loosened)
             verdicts += _verdicts(rest) or [rest.verdict]
-        case = _limited(case, dict(zip(twists, verdicts[1:], strict=True)), found.original.ignored)
+        case = without_failed(
+            case, dict(zip(twists, verdicts[1:], strict=True)), found.original.ignored
+        )
 
         groups = [group for group in found.original.groups if self._may_vary(group, case, loosened)]
         own_work = sum(groups[0].work) if groups else 0
@@ -174,7 +177,7 @@ class _Verifier:
         wide = await widened(
             case, groups, _TIMES_ITS_OWN * own_work if self._is_slow else budget, judge
         )
-        return _loosened(wide) if loosened else wide
+        return with_any_values(wide) if loosened else wide
 
     def _may_vary(self, group: Group, case: Case, loosened: bool) -> bool:
         if not loosened and any(case.inputs[index].digest for index, _ in group.axes):
@@ -320,31 +323,6 @@ def _put_together(workload: Workload, original_text: str, kernel_text: str) -> _
 
 def _verdicts(result: Result) -> list[str]:
     return [each.verdict for each in result.workloads if each.verdict]
-
-
-def _limited(case: Case, verdicts: Mapping[str, str], labels: Mapping[int, int]) -> Case:
-    """Without the twists that it failed. Where the original fails too, there is none to miss."""
-    failed = {twist for twist, each in verdicts.items() if each not in ("correct", "problem_error")}
-    inputs = tuple(
-        each.model_copy(update={"without": labels.get(index) if "ignored" in failed else None})
-        for index, each in enumerate(case.inputs)
-    )
-    return case.model_copy(update={"inputs": inputs, "same_offsets": "offset" in failed})
-
-
-def _loosened(case: Case) -> Case:
-    inputs = tuple(each.model_copy(update={"digest": None}) for each in case.inputs)
-    return case.model_copy(update={"inputs": inputs})
-
-
-def _for_copies(case: Case) -> Case:
-    """Copies get no gradients, and an operator would have to make them anew in each call."""
-    changes: dict[str, object] = {
-        field: tuple(each.model_copy(update={"gradient": False}) for each in getattr(case, field))
-        for field in ("inputs", "weights")
-    }
-    reason = "the kernel keeps copies of its weights, which an operator cannot"
-    return case.model_copy(update=changes | {"no_operator": reason})
 
 
 def _is_among(shapes: Sequence[Sequence[int]], passed: Collection[tuple[str, ...]]) -> bool:
