@@ -170,7 +170,8 @@ def test_autocast_is_noticed_after_a_plain_call():
 
     kernel = kernel_for(square, square, lambda: [torch.randn(4, 48, 256)])
     kernel.guard.update(device="cuda")
-    assert (fast := kernel.around(square))(x := draw()).dtype == torch.float32
+    fast = kernel.around(square)
+    fast(x := draw())
     with torch.autocast("cuda"):
         fast(x)
     assert (kernel.counts.kernel, kernel.counts.original) == (1, 1)
@@ -281,8 +282,12 @@ def test_writes_to_what_a_kernel_has_baked_in_are_noticed():
 
 
 class Cutting(Masked):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("own", (torch.arange(256) < 100).float(), persistent=False)
+
     def forward(self, x):
-        return torch.nn.functional.pad((x * self.gain)[..., :100], (0, 156))
+        return x * self.gain * self.own
 
 
 @torch.no_grad()

@@ -163,12 +163,10 @@ class Guarded:
         if self.module is not None:
             tensors = tensors_in(given) + weights
             key = index, tensors[0].device if tensors else None
-            run = self._instances.setdefault(key, kernel.instance(case, tensors))
-            if run.is_live:
-                run.take(weights)
-                run = run.forward
-            else:
-                take = run.take
+            run = instance = self._instances.setdefault(key, kernel.instance(case, tensors))
+            take = None if instance.is_live else instance.take
+            if not instance.is_copied and not instance.take(weights):
+                run = instance.forward  # which stays the same from now on
 
         def refusal(given: tuple[Any, ...]) -> str | None:
             if has_checks:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ class Operator:
     def __init__(self, kernel: "Kernel") -> None:
         self._kernel, self._cases = kernel, kernel.guard["cases"]
         self._instances: dict[Any, Instance] = {}  # which all modules share here
+        self._ready: set[Any] = set()  # those for which all that is kept has been allocated
         self._plans: dict[Any, Any] = {}
         self._originals: dict[int, tuple[Function, nn.Module | None, Any]] = {}
         define: Any = functools.partial(torch.library.custom_op, mutates_args=())
@@ -119,18 +121,22 @@ class Operator:
             plans = [(i, self._kernel.plan(self._cases[i], tensors)) for i in cases]
             self._plans[key] = next((p for p in plans if not isinstance(p[1], str)), plans[0])
         index, plan = self._plans[key]
-        case = self._cases[index]
-        weights = tensors[len(case["inputs"]) :]
         if isinstance(plan, str):
             return plan
-        if reason := self._kernel.refusal(plan, tensors):
-            return str(reason)
-        run: Any = self._kernel.entry
-        if self._original(index)[1] is not None:
-            if (run := self._instances.get(place := (index, tensors[0].device))) is None:
-                run = self._instances[place] = self._kernel.instance(case, tensors)
-            if reason := run.take(weights):
-                return str(reason)
+        case, kernel, place = self._cases[index], self._kernel, (index, tensors[0].device)
+        weights = tensors[len(case["inputs"]) :]
+        if place not in self._instances and self._original(index)[1] is not None:
+            self._instances[place] = kernel.instance(case, tensors)
+        instance = self._instances.get(place)
+
+        def refusal() -> str | None:
+            return kernel.refusal(plan, tensors) or (instance.take(weights) if instance else None)
+
+        if place not in self._ready and not _outside_the_pool(refusal, tensors[0]):
+            self._ready.add(place)
+        if reason := refusal():
+            return reason
+        run = instance or kernel.entry
         wrapped: Function = plan.wrapped(run, weights, classes)
         return wrapped
 
@@ -144,6 +150,17 @@ class Operator:
                 module = with_weights(module, case, [None] * len(case["weights"]))
             self._originals[index] = _by_name(user), module, user.classes
         return self._originals[index]
+
+
+def _outside_the_pool(function: Function, tensor: Tensor) -> Any:
+    """`reduce-overhead` reuses all memory that this thread takes, so what is kept needs another."""
+    if not tensor.is_cuda or torch.cuda.is_current_stream_capturing():
+        return function()
+    torch.cuda.synchronize(tensor.device)
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(function).result()
+    torch.cuda.synchronize(tensor.device)
+    return result
 
 
 def _in_new_memory(tensors: list[Tensor], written: list[bool]) -> list[Tensor]:

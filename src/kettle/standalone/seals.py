@@ -107,4 +107,4 @@ class KnownValues:
 
 
 def _is_captured(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()

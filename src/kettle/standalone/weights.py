@@ -25,12 +25,12 @@ class Instance:
         self, make: Callable[[list[Tensor]], nn.Module], guard: Json, case: Json, known: KnownValues
     ) -> None:
         self._make, self._case, self._known = make, case, known
-        self._is_copied = guard["weights"] == "copied"
+        self.is_copied = guard["weights"] == "copied"
         self._tables = [(i, each) for i, each in enumerate(case["weights"]) if each["digest"]]
         self._places: list[Place] | None = None
         self._snapshots: list[tuple[int, Snapshot]] = []
         # It needs no `take` for as long as the weights are the same objects.
-        self.is_live = not (self._is_copied or self._tables)
+        self.is_live = not (self.is_copied or self._tables)
 
     def __call__(self, *args: Any) -> Any:
         return self.forward(*args)
@@ -40,7 +40,7 @@ class Instance:
         for index, wanted in self._tables:
             if reason := self._known.table_differs(wanted, weights[index]):
                 return reason
-        if self._places is None or (self._is_copied and self._is_stale(weights)):
+        if self._places is None or (self.is_copied and self._is_stale(weights)):
             self._build(weights)
         elif self._places:
             bind(self._places, weights)
@@ -57,11 +57,11 @@ class Instance:
             given[index] = self._known.copy_of(wanted, weights[index])
         module = self._make(given)
         learnt = {i for i, w in enumerate(case["weights"]) if w["kernel_name"] and not w["digest"]}
-        if self._is_copied:
+        if self.is_copied:
             copy_weights(module, case, given)
             self._is_frozen = self._known.weights_are_frozen
             self._snapshots = [(i, Snapshot(weights[i], is_frozen=self._is_frozen)) for i in learnt]
-        bind(found := [] if self._is_copied else places(module, case), given)
+        bind(found := [] if self.is_copied else places(module, case), given)
         self._places = [place for place in found if place[2] in learnt]
         self.forward = module if any(hooks_of(module)) else module.forward
 
