@@ -124,6 +124,15 @@ def test_a_missing_gpu_or_package_is_not_the_solutions_fault(executor):
     assert len({each.cache_variable for each in JITS}) == len(JITS)
 
 
+def test_an_error_of_cute_keeps_only_the_advice_that_a_solution_can_follow():
+    useful = "error: no\n  note: solution.py(24)\n  suggestion: Give it\n              a value."
+    noise = (
+        "\n  suggestion: check CUDA_TOOLKIT_PATH, and\n              more"
+        "\ncutlass._mlir.ir.MLIRError: Failure\nerror: #llvm.di_subprogram<"
+    )
+    assert BACKENDS["cute"].jit.tidy(useful + noise) == useful
+
+
 def test_compilations_side_by_side_are_announced_as_one_and_their_errors_are_the_builds():
     said, inside = [], threading.Barrier(2)
     link = SimpleNamespace(announcer=lambda message: lambda: said.append(type(message).__name__))

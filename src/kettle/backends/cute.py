@@ -4,6 +4,7 @@ import functools
 import hashlib
 import io
 import os
+import re
 import struct
 import sys
 from collections.abc import Callable, Iterator
@@ -92,6 +93,10 @@ def launch(function, *tensors):
 """
 _CACHE_VARIABLE = "CUTE_DSL_CACHE_DIR"
 _ELF = b"\x7fELF"
+# Advice to set one of its variables, and the cause that it has just put into words.
+_NOISE = re.compile(
+    r"\n +suggestion: .*\b(?:CUTE_DSL|CUDA_TOOLKIT)_.*(?:\n {8,}.*)*|\n\S*\.MLIRError: (?s:.*)"
+)
 
 
 def _hook_the_language(cutlass: ModuleType, hooks: Hooks) -> None:
@@ -171,6 +176,7 @@ CUTE = Backend(
         distribution="nvidia-cutlass-dsl",
         cache_variable=_CACHE_VARIABLE,
         environment={"CUTE_DSL_LINEINFO": "1"},
+        tidy=lambda message: _NOISE.sub("", message),
     ),
     hooks={"cutlass": _hook_the_language, "cutlass.cutlass_dsl.tvm_ffi_provider": _hook_tvm_ffi},
 )
