@@ -151,6 +151,8 @@ def test_a_file_that_is_no_cubin_is_refused_with_the_tools_words(disassembler, t
         disassembler().of_jit(files, "k", None, SolutionLines(""))
     with pytest.raises(Unavailable, match="not a plain file"):
         disassembler().of_jit(files, "link", None, SolutionLines(""))
+    (by_cupy := tmp_path / "cached.cubin").write_text("0" * 40 + "\x7fELF .text.k\0")
+    assert disassembler().of_jit([by_cupy], "k", None, SolutionLines("")) == []
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")

@@ -54,7 +54,7 @@ class Disassembler:
             if file.suffix != ".cubin" or len(found) >= _MOST_CUBINS:
                 continue
             # Only Triton names the file after its kernel.
-            if file.stem != symbol and f".text.{symbol}\0" not in read_left_file(file):
+            if file.stem != symbol and not _defines(read_left_file(file), symbol):
                 continue
             ptx = read_left_file(file.with_suffix(".ptx"))
             threads = re.search(r"^\.reqntid (\d{1,4})", ptx, re.MULTILINE)
@@ -113,3 +113,8 @@ class Disassembler:
             said = without_paths(" ".join(output[-200:].split()))
             raise Unavailable(f"{name} failed: {said}")
         return output
+
+
+def _defines(cubin: str, symbol: str) -> bool:
+    """CuPy's cache has files of that ending too, but they begin with a checksum."""
+    return cubin.startswith("\x7fELF") and f".text.{symbol}\0" in cubin
