@@ -10,6 +10,7 @@ from kettle.records.guard import Case
 from kettle.standalone.attributes import find
 from kettle.standalone.trees import with_tensors
 from kettle.worker.exporting.shapes import tensors_of
+from kettle.worker.programs.backward import gradients_of
 
 _TOLERANCE = 0.02  # atomic sums differ from run to run; a launch that is missing differs wholly
 
@@ -77,7 +78,7 @@ class Replay:
             if not (ends := [each for each in outputs if each.requires_grad]):
                 return []
             upstream = [each.detach().cos() * 0.75 for each in ends]  # never 1, as a loss's is
-            found = torch.autograd.grad(ends, sources, upstream, True, allow_unused=True)
+            found = gradients_of(ends, sources, upstream, keep_graph=True)
             return [each for each in found if each is not None]
 
         written = [tensor for tensor, each in self._pairs if each.written]

@@ -1,7 +1,7 @@
 """A call that is forward and then backward, in the ways that training makes one."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,19 @@ from kettle.worker.programs.checkpointing import checkpointed
 from kettle.worker.programs.effects import Effects
 
 Named = dict[str, torch.Tensor]
+
+
+def gradients_of(
+    ends: Iterable[torch.Tensor],
+    starts: Iterable[torch.Tensor | GradientEdge],
+    upstream: Iterable[torch.Tensor],
+    *,
+    keep_graph: bool = False,
+) -> tuple[torch.Tensor | None, ...]:
+    """As `torch.autograd.grad` with `allow_unused`, whose checks of its arguments import SymPy."""
+    return torch.autograd.Variable._execution_engine.run_backward(
+        tuple(ends), tuple(upstream), keep_graph, False, tuple(starts), True, accumulate_grad=False
+    )
 
 
 class _Activation(torch.autograd.Function):
@@ -108,15 +121,10 @@ class TrainingStep:
         if not (reached and starts):
             return {}
         try:
-            # As `torch.autograd.grad` does, whose checks of its arguments import SymPy.
-            gradients = torch.autograd.Variable._execution_engine.run_backward(
-                tuple(ends[name] for name in reached),
-                tuple(_fitted(self._upstream[name], ends[name]) for name in reached),
-                False,  # keep the graph
-                False,  # make a graph
-                tuple(starts.values()),
-                True,  # some may be unused
-                accumulate_grad=False,
+            gradients = gradients_of(
+                [ends[name] for name in reached],
+                starts.values(),
+                [_fitted(self._upstream[name], ends[name]) for name in reached],
             )
         except Exception as error:
             error.add_note("This was in the backward pass.")
