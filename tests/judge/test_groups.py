@@ -14,7 +14,7 @@ from kettle.executor.groups import group_names, side_by_side
 from kettle.executor.local import LocalExecutor
 from kettle.judge.context import TIMED, Seeds
 from kettle.judge.timing.load import BUSY_CORES
-from kettle.records.job import Job, Settings
+from kettle.records.job import Job, Limits, Settings
 from kettle.records.result import Result
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -81,6 +81,31 @@ def test_each_gets_the_verdict_that_it_gets_alone(executor_for_device, device):
     for job, result in zip(jobs[2:], results[2:], strict=True):
         again = alone(executor_for_device, *jobs_for(job.problem, [job.solution], seed=seed))
         assert (again.message, again.accuracy) == (result.message, result.accuracy)
+
+
+def faulting_on_the_device():
+    def forward(x):
+        kernels.write_to(16, 1)
+        return x + 0
+
+
+def hanging_on_the_device():
+    def forward(x):
+        out = torch.zeros_like(x)
+        kernels.write_to(out.data_ptr(), 2**62)
+        return out
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_faults_or_hangs_costs_only_its_own_result():
+    sources = [solution(body, "cuda") for body in (hanging_on_the_device, faulting_on_the_device)]
+    sources += variants(solution(honest, "cuda"), 2)
+    with LocalExecutor("cuda", judges=4) as executor:
+        results = together(
+            executor, jobs_for(small_problems.leaky, sources, limits=Limits(run_s=3))
+        )
+    reasons = [result.reason or result.verdict for result in results]
+    assert reasons == ["run_time_limit", "device_fault", "correct", "correct"]
 
 
 @problem

@@ -40,7 +40,7 @@ class DeviceLock:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        if self._is_mine():
+        if self.is_mine():
             yield
             return
         self._acquire()
@@ -52,14 +52,14 @@ class DeviceLock:
     @contextlib.contextmanager
     def released(self) -> Iterator[None]:
         """Let others use the device meanwhile, if this thread holds it."""
-        mine = self._is_mine()
+        mine = self.is_mine()
         if mine:
             self._release()
         yield
         if mine:
             self._acquire()
 
-    def _is_mine(self) -> bool:
+    def is_mine(self) -> bool:
         return self._holder == threading.get_ident()
 
     def _acquire(self) -> None:
@@ -86,7 +86,7 @@ class DeviceLock:
         ticket.hand_in()
 
     def _release(self) -> None:
-        if self._is_mine():  # not after a failure while it was released
+        if self.is_mine():  # not after a failure while it was released
             self.held_s += time.monotonic() - self._since
             self._holder = None
             self._taken.close()

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 
@@ -80,13 +81,19 @@ class Draw:
         )[:_MOST_DESCRIBED]
 
     def varied(self, label: str, variation: Variation, suspect: str = "") -> "Draw":
-        return replace(self, label=label, variation=variation, suspect=suspect)
+        return self._with(label=label, variation=variation, suspect=suspect)
+
+    def _with(self, **changes: Any) -> "Draw":
+        """Finding the variable tensors waits for the device, so it is done once."""
+        changed = replace(self, **changes)
+        vars(changed)["variable"] = self.variable
+        return changed
 
     def for_reuse(self) -> "Draw":
         """The same draw, with its variation applied once and kept, unless it is large."""
         if not (self.variation or self.exceptions) or self.inputs.nbytes > _MOST_KEPT_BYTES:
             return self
-        kept = replace(self)
+        kept = self._with()
         kept._written.extend(tensor.new_empty(tensor.shape) for tensor in self.inputs.tensors)
         self.write_to(kept._written)
         return kept

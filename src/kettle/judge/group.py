@@ -1,14 +1,16 @@
 """What the solutions of a group share: the secret behind their trials, and what follows from it."""
 
+import contextlib
 import secrets
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
 from kettle.judge.correctness.compare import Expected
 from kettle.judge.draws import Draw
+from kettle.judge.recipe import Recipe
 from kettle.records.device import Machine
 from kettle.records.job import Job
 from kettle.wire.tree import Values
@@ -16,6 +18,7 @@ from kettle.wire.tree import Values
 T = TypeVar("T")
 
 _SHARE_OF_MEMORY = 0.1
+_NEXT_UP_TIMEOUT_S = 600
 
 
 def new_secret() -> int:
@@ -61,6 +64,11 @@ class Answer(NamedTuple):
     expected: list[Expected]
 
 
+class Rehearsal(NamedTuple):
+    recipe: Recipe
+    flags: set[str]
+
+
 class Group:
     """Evaluations of one problem, with the same settings, whose texts were all fixed beforehand."""
 
@@ -69,7 +77,8 @@ class Group:
         self.secret = new_secret() if first.settings.seed is None else first.settings.seed
         self.leader = first
         self.rehearsed = threading.Event()  # the leader has warmed a reference's worker, or failed
-        self.flags: set[str] | None = None  # from its survey, if the problem passed that
+        self.rehearsal: Rehearsal | None = None  # if the problem passed it
+        self._next_up = threading.Lock()
         budget = Budget(machine)
         self.draws: Memo[Draw] = Memo(budget)
         self.answers: Memo[Answer] = Memo(budget)
@@ -77,6 +86,16 @@ class Group:
 
     def is_for(self, job: Job) -> bool:
         return _terms(job) == self._terms
+
+    @contextlib.contextmanager
+    def next_up(self) -> Iterator[None]:
+        """One at a time gets a reference ready for its turn, so that two workers serve them all."""
+        is_mine = self._next_up.acquire(timeout=_NEXT_UP_TIMEOUT_S)
+        try:
+            yield
+        finally:
+            if is_mine:
+                self._next_up.release()
 
     def admits(self, source: str) -> bool:
         """Each text once: its JIT cache could hold the answers from the first time."""

@@ -1,5 +1,6 @@
 """Memory that the judge shares with one worker. It travels as a descriptor and has no name."""
 
+import contextlib
 import fcntl
 import mmap
 import os
@@ -19,6 +20,7 @@ class Arena:
 
     def __init__(self, memory: torch.Tensor) -> None:
         self._memory = memory
+        self._last: Values | None = None  # a request views its tree again and again
 
     @classmethod
     def empty(cls) -> "Arena":
@@ -67,6 +69,8 @@ class Arena:
         return packed_bytes(tree) <= self.nbytes
 
     def view(self, tree: Tree) -> Values:
+        if self._last and self._last.tree is tree:
+            return self._last
         tensors, end = [], 0
         for node in tensor_nodes(tree).values():
             start, nbytes = end, node.nbytes
@@ -74,7 +78,8 @@ class Arena:
                 raise ValueError("the tensors do not fit the shared memory")
             memory = self._memory[start : start + nbytes]
             tensors.append(memory.view(node.torch_dtype).view(node.shape))
-        return Values(tree, tensors)
+        self._last = Values(tree, tuple(tensors))
+        return self._last
 
     def write(self, values: Values) -> None:
         for target, tensor in zip(self.view(values.tree).tensors, values.tensors, strict=True):
@@ -97,7 +102,7 @@ class _DeviceMapping:
         address = checked(cuda.cuMemAddressReserve(nbytes, 0, 0, 0))
         checked(cuda.cuMemMap(address, nbytes, 0, handle, 0))
         checked(cuda.cuMemRelease(handle))  # the mapping keeps it alive
-        weakref.finalize(self, _unmap, address, nbytes).atexit = False
+        weakref.finalize(self, _unmap, address, nbytes, device).atexit = False
         access = cuda.CUmemAccessDesc()
         access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         _locate(access.location, device)
@@ -110,9 +115,10 @@ class _DeviceMapping:
         }
 
 
-def _unmap(address: Any, nbytes: int) -> None:
+def _unmap(address: Any, nbytes: int, device: torch.device) -> None:
     cuda = api()
-    cuda.cuCtxSynchronize()
+    with contextlib.suppress(RuntimeError):  # a kernel's fault is reported where it matters
+        torch.cuda.synchronize(device)  # also gives a context to the thread that collects this
     cuda.cuMemUnmap(address, nbytes)
     cuda.cuMemAddressFree(address, nbytes)
 

@@ -66,10 +66,18 @@ class VariedInit(Message):
 
 
 class Construct(Request):
+    """Run the constructor. The module is of use only after `Place`."""
+
     op: Literal["construct"] = "construct"
     arguments: Tree
     seed: int
     varied: VariedInit | None = None
+
+
+class Place(Request):
+    """Move the new module to the device, in the job's precision."""
+
+    op: Literal["place"] = "place"
 
 
 class UseEvalMode(Request):
@@ -139,6 +147,8 @@ class RunBatch(Request):
 
 
 class OpenGate(Request):
+    """Comes with a descriptor."""
+
     op: Literal["open_gate"] = "open_gate"
 
 

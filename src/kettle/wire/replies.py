@@ -41,8 +41,8 @@ class JitFinished(WorkerReply):
     reply: Literal["jit_finished"] = "jit_finished"
 
 
-class GateWanted(WorkerReply):
-    reply: Literal["gate_wanted"] = "gate_wanted"
+class DeviceWanted(WorkerReply):
+    reply: Literal["device_wanted"] = "device_wanted"
 
 
 class BatchReady(WorkerReply):

@@ -71,7 +71,8 @@ class Caller:
         if request.classic:
             call = program.bind(self._link.take(request.inputs, self._device))
             return replies.Looped(calls_us=classic_times_us(self._clock, call, request.calls))
-        calls = min(request.calls, self._calls_that_fit(allocated_bytes(request.inputs) + 1))
+        input_bytes = allocated_bytes(request.inputs) + 1
+        calls = min(request.calls, self._calls_that_fit(input_bytes))
         batches = range(_LOOP_BATCHES if request.calls > 1 else 1)
         times_us = [
             call_time_us(
@@ -80,7 +81,8 @@ class Caller:
             )
             for b in batches
         ]
-        torch.cuda.empty_cache()
+        if calls * input_bytes > _KEPT_OUTPUT_BYTES:
+            torch.cuda.empty_cache()
         return replies.Looped(calls_us=tuple(times_us))
 
     def time_calls(self, program: Program, request: protocol.TimeCalls) -> replies.Sampled:

@@ -10,6 +10,7 @@ import torch
 from kettle.sandbox.channel import Channel
 from kettle.wire import protocol, replies
 from kettle.wire.arena import Arena
+from kettle.wire.batch import Gate
 from kettle.wire.elements import identical
 from kettle.wire.tree import Tree, Values, packed_bytes
 from kettle.worker.layouts import Allocate, Retype, lay_out, may_overlap, write
@@ -20,6 +21,7 @@ class Link:
         self._channel = channel
         self._asking = threading.Lock()  # a solution may build from several threads
         self.arena = Arena.empty()
+        self.gate: Gate | None = None
 
     def close(self) -> None:
         self._channel.close()
@@ -28,12 +30,15 @@ class Link:
         self._channel.send(message.model_dump_json().encode())
 
     def receive(self) -> tuple[protocol.Request, list[int]]:
-        """The next request. A new arena is mapped here, whenever it comes."""
+        """The next request. A new arena or gate is mapped here, whenever it comes."""
         message, descriptors = self._channel.receive_with_descriptors()
         request = protocol.parser().validate_json(message)
         if isinstance(request, protocol.MapArena):
             self.arena = Arena.empty()
             self.arena = Arena.open(descriptors[0], request.nbytes, torch.device(request.device))
+            os.close(descriptors.pop())
+        elif isinstance(request, protocol.OpenGate):
+            self.gate = Gate(descriptors[0])
             os.close(descriptors.pop())
         return request, descriptors
 

@@ -20,7 +20,7 @@ from kettle.worker.link import Link
 from kettle.worker.programs.loading import allow_imports_from, describe
 from kettle.worker.ranks import fork_ranks
 from kettle.worker.session import WorkerSession
-from kettle.worker.warming import warm_guards, warm_libraries
+from kettle.worker.warming import warm_libraries
 
 
 def preload() -> Entry:
@@ -64,8 +64,7 @@ def _link(descriptor: int) -> Link:
 def _serve_rank(start: protocol.Start, rank: int, link: Link) -> None:
     with contextlib.suppress(ChannelClosed):
         session = WorkerSession(link, start, rank)
-        if warms := start.device == "cuda" and not start.wrapped:
-            warm_guards(torch.device("cuda", rank))
+        warms = start.device == "cuda" and not start.wrapped
         link.send(replies.Ready(clock=session.clock.name))
         while True:
             request, _ = link.receive()

@@ -10,7 +10,6 @@ from torch import nn
 
 from kettle.records.job import Precision
 from kettle.wire import protocol, replies
-from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import CallNode, flatten, unflatten
 from kettle.worker.caller import Caller
@@ -29,17 +28,22 @@ from kettle.worker.programs.generated_code import read_generated_code
 from kettle.worker.programs.inductor import DeviceTurns
 from kettle.worker.programs.learnt import Learnt
 from kettle.worker.programs.loading import set_tf32
+from kettle.worker.programs.on_demand import DeviceOnDemand
 from kettle.worker.programs.program import Program, program_of, seed_everything
 from kettle.worker.programs.random_init import randomized_init
 from kettle.worker.ranks import join_group
 from kettle.worker.reference.problem import LoadedProblem
-from kettle.worker.reference.truth import Float64Mode
 from kettle.worker.reference.unwritten import Unwritten
 from kettle.worker.reference.writes import Writes
 from kettle.worker.tracing.watch import CallWatcher
+from kettle.worker.warming import warm_checks, warm_clock, warm_guards
 
 _ON_ZEROED_MEMORY = (
-    protocol.Construct | protocol.Survey | protocol.ComputeTruth | protocol.ComputeSensitivity
+    protocol.Construct
+    | protocol.Place
+    | protocol.Survey
+    | protocol.ComputeTruth
+    | protocol.ComputeSensitivity
 )
 # These come between timed calls, which should find the allocator as the last one left it.
 _KEEPING_MEMORY = (
@@ -74,12 +78,16 @@ class WorkerSession:
         self._watcher = CallWatcher(self.clock, device, self._guards)
         self._extensions = Extensions(link, self._watcher.own_calls)
         self._is_problem = False
+        self._unplaced: object = None
         self._caller = Caller(link, device, self.clock, self._watcher, self._guards)
         self._batches = BatchRunner(link, device, self.clock, rank, meet)
         self._effects = Effects()
         self._writes: Writes | None = None  # once it is surveyed as the reference
         if not start.wrapped:
-            _warm_up(device, self._watcher)
+            warm_checks(device, self._watcher)
+            if device.type == "cuda":
+                warm_guards(device)
+                warm_clock(device, self.clock)
 
     def handle(self, request: protocol.Request) -> replies.WorkerReply:
         if isinstance(
@@ -127,6 +135,8 @@ class WorkerSession:
                 return self._problem.draw_arguments(request.seed)
             case protocol.Construct():
                 self._construct(request)
+            case protocol.Place():
+                self._place()
             case protocol.UseEvalMode():
                 self._program.state.eval()
             case protocol.ExportState():
@@ -159,8 +169,6 @@ class WorkerSession:
                 return self._caller.time_loop(self._program, request)
             case protocol.TimeCalls():
                 return self._caller.time_calls(self._program, request)
-            case protocol.OpenGate():
-                self._batches.open_gate()
             case protocol.RunBatch():
                 return self._batches.run(self._program, request)
             case protocol.Spin() if isinstance(self.clock, EventClock):
@@ -196,7 +204,7 @@ class WorkerSession:
         self.clock.rest()
         self._caller = Caller(self._link, self._device, self.clock, self._watcher, self._guards)
         if request.unload:
-            self._effects, self._writes = Effects(), None
+            self._effects, self._writes, self._unplaced = Effects(), None, None
             for name in ("_entry", "_program", "_problem", "_learnt"):
                 vars(self).pop(name, None)
             sys.modules.pop("problem", None)
@@ -254,15 +262,21 @@ class WorkerSession:
         self._guards.forget_temporaries()
 
     def _construct(self, request: protocol.Construct) -> None:
-        arguments = unflatten(self._link.take(request.arguments, self._device))
-
         def construct(seed: int) -> object:
             seed_everything(seed, self._device)
             with randomized_init(seed, request.varied) if request.varied else nullcontext():
                 return self._entry(*arguments)
 
-        self._learnt = Learnt(construct, request.seed, has_arguments=bool(arguments))
-        constructed = self._learnt.construct() if self._is_problem else construct(request.seed)
+        turn = DeviceOnDemand(self._device, self._link.announcer(replies.DeviceWanted()))
+        with turn if self._device.type == "cuda" else nullcontext():
+            arguments = unflatten(self._link.take(request.arguments, self._device))
+            self._learnt = Learnt(construct, request.seed, has_arguments=bool(arguments))
+            self._unplaced = (
+                self._learnt.construct() if self._is_problem else construct(request.seed)
+            )
+
+    def _place(self) -> None:
+        constructed, self._unplaced = self._unplaced, None
         buffers = constructed.buffers() if isinstance(constructed, nn.Module) else ()
         unplaced = [buffer.untyped_storage() for buffer in buffers if has_memory(buffer)]
         self._program = program_of(constructed, self._device, self._precision, self._effects)
@@ -285,14 +299,3 @@ def _reserved_bytes() -> int:
     """Ten times as quick as `memory_reserved`, which shows in every request."""
     count: int = torch.cuda.memory_stats_as_nested_dict()["reserved_bytes"]["all"]["current"]
     return count
-
-
-def _warm_up(device: torch.device, watcher: CallWatcher) -> None:
-    """While no job waits: a kernel's first launch loads its module, in tens of milliseconds."""
-    values = torch.randn(64, 64, device=device) * torch.rand(64, device=device)
-    with watcher.watching():
-        copy = torch.empty_like(values).copy_(values)
-    identical(spread_sample(values, 16).clone(), spread_sample(copy, 16))
-    with Float64Mode(torch.float32):
-        torch.relu(values + values).sum(dim=0)
-    torch.relu(values + values).sum()

@@ -1,17 +1,37 @@
-"""Starting the GPU's libraries at import, which needs no turn on the device. A first call does."""
+"""A kernel's first launch loads its module. A worker does that before it needs the device."""
 
 import contextlib
 import re
+from functools import lru_cache
 
 import torch
 from torch.nn import functional
 
 from kettle.records.job import Precision
+from kettle.wire.elements import identical, spread_sample
+from kettle.worker.clocks.timers import Clock
 from kettle.worker.memory.guards import Guards
 from kettle.worker.programs.loading import working_type
+from kettle.worker.reference.truth import Float64Mode
+from kettle.worker.tracing.watch import CallWatcher
 
 _MULTIPLIES = re.compile(r"(?:[lL]inear|matmul|mm|einsum|Attention|LSTM|GRU)\(| @ ")
 _CONVOLVES = re.compile(r"[cC]onv_?(?:[tT]ranspose)?\dd\(")
+
+
+def warm_checks(device: torch.device, watcher: CallWatcher) -> None:
+    values = torch.randn(64, 64, device=device) * torch.rand(64, device=device)
+    with watcher.watching():
+        copy = torch.empty_like(values).copy_(values)
+    identical(spread_sample(values, 16).clone(), spread_sample(copy, 16))
+    with Float64Mode(torch.float32):
+        torch.relu(values + values).sum(dim=0)
+    torch.relu(values + values).sum()
+
+
+def warm_clock(device: torch.device, clock: Clock) -> None:
+    values = torch.zeros(64, device=device)
+    clock.time(lambda: values.mul_(0.5), lambda: None, hold_s=0)
 
 
 def warm_guards(device: torch.device) -> None:
@@ -22,6 +42,7 @@ def warm_guards(device: torch.device) -> None:
         torch.equal(memory.view(dtype), memory.view(dtype).clone())
 
 
+@lru_cache(maxsize=1)  # a kept worker imports its problem again, while others are being timed
 def warm_libraries(source: str, precision: Precision, *, in_fp64_too: bool) -> None:
     """Only those that the text points to. Each takes a tenth of a second or more."""
     for dtype in (working_type(precision), *[torch.float64] * in_fp64_too):

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from kettle.judge.correctness.checker import Checker, DrawDropped, WrongOutput
 from kettle.judge.draws import OWN_INPUTS, Draw, beyond_sentinels, calls_of
-from kettle.judge.workers.side import Recipe, Side
+from kettle.judge.recipe import Recipe
+from kettle.judge.workers.side import Side
 
 _SOUND = 0.02  # the reference's own RMS error
 # These do to large values what they do not do to small ones.

@@ -13,7 +13,8 @@ from kettle.judge.correctness.degeneracy import Sketch
 from kettle.judge.correctness.extremes import Extremes
 from kettle.judge.correctness.overruns import check_overruns
 from kettle.judge.draws import OWN_INPUTS, Draw, variations
-from kettle.judge.workers.side import Recipe, Side
+from kettle.judge.recipe import Recipe
+from kettle.judge.workers.side import Side
 from kettle.records.job_record import JobFailed
 from kettle.wire.calls import (
     effect_names,

@@ -12,7 +12,8 @@ from kettle.judge.correctness.checker import Checker, Scorecard, survey_referenc
 from kettle.judge.correctness.classic import run_classic
 from kettle.judge.correctness.trials import Trials
 from kettle.judge.draws import OWN_INPUTS
-from kettle.judge.group import Group
+from kettle.judge.group import Group, Rehearsal
+from kettle.judge.recipe import Recipe
 from kettle.judge.tasks.format_verdict import format_verdict
 from kettle.judge.timing.baselines import load_baselines
 from kettle.judge.timing.benchmark import Benchmark
@@ -145,13 +146,11 @@ class _Evaluator:
             try_measuring_ceilings(context.host, context.workers, context.notes)
         workloads = context.workloads
         solution = self.solution = Solution(context, self.admitted.source)
-        with solution.loading():
-            checker = None if context.group else self._survey_first()
+        with contextlib.ExitStack() as turn:
             if context.group:
-                self._rehearse(context.group)
-        with context.workers.finishing_on_device():
-            checker = checker or self._survey_first()
-            self.eval_mode = checker.reference.recipe.eval_mode
+                checker = self._begin_in_group(context.group, solution, turn)
+            else:
+                checker = self._begin_alone(solution, turn)
             for workload in workloads:
                 with self._on(workload):
                     if self.passed:
@@ -159,6 +158,35 @@ class _Evaluator:
                         checker = survey_reference(context, reference, self.scorecard)
                     is_last = len(self.passed) == len(workloads) - 1
                     self.passed.append(self._pass(checker, solution, workload, is_last=is_last))
+
+    def _begin_alone(self, solution: Solution, turn: contextlib.ExitStack) -> Checker:
+        """The reference is surveyed while the solution builds."""
+        with solution.loading():
+            checker = self._survey_first()
+        self._prepare(solution, checker.reference.recipe)
+        turn.enter_context(self.context.workers.finishing_on_device())
+        return checker
+
+    def _begin_in_group(
+        self, group: Group, solution: Solution, turn: contextlib.ExitStack
+    ) -> Checker:
+        """It takes a reference's worker only when its turn is near."""
+        context, first = self.context, self.context.workloads[0]
+        with solution.loading():
+            recipe = self._rehearse(group)
+        self._prepare(solution, recipe)
+        with self._on(first):
+            start = time.monotonic()
+            with group.next_up():
+                context.workers.lock.waited_s += time.monotonic() - start
+                reference = Reference(context, first)
+                turn.enter_context(context.workers.finishing_on_device())
+            return survey_reference(context, reference, self.scorecard)
+
+    def _prepare(self, solution: Solution, recipe: Recipe) -> None:
+        self.eval_mode = recipe.eval_mode
+        with self._on(self.context.workloads[0]):
+            solution.prepare(recipe)
 
     def _survey_first(self) -> Checker:
         context = self.context
@@ -169,17 +197,18 @@ class _Evaluator:
                 reference.worker.shed_memory()
         return checker
 
-    def _rehearse(self, group: Group) -> None:
-        """One of a group tries the problem out. Each takes that worker only when its turn comes."""
+    def _rehearse(self, group: Group) -> Recipe:
+        """One of a group tries the problem out for all."""
         context = self.context
         if group.leader is not context.job:
             group.rehearsed.wait(_REHEARSAL_S)
-        if group.flags is None:
-            earlier = set(context.notes.flags)
-            context.workers.hand_back(self._survey_first().reference.worker)
-            group.flags = context.notes.flags - earlier
+        if group.rehearsal is None:
+            earlier, reference = set(context.notes.flags), self._survey_first().reference
+            context.workers.hand_back(reference.worker)
+            group.rehearsal = Rehearsal(reference.recipe, context.notes.flags - earlier)
             group.rehearsed.set()
-        context.notes.flags.update(group.flags)
+        context.notes.flags.update(group.rehearsal.flags)
+        return group.rehearsal.recipe
 
     @contextlib.contextmanager
     def _on(self, workload: Workload) -> Iterator[None]:
@@ -266,7 +295,8 @@ class _Evaluator:
         with _dismissing(context, others.values()), context.workers.lock.held():
             base = reference.draw("the timed inputs", "timed")
             floor = floor_of(context.host, settings, base, checker.survey)
-            measured = Benchmark(checker, base, solution, others, gpu, count).run(floor, share)
+            benchmark = Benchmark(checker, base, solution, others, context.workers, gpu, count)
+            measured = benchmark.run(floor, share)
             if settings.energy and measured.timing and gpu and settings.world_size == 1:
                 self.energy = measure_energy(base, solution, reference, context.notes)
             if settings.energy and not self.energy:

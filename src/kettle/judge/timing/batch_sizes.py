@@ -31,6 +31,7 @@ class NoBatch(Exception):
 class BatchSizes:
     def __init__(self, rounds: Rounds, device: torch.device) -> None:
         self._checker, self._reference, self._device = rounds.checker, rounds.reference, device
+        self._workers = rounds.reference.side.worker, rounds.solution.side.worker
         trees = rounds.base.inputs.tree, self._reference.calls[-1].outputs
         self._call_bytes = sum(map(packed_bytes, trees)) + 1
         self._tensors = sum(len(tensor_nodes(tree)) for tree in trees)
@@ -96,7 +97,7 @@ class BatchSizes:
             )
         elif self._checker.settings.world_size > 1:
             raise NoBatch("there are several GPUs")
-        elif self._reference.side.worker.arena_device != self._device:
+        elif not all(w.gate and w.arena_device == self._device for w in self._workers):
             raise NoBatch("this driver cannot share device memory")
         else:
             if self.is_large:

@@ -21,6 +21,7 @@ from kettle.judge.workers.handle import Fault
 from kettle.judge.workers.ranks import join_trees, split_tree
 from kettle.records.job_record import JobFailed
 from kettle.wire.driver import DriverError
+from kettle.wire.elements import identical
 from kettle.wire.tree import CallNode, Tree, Values, tensor_nodes
 
 _WARMED_BELOW_US = 50_000
@@ -243,6 +244,8 @@ class Batches:
         survey, paths = self._checker.survey, list(tensor_nodes(self._yielded))
         for index, path in enumerate(tensor_nodes(batch.outputs[0])):
             theirs, ours = (torch.stack([call[index] for call in side]) for side in (wanted, made))
+            if identical(theirs, ours):
+                continue
             types = survey.origins[paths.index(path)].float_types
             expected = Expected(
                 theirs, None, min_tolerances(types, self._checker.settings.precision)

@@ -17,6 +17,7 @@ from kettle.judge.timing.load import BUSY_CORES, Delayed, LoadWatch, Untimed
 from kettle.judge.timing.passes import forward_shares, split
 from kettle.judge.timing.rounds import Rounds
 from kettle.judge.timing.series import Series, hold_for, hold_until_wait
+from kettle.judge.workers.pool import WorkerPool
 from kettle.judge.workers.side import Side
 from kettle.records.baselines import OtherBaseline
 from kettle.records.device import GpuSpecs
@@ -69,10 +70,11 @@ class Benchmark:
         base: Draw,
         solution: Side,
         others: Mapping[OtherBaseline, Side],
+        workers: WorkerPool,
         gpu: GpuSpecs | None,
         workloads: int = 1,  # that the job times, this one among them
     ) -> None:
-        self._workloads = workloads
+        self._workers, self._workloads = workers, workloads
         self._checker, self._base, self._gpu = checker, base, gpu
         self._rounds = Rounds(checker, base, Series(solution))
         self._reference, self._solution = self._rounds.reference, self._rounds.solution
@@ -121,10 +123,11 @@ class Benchmark:
                     if not pauses_s:
                         raise
                     self._checker.notes.progress(f"Timing again, since {why}")
-                # Builds seldom disturb a GPU, which all others go without during this wait.
-                if len(pauses_s) == (1 if self._gpu else len(_PAUSES_S)):
-                    quiet.enter_context(without_builds())
-                time.sleep(pauses_s.pop(0))
+                with self._workers.stepping_aside():
+                    # Builds seldom disturb a GPU, so there only the last attempt holds them up.
+                    if len(pauses_s) == (1 if self._gpu else len(_PAUSES_S)):
+                        quiet.enter_context(without_builds())
+                    time.sleep(pauses_s.pop(0))
                 worker.seconds_left = seconds_left  # the load is not the solution's fault
 
     def _measure(self) -> dict[Series, Times]:

@@ -51,12 +51,11 @@ def measure_ceilings(host: Host, workers: WorkerPool, notes: Notes) -> Ceilings:
     worker = workers.take(Setup())
     try:
         worker.ready()
-        with workers.lock.held():
+        with contextlib.nullcontext() if workers.on_gpu else without_builds(), workers.lock.held():
             stored, is_due = _stored(host.cache, host.machine)
             if stored and not is_due:  # another judge was first
                 return stored
-            with contextlib.nullcontext() if workers.on_gpu else without_builds():
-                measured = worker.ask(protocol.MeasureCeilings(), replies.Measured).ceilings
+            measured = worker.ask(protocol.MeasureCeilings(), replies.Measured).ceilings
             return keep_ceilings(host.cache, host.machine, measured)
     except (Fault, OSError) as error:
         cause = what_happened(error, Limits()) if isinstance(error, Fault) else error

@@ -4,7 +4,6 @@ The inputs reach the worker's memory as the clock starts, and the outputs are ta
 clock stops. So code in the worker can make this time longer, and cannot make it shorter.
 """
 
-import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -19,13 +18,10 @@ from kettle.judge.workers.ranks import join_trees, split_tree
 from kettle.judge.workers.side import Side
 from kettle.records.job_record import JobFailed
 from kettle.wire import protocol, replies
-from kettle.wire.arena import sealed_memory
 from kettle.wire.batch import (
     FINISHED,
-    GATE_BYTES,
     QUEUED,
     RELEASED,
-    Gate,
     list_of,
     room_for,
     slots_in,
@@ -113,28 +109,12 @@ class Stopwatch:
 
     def __init__(self, side: Side) -> None:
         self._side = side
-        self._gate: Gate | None = None
-
-    def _open_gate(self) -> None:
-        descriptor = sealed_memory(GATE_BYTES)
-
-        def serve(message: replies.WorkerReply) -> bool:
-            if wanted := isinstance(message, replies.GateWanted):
-                self._side.worker.answer(protocol.Proceed(), [descriptor])
-            return wanted
-
-        try:
-            self._gate = Gate(descriptor)
-            self._ask(protocol.OpenGate(), replies.Done, serve)
-        finally:
-            os.close(descriptor)
+        self._gate = side.worker.gate
 
     def time(self, batch: Batch, manner: Manner) -> Lap | None:
         """None if the worker did not do its part, or not in time."""
         worker, secrets = self._side.worker, batch.secrets
         self._side.make_room(batch.room)
-        if batch.device.type == "cuda" and not self._gate:
-            self._open_gate()
         request = protocol.RunBatch(
             inputs=join_trees(batch.inputs_by_rank),
             outputs=join_trees(batch.outputs_by_rank),

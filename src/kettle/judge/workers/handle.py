@@ -30,7 +30,9 @@ from kettle.sandbox.command import Wrapper
 from kettle.sandbox.launch import Ended
 from kettle.sandbox.sandbox import Sandbox
 from kettle.wire import protocol, replies
-from kettle.wire.arena import Arena
+from kettle.wire.arena import Arena, sealed_memory
+from kettle.wire.batch import GATE_BYTES, Gate
+from kettle.wire.driver import DriverError
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import Tree, Values, packed_bytes
 
@@ -100,6 +102,7 @@ class WorkerHandle:
         self.is_sound = True  # it has answered every request, and none with a failure
         self.data_files: list[str] | None = None  # of the problem, once it has imported one
         self.jobs = 0  # that it has served
+        self.gate: Gate | None = None  # for batches on a GPU
         self._device = device
         self._ready: replies.Ready | None = None
         self._process = sandbox.start_worker(
@@ -155,6 +158,22 @@ class WorkerHandle:
         """To the rank whose request is being served."""
         self._send(self._asking, message, descriptors)
 
+    def open_shared_memory(self, *, gate: bool) -> None:
+        """The smallest arena, and a gate where batches will need one."""
+        first = self._ranks[0]
+        if first.arena_device.type != "cuda":
+            return
+        if not first.arena.nbytes:
+            self._replace_arena(first, 1)
+        if gate and not self.gate and len(self._ranks) == 1 and self.arena_device == self._device:
+            descriptor = sealed_memory(GATE_BYTES)
+            try:
+                with contextlib.suppress(DriverError):  # its times are then checked more coarsely
+                    self.gate = Gate(descriptor)
+                    self._ask({first: protocol.OpenGate()}, replies.Done, [descriptor])
+            finally:
+                os.close(descriptor)
+
     def make_room(self, tree: Tree) -> None:
         for rank, part in self._parts(tree):
             if not rank.arena.fits(part):
@@ -209,6 +228,7 @@ class WorkerHandle:
         for rank in self._ranks:
             rank.channel.close()
             rank.arena = Arena.empty()
+        self.gate = None
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _parts(self, tree: Tree) -> list[tuple[_Rank, Tree]]:

@@ -132,7 +132,7 @@ class WorkerPool:
     def stepping_aside(self) -> Iterator[None]:
         """For work on the host. A job that fills the device keeps it, or others would fail."""
         with contextlib.ExitStack() as aside:
-            if not self._fill_device():
+            if self.lock.is_mine() and not self._fill_device():
                 aside.enter_context(self.lock.released())
             try:
                 yield
@@ -142,8 +142,10 @@ class WorkerPool:
     @contextlib.contextmanager
     def leaving_device(self) -> Iterator[None]:
         """For a build."""
-        leaving = contextlib.nullcontext() if self._fill_device() else self.lock.released()
-        with leaving, building():
+        if self.lock.is_mine() and self._fill_device():
+            yield  # whoever holds builds up may be waiting for the device
+            return
+        with self.lock.released(), building():
             yield
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ import torch
 from kettle.common.errors import UsageError
 from kettle.judge.context import TIMED, JobContext
 from kettle.judge.draws import OWN_INPUTS, Draw
+from kettle.judge.recipe import Recipe
 from kettle.judge.workers.blame import blame_reference
 from kettle.judge.workers.handle import Fault, ReplyT, WorkerHandle
 from kettle.judge.workers.needs import (
@@ -18,7 +19,7 @@ from kettle.judge.workers.needs import (
     model_advice,
     model_folders,
 )
-from kettle.judge.workers.side import Recipe, Side
+from kettle.judge.workers.side import Side
 from kettle.problems.files import copy_file
 from kettle.records.job import Workload
 from kettle.records.job_record import JobFailed
@@ -66,7 +67,9 @@ class Reference(Side):
         self.may_leave_unwritten = self.left_unwritten = False  # elements of what it yields
         self._step_s = max(context.settings.limits.run_s, _LEAST_STEP_S)
         if not loaded:
-            self._start()
+            with context.workers.stepping_aside():
+                self._start()
+                self._prepare_first()
         if is_kept_afterwards:
             context.workers.keep_afterwards(self.worker, role, unload=True)
 
@@ -96,7 +99,9 @@ class Reference(Side):
             return
         self.worker.close()
         self.worker = self._context.workers.take()
-        self._start()
+        with self._context.workers.stepping_aside():
+            self._start()
+            self.prepare(self.recipe)
         super().construct(self.recipe)
         if self._surveyed:  # the new worker must learn what a call yields
             self.survey(self.draw(OWN_INPUTS, "surveyed"))
@@ -111,10 +116,7 @@ class Reference(Side):
         return Reference(self._context, workload)
 
     def construct_first(self) -> None:
-        seed = self._context.seeds.derive("weights")
-        request = protocol.DrawArguments(seed=seed)
-        stored = self.ask(request, replies.InArena, "in get_init_inputs")
-        self.construct(Recipe(self.worker.copy(stored.tree), seed))
+        self.construct(self.recipe)
 
     def construct(self, recipe: Recipe) -> None:
         self.recipe, self._change_seed = recipe, None
@@ -214,20 +216,21 @@ class Reference(Side):
 
     def _start(self) -> None:
         """A worker that has imported the problem before does so again in no time."""
-        workers, earlier_files = self._context.workers, self.worker.data_files
-        if earlier_files is not None:
-            with (
-                contextlib.suppress(JobFailed, OSError),  # some files can be imported only once
-                workers.stepping_aside() if data_files(self.workload) else contextlib.nullcontext(),
-            ):
+        if (earlier_files := self.worker.data_files) is not None:
+            with contextlib.suppress(JobFailed, OSError):  # some files can be imported only once
                 for name in earlier_files:
                     (self.worker.scratch / name).unlink()
                 self._import()
                 return
             self.worker.kill()
-            self.worker = workers.take()
-        with workers.stepping_aside():
-            self._import()
+            self.worker = self._context.workers.take()
+        self._import()
+
+    def _prepare_first(self) -> None:
+        seed = self._context.seeds.derive("weights")
+        stored = self.ask(protocol.DrawArguments(seed=seed), replies.InArena, "in get_init_inputs")
+        self.recipe = Recipe(self.worker.copy(stored.tree), seed)
+        self.prepare(self.recipe)
 
     def _import(self) -> None:
         self.worker.serve, self._usable = self._serve, True

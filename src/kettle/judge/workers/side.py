@@ -4,13 +4,13 @@ import contextlib
 import shutil
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from kettle.common.cache import NotAFileError, make_key
 from kettle.judge.context import JobContext
 from kettle.judge.draws import Draw
+from kettle.judge.recipe import Recipe
 from kettle.judge.workers.handle import Fault, ReplyT, WorkerHandle
 from kettle.records.baselines import OtherBaseline
 from kettle.records.job_record import JobFailed
@@ -18,19 +18,12 @@ from kettle.wire import protocol, replies
 from kettle.wire.protocol import ARCHIVE
 from kettle.wire.tree import Tree, Values
 
-_LOADING = (protocol.Load, protocol.Construct, protocol.UseEvalMode)
+_LOADING = (protocol.Load, protocol.Construct, protocol.Place, protocol.UseEvalMode)
+# A constructor that was this quick runs again within a turn, which is not worth giving up for it.
+_QUICK_S = 0.05
+_CONSTRUCTING = "in its constructor"
 # An evaluation compiles for more shapes than a single call does.
 _FULLEST_FIRST = ("evaluate", "profile", "compile", "compile_reference")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that it takes to construct either side's module the same way."""
-
-    arguments: Values
-    seed: int
-    varied: protocol.VariedInit | None = None
-    eval_mode: bool = False
 
 
 class Side(ABC):
@@ -42,6 +35,9 @@ class Side(ABC):
         self.worker.serve = self._serve
         self.last_call_s = 0.0  # by the judge's own clock, from request to reply
         self._off_device = contextlib.ExitStack()  # entered while its worker compiles
+        self._on_device: contextlib.ExitStack | None = None  # while its constructor runs
+        self._prepared: Recipe | None = None
+        self._constructs_quickly = False
 
     @abstractmethod
     def blame(self, fault: Fault, doing: str, *, loading: bool) -> JobFailed: ...
@@ -61,13 +57,30 @@ class Side(ABC):
         except Fault as fault:
             raise self.blame(fault, "between calls", loading=False) from fault
 
+    def prepare(self, recipe: Recipe) -> None:
+        """Run the constructor ahead of `construct`. It gets the device only if it uses it."""
+        aside = self._context.workers.stepping_aside()
+        with (
+            contextlib.nullcontext() if self._constructs_quickly else aside,
+            contextlib.ExitStack() as self._on_device,
+        ):
+            try:
+                self._open_shared_memory()
+                arguments = self.give(Draw("its arguments", recipe.arguments))
+                start, seed, varied = time.monotonic(), recipe.seed, recipe.varied
+                request = protocol.Construct(arguments=arguments, seed=seed, varied=varied)
+                self.ask(request, replies.Done, _CONSTRUCTING)
+            finally:
+                self._on_device = None
+            self._prepared, self._constructs_quickly = recipe, time.monotonic() - start < _QUICK_S
+
     def construct(self, recipe: Recipe) -> None:
-        doing = "in its constructor"
-        arguments = self.give(Draw("its arguments", recipe.arguments))
-        request = protocol.Construct(arguments=arguments, seed=recipe.seed, varied=recipe.varied)
-        self.ask(request, replies.Done, doing)
+        if not (self._prepared and self._prepared.constructs_like(recipe)):
+            self.prepare(recipe)
+        self._prepared = None
+        self.ask(protocol.Place(), replies.Done, _CONSTRUCTING)
         if recipe.eval_mode:
-            self.ask(protocol.UseEvalMode(), replies.Done, doing)
+            self.ask(protocol.UseEvalMode(), replies.Done, _CONSTRUCTING)
 
     def load_state(self, state: Values, *, again: bool = False) -> replies.StateLoaded:
         request = protocol.LoadState(state=self.give(Draw("its weights", state)), again=again)
@@ -106,12 +119,21 @@ class Side(ABC):
         draw.write_to(self.worker.slots(draw.inputs.tree))
         return draw.inputs.tree
 
+    def _open_shared_memory(self) -> None:
+        """The driver takes its time over this, so it is done before the first turn."""
+        try:
+            self.worker.open_shared_memory(gate=self._context.settings.timing)
+        except Fault as fault:
+            raise self.blame(fault, "between calls", loading=False) from fault
+
     def _serve(self, request: replies.WorkerReply) -> bool:
         match request:
             case replies.JitStarted():
                 self._off_device.enter_context(self._context.workers.leaving_device())
             case replies.JitFinished():
                 self._off_device.close()
+            case replies.DeviceWanted() if self._on_device is not None:
+                self._on_device.enter_context(self._context.workers.using_device())
             case replies.RoomWanted():
                 pass  # none is granted: outputs that do not fit are not the reference's
             case _:

@@ -12,7 +12,7 @@ from kettle.records.job import Problem
 from kettle.sandbox.sandbox import Sandbox
 
 _SPARE = 2
-_MOST_KEPT, _MOST_KEPT_BYTES = 4, 2**31
+_MOST_KEPT, _MOST_KEPT_BYTES = 8, 2**31
 _KEPT_FOR_S = 300
 _MOST_JOBS = 100  # whatever a problem's code leaks, it leaks for no longer
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -76,38 +75,30 @@ class BatchRunner:
     ) -> None:
         self._link, self._device, self._clock = link, device, clock
         self._rank, self._meet = rank, meet or (lambda: None)
-        self._gate: Gate | None = None
         if device.type == "cpu":
             heap.keep_freed_memory()
         elif clock.name == "cupti":  # under no profiler. Its first launch loads a module
             torch._foreach_copy_([torch.zeros(1, device=device)], [torch.zeros(1, device=device)])
 
-    def open_gate(self) -> None:
-        _, (descriptor,) = self._link.ask(replies.GateWanted())
-        try:
-            self._gate = Gate(descriptor)
-        finally:
-            os.close(descriptor)
-
     def run(self, program: Program, request: protocol.RunBatch) -> replies.BatchEnded:
         self._clock.rest()
-        steps = self._warm_steps(program, request)
+        steps, gate = self._warm_steps(program, request), self._link.gate
         with run_queue.own_waits_us() as waited_us, contextlib.ExitStack() as running:
-            if self._gate is None:
+            if gate is None:
                 self._ask_for_all_ranks(replies.BatchReady())
             else:
                 self._clock.synchronize()
-                running.callback(self._gate.flags.__setitem__, QUEUED, 1)
+                running.callback(gate.flags.__setitem__, QUEUED, 1)
                 if request.skips_waits:
                     running.enter_context(needless_waits.skipped())
                 self._link.send(replies.BatchReady())
             woke_s, before_us = time.monotonic(), waited_us()
-            if self._gate is None:
+            if gate is None:
                 _one_by_one(steps)
             else:
-                self._behind_gate(self._gate, steps, queued=request.queued)
+                self._behind_gate(gate, steps, queued=request.queued)
             done_s, delay_us = time.monotonic(), waited_us() - before_us
-        if self._gate is None:
+        if gate is None:
             self._ask_for_all_ranks(replies.BatchDone())
         return replies.BatchEnded(
             fitted=all(step.fitted for step in steps),
