@@ -2,7 +2,7 @@
 
 import bisect
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from itertools import accumulate
 
 import torch
@@ -86,7 +86,13 @@ class Caller:
         return replies.Looped(calls_us=tuple(times_us))
 
     def time_calls(self, program: Program, request: protocol.TimeCalls) -> replies.Sampled:
-        measurements, kept = [], []
+        with contextlib.closing(self._placed_anew(program, request)) as calls:
+            return replies.Sampled(measurements=tuple(self._clock.time_each(calls, request.hold_s)))
+
+    def _placed_anew(
+        self, program: Program, request: protocol.TimeCalls
+    ) -> Generator[Callable[[], object], None, None]:
+        kept = []
         for step in range(request.first, request.first + request.calls):
             self._skip_a_page()
             if self._inputs and self._inputs.nbytes < SMALL_INPUT_BYTES:
@@ -97,9 +103,7 @@ class Caller:
             with small_weights_moved(program.state) as moved:
                 if moved:  # it may keep something by their addresses
                     program.bind(self._link.take(request.inputs, self._device))()
-                timed = self._clock.time(program.bind(self._inputs), lambda: None, request.hold_s)
-            measurements.append(timed.measurement)
-        return replies.Sampled(measurements=tuple(measurements))
+                yield program.bind(self._inputs)
 
     def repeat(self, program: Program, request: protocol.Repeat) -> replies.Looped:
         self._inputs, self._earlier_outputs = None, []

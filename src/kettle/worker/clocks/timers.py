@@ -1,10 +1,12 @@
 """Timing one call. The reference and the solution go through this same code."""
 
 import contextlib
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from time import perf_counter_ns  # bound now, before a solution can replace it
 from typing import NamedTuple, Protocol
 
@@ -25,6 +27,7 @@ _CLASSIC_WARM_UPS = 3
 _SPINS, _SPIN_S = 25, 0.0002  # longer in all than a process's turn on the GPU
 _MAX_KERNEL_NAMES = 200
 _MAX_SYMBOL_CHARS = 16_000
+_correlation = attrgetter("correlation")
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,14 @@ class Clock(Protocol):
         waits: run_queue.Waits | None = None,
     ) -> TimedCall: ...
 
+    def time_each(self, calls: Iterable[Callable[[], object]], hold_s: float) -> list[Measurement]:
+        return [self.time(call, lambda: None, hold_s).measurement for call in calls]
+
     def rest(self) -> None:
         """Stop recording, and slowing launches down, until the next timed or watched call."""
 
 
-class WallClock:
+class WallClock(Clock):
     name: ClockName = "wall_clock"
 
     def __init__(self, meet: Meeting | None = None) -> None:
@@ -85,7 +91,7 @@ class WallClock:
         pass
 
 
-class EventClock:
+class EventClock(Clock):
     """For a GPU without CUPTI. It sees the default stream only, and adds a few microseconds."""
 
     name: ClockName = "cuda_events"
@@ -184,15 +190,43 @@ class CuptiClock(EventClock):
         hold_s: float,
         waits: run_queue.Waits | None = None,
     ) -> TimedCall:
+        queued = self._queue(call, after, hold_s)
+        activities, _ = self.cupti.drain()
+        return self._read(activities, _markers(activities)[-3:], *queued)
+
+    def time_each(self, calls: Iterable[Callable[[], object]], hold_s: float) -> list[Measurement]:
+        """Fetching the records takes longer than a short call, so it is done once for all."""
+        queued = [self._queue(call, lambda: None, hold_s) for call in calls]
+        activities = sorted(self.cupti.drain()[0], key=_correlation)
+        markers, measurements = _markers(activities)[-3 * len(queued) :], []
+        for index, each in enumerate(queued):
+            own = markers[3 * index : 3 * index + 3]
+            first, last = (
+                bisect_left(activities, m.correlation, key=_correlation) for m in own[::2]
+            )
+            measurements.append(self._read(activities[first:last], own, *each).measurement)
+        return measurements
+
+    def _queue(
+        self, call: Callable[[], object], after: AfterCall, hold_s: float
+    ) -> tuple[float, bool]:
+        """Returns the host's time, and whether the hold lasted."""
         self.cupti.record_device(True)
         with self._held(hold_s):
             host_us = _host_us(call)
             self._hold.mark()
             after()
             self._hold.mark()
-        activities, _ = self.cupti.drain()
-        ours = (a for a in activities if a.name in (HOLD_KERNEL, MARK_KERNEL))
-        hold, mark, last = sorted(ours, key=lambda activity: activity.correlation)[-3:]
+        return host_us, self._hold.lasted
+
+    def _read(
+        self,
+        activities: Sequence[Activity],
+        markers: Sequence[Activity],
+        host_us: float,
+        held: bool,
+    ) -> TimedCall:
+        hold, mark, last = markers
         inside = [a for a in activities if hold.correlation < a.correlation < mark.correlation]
         # Between the two marks, only the copies of `after` are expected.
         later = any(
@@ -206,7 +240,7 @@ class CuptiClock(EventClock):
         measurement = Measurement(
             time_us=span_ns(inside) / 1000,
             host_us=host_us,
-            held=self._hold.lasted,
+            held=held,
             forked=any(activity.stream != mark.stream for activity in inside),
             launches=len(inside),
         )
@@ -214,6 +248,11 @@ class CuptiClock(EventClock):
 
     def rest(self) -> None:
         self.cupti.record_device(False)
+
+
+def _markers(activities: Iterable[Activity]) -> list[Activity]:
+    """Three for each timed call: its hold, the end of the call, and the end of `after`."""
+    return sorted((a for a in activities if a.name in (HOLD_KERNEL, MARK_KERNEL)), key=_correlation)
 
 
 def span_ns(activities: Iterable[Activity]) -> int:
