@@ -51,8 +51,15 @@ import sys, torch
 sys.modules["kettle"] = None
 import {module} as exported
 x = torch.randn(16, 256, device="cuda")
-torch.testing.assert_close(exported.ModelNew()(x), x.softmax(dim=-1))
+model = exported.ModelNew()
+torch.testing.assert_close(model(x), x.softmax(dim=-1))
 assert (exported.counts.kernel, exported.counts.original) == (1, 0)
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    out = model(x)
+x.normal_()
+graph.replay()
+torch.testing.assert_close(out, x.softmax(dim=-1))
+assert (exported.counts.kernel, exported.counts.original) == (2, 0)
 """
 WRONG_IF_ALL_WAS_KEPT = """
 import pathlib
@@ -172,6 +179,14 @@ def test_it_is_timed(gpu_executor, name, tool):
     assert (told.outcome.launches.solution, told.outcome.launches.own_time_share) == (1, 1)
 
 
+@on_gpu("cute")
+def test_compiling_in_every_call_is_timed_too(gpu_executor, name):
+    source = SOURCES[name].replace("if not compiled:", "if not compiled.clear():")
+    told = use(gpu_executor, "benchmark_kernel", name, source)
+    assert told.outcome.verdict == "correct" and told.outcome.timing, told.text
+    assert told.outcome.timing.solution.call_us > 10_000
+
+
 @on_gpu(*LANGUAGES)
 def test_it_is_tuned(gpu_executor, name):
     constant, *values = CONSTANTS[name]
@@ -252,12 +267,15 @@ def test_its_export_needs_no_kettle(gpu_executor, name, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not include_folders(), reason="needs the extra cutlass")
-def test_a_cutlass_gemm_runs_on_hoppers_own_instructions(gpu_executor):
+@pytest.mark.parametrize("beside_torch", [False, True], ids=["apart", "beside_torch"])
+def test_a_cutlass_gemm_runs_on_hoppers_own_instructions(gpu_executor, beside_torch):
     if asyncio.run(gpu_executor.machine()).device.gpu.capability != (9, 0):
         pytest.skip("needs an H100 or H200")
     source = Path(__file__).with_name("cutlass_gemm.py.txt").read_text()
+    source = source.replace("GLUE, GEMM", "DECLARATION, GEMM + GLUE") if beside_torch else source
     result = run_job(gpu_executor, GEMM, source, precision="bf16")
     assert (result.verdict, result.backend) == ("correct", "cuda"), result.message
+    assert bool(result.build.fallback_reason) == beside_torch
     code = run_job(gpu_executor, GEMM, source, "disassemble", precision="bf16")
     assert code.build.path == "cached" and code.kernels[0].architecture == "sm_90a"
     assert code.kernels[0].tensor_instructions
