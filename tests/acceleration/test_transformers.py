@@ -148,8 +148,14 @@ def test_a_family_trains_with_our_kernels(family, executor, folders):
     assert_every_norm_ran(model, replaced, 2)
 
 
-def long_step(model):
-    return step(model, tokens(model.device, (2, 384)))
+def long_step(model, **options):
+    return step(model, tokens(model.device, (2, 384)), **options)
+
+
+def alike_in_bf16(*steps):
+    found, wanted = (torch.cat([each.flatten() for each in grads.values()]) for _, grads in steps)
+    assert_close(steps[0][0], steps[1][0], rtol=1e-2, atol=0)
+    assert (found - wanted).norm() < 0.03 * wanted.norm()
 
 
 @pytest.mark.gpu
@@ -160,10 +166,7 @@ def test_a_family_trains_at_its_real_widths(family, gpu_executor, folders):
     )
 
     for ids in (tokens("cuda", (2, 384)), tokens("cuda", (3, 437))):
-        (loss, found), (wanted_loss, wanted) = step(model, ids), step(original, ids)
-        found, wanted = (torch.cat([g.flatten() for g in e.values()]) for e in (found, wanted))
-        assert_close(loss, wanted_loss, rtol=1e-2, atol=0)
-        assert (found - wanted).norm() < 0.03 * wanted.norm()
+        alike_in_bf16(step(model, ids), step(original, ids))
 
     assert_every_norm_ran(model, replaced, 2)
     assert any("and its loss" in name for name in replaced)
@@ -195,19 +198,22 @@ def test_what_users_do_with_a_llama(device, executor_for_device, folders, tmp_pa
 
 
 @pytest.mark.parametrize("device", [CPU, GPU])
-def test_inductor_on_a_whole_llama_and_on_its_layers(device, executor_for_device, folders):
-    model, original, replaced = accelerated("llama", device, executor_for_device, folders)
-    whole, wanted = copy.deepcopy(model), step(original)
+def test_inductor_on_a_whole_model_and_on_its_layers(device, executor_for_device, folders):
+    is_gpu = device == "cuda"
+    model, original, replaced = accelerated(
+        "qwen3", device, executor_for_device, folders, long_step, wide=is_gpu
+    )
+    whole = copy.deepcopy(model)
     whole.compile(fullgraph=True)
     for layer in model.model.layers:
         layer.compile(fullgraph=True)
 
-    alike(step(whole, use_cache=False), wanted)
-    alike(step(model, use_cache=False), wanted)
+    for each in (whole, model):
+        (alike_in_bf16 if is_gpu else alike)(long_step(each, use_cache=False), long_step(original))
 
     ran = {name: each.kernel for name, each in replaced.counts.items() if each.kernel}
-    assert ran.pop("LlamaRMSNorm") == 1  # the last, which is in no layer
-    assert [*ran] == ["lm_head and its loss in LlamaForCausalLM"] * (device == "cuda")
+    assert ran.pop("Qwen3RMSNorm") == 1  # the last, which is in no layer
+    assert [*ran] == ["lm_head and its loss in Qwen3ForCausalLM"] * is_gpu
 
 
 WITHOUT_KETTLE = """
@@ -220,21 +226,22 @@ from moved.apply import apply
 model, ids = AutoModelForCausalLM.from_pretrained("model").cuda(), torch.load("ids.pt")
 replaced = apply(model)
 (loss := model(ids, labels=ids).loss).backward()
-assert all(each.kernel and not each.original for each in replaced.counts.values())
-torch.save((len(replaced), loss, {n: p.grad for n, p in model.named_parameters()}), "found.pt")
+assert [each.kernel > 0 == each.original for each in replaced.counts.values()] == [True] * 5
+torch.save((loss.detach(), {n: p.grad for n, p in model.named_parameters()}), "found.pt")
 """
 
 
 @pytest.mark.gpu
 def test_a_gpus_folder_needs_no_kettle(gpu_executor, folders, tmp_path):
-    _, original, _ = accelerated("llama", "cuda", gpu_executor, folders)
-    shutil.copytree(folders / "llama-cuda-step", tmp_path / "moved")
+    _, original, _ = accelerated("qwen3", "cuda", gpu_executor, folders, long_step, wide=True)
+    shutil.copytree(folders / "qwen3-cuda-long_step", tmp_path / "moved")
     original.save_pretrained(tmp_path / "model")
-    torch.save(tokens("cuda"), tmp_path / "ids.pt")
+    torch.save(tokens("cuda", (2, 384)), tmp_path / "ids.pt")
 
     subprocess.run([sys.executable, "-c", WITHOUT_KETTLE], cwd=tmp_path, check=True, timeout=300)
 
-    alike(torch.load(tmp_path / "found.pt"), (5, *step(original)))
+    loaded = type(original).from_pretrained(tmp_path / "model").cuda()  # its angles are in fp32
+    alike_in_bf16(torch.load(tmp_path / "found.pt"), long_step(loaded))
 
 
 @pytest.mark.parametrize("device", [CPU, GPU])
