@@ -189,3 +189,12 @@ def test_a_killed_compiler_is_the_hosts_fault_only_if_the_kernel_says_so(
         steps.StepRunner(Cache(tmp_path), tmp_path, runner, find_toolchain()).make(
             step, time.monotonic() + 60
         )
+
+
+@pytest.mark.slow
+def test_one_file_may_hand_the_module_to_another(cpu_builder):
+    head = "#include <torch/extension.h>\nvoid more(py::module_& m)"
+    main = f"{head};\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{ more(m); }}"
+    other = f'{head} {{ m.attr("seven") = 7; }}'
+    request = cpp_request("").model_copy(update={"cpp_sources": (main, other), "from_files": True})
+    assert load(cpu_builder.build(request, 500, print)).seven == 7

@@ -3,7 +3,7 @@
 import pytest
 from support.building import cuda_request
 
-from kettle.compiler.fast.plans import first_plans
+from kettle.compiler.fast.plans import OTHER_PYBIND11, first_plans, mixes_pybind11
 from kettle.compiler.flags import sort_flags
 from kettle.compiler.request import stock_sources
 
@@ -41,3 +41,17 @@ def test_only_the_file_that_cannot_be_split_is_slow(line):
 def test_cutlass_without_torch_is_not_slow():
     (plan,) = plans("#include <cutlass/cutlass.h>\n__global__ void kernel() {}")
     assert plan.whole and not plan.slow_because
+
+
+def test_the_prebuilt_binding_is_never_linked_with_another_pybind11(tmp_path):
+    def suspects(source):
+        request = cuda_request(source, extra_include_paths=(str(tmp_path),))
+        flags = sort_flags(request, (9, 0))
+        found = first_plans(stock_sources(request), flags)
+        mixed = mixes_pybind11(found, flags)
+        return [plan.file for plan in found if mixed and plan.is_suspect(OTHER_PYBIND11)]
+
+    real = f"{FILE}py::dict options();"
+    assert suspects(real) == []
+    (tmp_path / "pybind11").mkdir()
+    assert (suspects(FILE), suspects(real)) == ([], ["main.cpp"])

@@ -14,7 +14,13 @@ from kettle.compiler.diagnostics.explain import without_paths
 from kettle.compiler.diagnostics.parsing import last_words, parse_diagnostics
 from kettle.compiler.errors import CompileError, NeedsStockBuild
 from kettle.compiler.fast.error_triage import UnitContext, certain_errors
-from kettle.compiler.fast.plans import Plan, first_plans
+from kettle.compiler.fast.plans import (
+    OTHER_PYBIND11,
+    SHARED_MODULE,
+    Plan,
+    first_plans,
+    mixes_pybind11,
+)
 from kettle.compiler.fast.recipes import LIBRARY, NAMES, OBJECT, Recipes
 from kettle.compiler.fast.shared import SharedParts
 from kettle.compiler.fast.symbols import kernel_instances, read_symbols, unloadable
@@ -27,6 +33,7 @@ T = TypeVar("T")
 
 _MOST_WORDS = 50_000
 _MOST_AT_ONCE = 8
+_TAKES_A_MODULE = re.compile(r"kettle_binding::Module|pybind11::module_")
 
 
 class FastBuild:
@@ -69,7 +76,7 @@ class FastBuild:
                 try:
                     return self._link(objects)
                 except NeedsStockBuild as doubt:
-                    doubts = {plan.file: str(doubt) for plan in self._plans if plan.split}
+                    doubts = {p.file: str(doubt) for p in self._plans if p.is_suspect(str(doubt))}
                     if not doubts:
                         raise
             self._plans = [p.surer(doubts[p.file]) if p.file in doubts else p for p in self._plans]
@@ -167,6 +174,8 @@ class FastBuild:
             raise NeedsStockBuild("a header that cannot be read alone") from failure
 
     def _link(self, objects: list[Path]) -> Path:
+        if mixes_pybind11(self._plans, self._recipes.flags):
+            raise NeedsStockBuild(OTHER_PYBIND11)
         try:
             if any(plan.binds for plan in self._plans):
                 objects = [*objects, self._shared.binding()]
@@ -177,6 +186,8 @@ class FastBuild:
         for symbol in symbols:
             if not symbol.defined and any(split.defines(symbol.name) for split in splits):
                 raise NeedsStockBuild(f"halves that do not meet at {symbol.text}")
+            if not symbol.defined and _TAKES_A_MODULE.search(symbol.text):
+                raise NeedsStockBuild(SHARED_MODULE)
         if faults := unloadable(symbols, self._sources, self._module_name):
             raise CompileError(faults, self._sources)
         return entry / LIBRARY

@@ -1,9 +1,11 @@
 """How each file of an extension is compiled: first the quickest way, then surer and slower ones."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from kettle.compiler.cxx import includes
 from kettle.compiler.cxx.lexer import Token
@@ -15,6 +17,8 @@ from kettle.compiler.fast.units import Unit, device_unit, host_unit, unsplit_uni
 from kettle.compiler.flags import Flags
 from kettle.compiler.request import is_cuda, number_of
 
+SHARED_MODULE = "a pybind11 module that one file hands to another"
+OTHER_PYBIND11 = "another pybind11 than torch's on the include path"
 _ABOUT_THE_BINDING = re.compile("kettle_binding|pybind11")
 
 
@@ -28,8 +32,18 @@ class Plan:
     slow_because: str | None = None  # why its compiler has to read torch's headers
 
     @property
+    def units(self) -> list[Unit]:
+        return [unit for unit in (self.host, self.whole) if unit]
+
+    @property
     def binds(self) -> bool:
-        return any(unit and unit.uses_stand_in for unit in (self.host, self.whole))
+        return any(unit.uses_stand_in for unit in self.units)
+
+    def is_suspect(self, doubt: str) -> bool:
+        """For a doubt that arose at the link."""
+        if _ABOUT_THE_BINDING.search(doubt) and any(unit.has_stand_in for unit in self.units):
+            return True
+        return self.split is not None and doubt not in (SHARED_MODULE, OTHER_PYBIND11)
 
     def surer(self, doubt: str) -> "Plan":
         """The last is the file as it was written, which leaves nothing in doubt."""
@@ -56,6 +70,16 @@ def first_plans(sources: Mapping[str, str], flags: Flags) -> list[Plan]:
         if plan.split and (twins := [name for name in plan.split.kernels if kernels[name] > 1]):
             plans[index] = plan.surer(f"a kernel {min(twins)} in several files")
     return plans
+
+
+def mixes_pybind11(plans: Sequence[Plan], flags: Flags) -> bool:
+    """The linker would merge that version's inline functions with the prebuilt binding's."""
+    folders = (Path(flag[2:]) for flag in (*flags.main, *flags.device) if flag.startswith("-I"))
+    return (
+        any(plan.binds for plan in plans)
+        and any(unit.reads_pybind11 for plan in plans for unit in plan.units)
+        and any(os.path.isdir(folder / "pybind11") for folder in folders)  # noqa: PTH112
+    )
 
 
 def _quickest(plan: Plan, sources: Mapping[str, str], flags: Flags) -> Plan:

@@ -16,6 +16,7 @@ _BEYOND_THE_STAND_IN = re.compile(
     r"|\bnn ?::|:: ?nn\b|\b(?:optim|jit|nested) ?::|[.] ?(?:attr|def_submodule) ?\("
     r"|include ?[<\"]pybind11/(?!pybind11\.h|stl\.h)|PYBIND11_(?!MODULE)|include ?[<\"]torch/csrc/"
 )
+_BRINGS_PYBIND11 = re.compile(r"pybind11/|torch/(?:csrc/|(?:extension|torch|python)\.h)")
 _C_HEADERS = ("cassert", "cfloat", "climits", "cstdint", "cstdio")
 _PLAIN_HEADERS = {*_C_HEADERS, "cuda.h", "cuda_runtime.h", "cmath", "math.h", "float.h", "stdint.h"}
 _STAND_IN = '#include "stand_in.h"'
@@ -37,6 +38,15 @@ class Unit:
         """Whether neither it nor a header of its can lean on the C++ library."""
         headers = re.findall(r"#\s*include\s*[<\"](.*?)[>\"]", self.text())
         return "std" not in identifiers(self.tokens) and _PLAIN_HEADERS.issuperset(headers)
+
+    @property
+    def has_stand_in(self) -> bool:
+        """Even where it binds nothing, its `py::module` is the stand-in's."""
+        return _STAND_IN in self.prelude
+
+    @property
+    def reads_pybind11(self) -> bool:
+        return any(map(_BRINGS_PYBIND11.match, includes.headers_of(self.tokens)))
 
     def text(self, keep_lines: bool = True) -> str:
         return "\n".join([*self.prelude, f'#line 1 "{self.file}"', render(self.tokens, keep_lines)])
