@@ -38,19 +38,16 @@ class Selection:
         self.kept: dict[Site, Replaced] = {}
         self.reasons: dict[Site, str] = {}  # why the others are not
         self.agreement: Agreement | None = None  # with all that is kept
-        self._usage, self._findings, self._progress, self._timing = (
-            usage,
-            findings,
-            progress,
-            timing,
-        )
+        self._usage, self._findings = usage, findings
+        self._progress, self._timing = progress, timing
         self._kernels = applying.Kernels(folder.drafts, standalone)
         self._current = self._prepared([])
 
     def consider(self, candidates: Sequence[Candidate]) -> None:
-        if candidates:
-            sites = [*self.kept, *(each.site for each in candidates)]
-            comparison = Comparison(self._usage, self._findings, sites)
+        if not candidates:
+            return
+        sites = [*self.kept, *(each.site for each in candidates)]
+        comparison = Comparison(self._usage, self._findings, sites)
         for candidate in candidates:
             site = candidate.site
             self._progress(f"Trying the model with a kernel for {site.name}")
