@@ -20,7 +20,6 @@ class Arena:
 
     def __init__(self, memory: torch.Tensor) -> None:
         self._memory = memory
-        self._last: Values | None = None  # a request views its tree again and again
 
     @classmethod
     def empty(cls) -> "Arena":
@@ -69,8 +68,6 @@ class Arena:
         return packed_bytes(tree) <= self.nbytes
 
     def view(self, tree: Tree) -> Values:
-        if self._last and self._last.tree is tree:
-            return self._last
         tensors, end = [], 0
         for node in tensor_nodes(tree).values():
             start, nbytes = end, node.nbytes
@@ -78,8 +75,7 @@ class Arena:
                 raise ValueError("the tensors do not fit the shared memory")
             memory = self._memory[start : start + nbytes]
             tensors.append(memory.view(node.torch_dtype).view(node.shape))
-        self._last = Values(tree, tuple(tensors))
-        return self._last
+        return Values(tree, tensors)
 
     def write(self, values: Values) -> None:
         for target, tensor in zip(self.view(values.tree).tensors, values.tensors, strict=True):
