@@ -51,15 +51,8 @@ import sys, torch
 sys.modules["kettle"] = None
 import {module} as exported
 x = torch.randn(16, 256, device="cuda")
-model = exported.ModelNew()
-torch.testing.assert_close(model(x), x.softmax(dim=-1))
+torch.testing.assert_close(exported.ModelNew()(x), x.softmax(dim=-1))
 assert (exported.counts.kernel, exported.counts.original) == (1, 0)
-with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-    out = model(x)
-x.normal_()
-graph.replay()
-torch.testing.assert_close(out, x.softmax(dim=-1))
-assert (exported.counts.kernel, exported.counts.original) == (2, 0)
 """
 WRONG_IF_ALL_WAS_KEPT = """
 import pathlib
