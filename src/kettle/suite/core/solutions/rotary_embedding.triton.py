@@ -13,17 +13,26 @@ import triton.language as tl
 from torch import nn
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-TOKEN_TILE = 2
-HEAD_TILE = 8
+TOKEN_TILE = 4
+HEAD_TILE = 4
 PAIRS_PER_THREAD = 8
 
 
 @triton.jit
-def turn(x, out, factors, inside, HALF: tl.constexpr):
+def turn(x, out, cos, sin, inside, HALF: tl.constexpr, TABLE: tl.constexpr, BACKWARD: tl.constexpr):
+    # x comes from further away than the tables, so it is asked for first.
     first = tl.load(x, inside, 0.0).to(tl.float32)
     second = tl.load(x + HALF, inside, 0.0).to(tl.float32)
-    tl.store(out, first * factors[0] + second * factors[1], inside)
-    tl.store(out + HALF, first * factors[2] + second * factors[3], inside)
+    cos_first = tl.load(cos, inside, 0.0).to(tl.float32)
+    sin_first = tl.load(sin, inside, 0.0).to(tl.float32)
+    cos_second, sin_second = cos_first, sin_first
+    if TABLE > HALF:
+        cos_second = tl.load(cos + HALF, inside, 0.0).to(tl.float32)
+        sin_second = tl.load(sin + HALF, inside, 0.0).to(tl.float32)
+    if BACKWARD:
+        sin_first, sin_second = -sin_second, -sin_first
+    tl.store(out, first * cos_first - second * sin_first, inside)
+    tl.store(out + HALF, first * sin_second + second * cos_second, inside)
 
 
 @triton.jit
@@ -56,28 +65,19 @@ def rotate(
 
     # Each head loads the tables for itself: the cache has them, and a broadcast would go through
     # shared memory.
-    at = batch * table_batch + token * TABLE + column + 0 * heads
-    cos_first = tl.load(cos + at, inside, 0.0).to(tl.float32)
-    sin_first = tl.load(sin + at, inside, 0.0).to(tl.float32)
-    cos_second, sin_second = cos_first, sin_first
-    if TABLE > HALF:
-        cos_second = tl.load(cos + at + HALF, inside, 0.0).to(tl.float32)
-        sin_second = tl.load(sin + at + HALF, inside, 0.0).to(tl.float32)
-    if BACKWARD:
-        factors = cos_first, sin_second, -sin_first, cos_second
-    else:
-        factors = cos_first, -sin_first, sin_second, cos_second
+    in_table = batch * table_batch + token * TABLE + column + 0 * heads
+    cos, sin = cos + in_table, sin + in_table
 
     if group < Q_GROUPS:
         head = group * HEADS + heads
         source = q + batch * q_batch + head * q_head + token * q_token + column
         target = q_out + dense(batch, head, token, tokens, Q_HEADS, Q_BY_TOKEN) * 2 * HALF + column
-        turn(source, target, factors, inside & (head < Q_HEADS), HALF)
+        turn(source, target, cos, sin, inside & (head < Q_HEADS), HALF, TABLE, BACKWARD)
     elif k is not None:
         head = (group - Q_GROUPS) * HEADS + heads
         at = dense(batch, head, token, tokens, K_HEADS, K_BY_TOKEN) * 2 * HALF + column
         k_source = k + batch * k_batch + head * k_head + token * k_token + column
-        turn(k_source, k_out + at, factors, inside & (head < K_HEADS), HALF)
+        turn(k_source, k_out + at, cos, sin, inside & (head < K_HEADS), HALF, TABLE, BACKWARD)
 
 
 def layout_of(x):
