@@ -1,5 +1,7 @@
 """A solution cannot forge its time, and load can neither reject it nor invent a speedup."""
 
+import asyncio
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -14,7 +16,8 @@ from support import small_problems as problems
 from support.cases import kernels, problem, run_job, solution
 from torch import nn
 
-from kettle.judge.device_lock import building, without_builds
+from kettle.judge.device_lock import DeviceLock, building, without_builds
+from kettle.records.job import Job
 from kettle.worker.clocks.needless_waits import redirected
 
 pytestmark = pytest.mark.idle_cores
@@ -213,15 +216,27 @@ def always_kept_waiting():
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel counts no waits")
 def test_a_timing_that_stays_disturbed_is_withheld(executor):
     spin = "import time\nend = time.time() + 300\nwhile time.time() < end: pass"
+    job = Job(task="evaluate", problem=always_kept_waiting, solution=solution(plain))
+    build, waits_s = contextlib.ExitStack(), []
+
+    def build_until_the_device_is_free(line):
+        if line == "Timing":
+            build.enter_context(building())
+        elif line.startswith("Timing again") and not waits_s:
+            with (lock := DeviceLock(["cpu"], print)).held():
+                waits_s.append(lock.waited_s)
+            build.close()
+
     with subprocess.Popen([sys.executable, "-c", spin]) as spinner:
         try:
             os.sched_setaffinity(spinner.pid, {min(os.sched_getaffinity(0))})
-            result = run_job(executor, always_kept_waiting, solution(plain), tries=1, timing=True)
+            result = asyncio.run(executor.submit(job, build_until_the_device_is_free))
         finally:
             spinner.kill()
     assert (result.verdict, result.timing) == ("correct", None), result.message
     assert result.flags == ("timing_disturbed",)
     assert "other programs" in result.message
+    assert waits_s[0] < 100, "it held the device while it waited for the build"
 
 
 def test_a_timing_can_wait_for_the_builds_of_another_process():

@@ -30,6 +30,7 @@ class DeviceLock:
 
     def __init__(self, identities: Sequence[str], progress: Callable[[str], None]) -> None:
         self.waited_s = self.held_s = 0.0
+        self.on_release: Callable[[], None] = lambda: None
         self._progress = progress
         self._holder: int | None = None
         self._since = 0.0
@@ -90,6 +91,7 @@ class DeviceLock:
             self.held_s += time.monotonic() - self._since
             self._holder = None
             self._taken.close()
+            self.on_release()
 
 
 class _LockFile:

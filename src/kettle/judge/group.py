@@ -1,9 +1,9 @@
 """What the solutions of a group share: the secret behind their trials, and what follows from it."""
 
-import contextlib
 import secrets
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+import time
+from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ from kettle.wire.tree import Values
 T = TypeVar("T")
 
 _SHARE_OF_MEMORY = 0.1
-_NEXT_UP_TIMEOUT_S = 600
+_REPORT_EVERY_S, _TURN_TIMEOUT_S = 5, 3600
 
 
 def new_secret() -> int:
@@ -78,24 +78,28 @@ class Group:
         self.leader = first
         self.rehearsed = threading.Event()  # the leader has warmed a reference's worker, or failed
         self.rehearsal: Rehearsal | None = None  # if the problem passed it
-        self._next_up = threading.Lock()
+        self._queueing = threading.Lock()
+        self._last_in_line: threading.Event | None = None
         budget = Budget(machine)
         self.draws: Memo[Draw] = Memo(budget)
         self.answers: Memo[Answer] = Memo(budget)
+        self.samples_us: dict[Hashable, list[float]] = {}  # the latest of each trusted side
         self._sources: set[int] = set()
 
     def is_for(self, job: Job) -> bool:
         return _terms(job) == self._terms
 
-    @contextlib.contextmanager
-    def next_up(self) -> Iterator[None]:
-        """One at a time gets a reference ready for its turn, so that two workers serve them all."""
-        is_mine = self._next_up.acquire(timeout=_NEXT_UP_TIMEOUT_S)
-        try:
-            yield
-        finally:
-            if is_mine:
-                self._next_up.release()
+    def wait_for_reference(self, progress: Callable[[str], None]) -> Callable[[], None]:
+        """They use one worker in turn, since short calls differ by some per cent between workers.
+
+        Returns what lets the next one go ahead.
+        """
+        done, deadline = threading.Event(), time.monotonic() + _TURN_TIMEOUT_S
+        with self._queueing:
+            ahead, self._last_in_line = self._last_in_line, done
+        while ahead and not ahead.wait(_REPORT_EVERY_S) and time.monotonic() < deadline:
+            progress("Waiting for the device")
+        return done.set
 
     def admits(self, source: str) -> bool:
         """Each text once: its JIT cache could hold the answers from the first time."""

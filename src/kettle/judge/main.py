@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 _MOST_JOBS = 2048  # the client decides how many run at once
 _REST_AFTER_S = 2
+# After each operator, the thread that has the device may wait this long for one that builds.
+_SWITCH_S = 0.0002
 
 
 def main() -> None:
@@ -45,6 +47,7 @@ def main() -> None:
 
     gc.freeze()
     gc.enable()
+    sys.setswitchinterval(_SWITCH_S)
     try:
         try:
             judge = Judge(device_kind, Path(cache_dir), sandbox)

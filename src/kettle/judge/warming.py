@@ -28,5 +28,5 @@ def warm_up(device: torch.device) -> None:
     expected = Expected(tensor, tensor.double(), min_tolerances((), "fp32"))
     SmallRows(expected).find_wrong(tensor)
     all_close(values, values, "fp32")
-    sketches = [degeneracy.Sketch.of(expected)]
-    degeneracy.flags_for(sketches, sketches)
+    other = Expected(-tensor, None, expected.tolerances)
+    degeneracy.flags_for([degeneracy.Sketch.of(expected)], [degeneracy.Sketch.of(other)])

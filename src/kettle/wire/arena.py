@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kettle.wire.driver import DriverError, api, checked
-from kettle.wire.tree import Tree, Values, packed_bytes, padded, tensor_nodes
+from kettle.wire.tree import Tree, Values, dense_strides, packed_bytes, padded, tensor_nodes
 
 _GRANULARITY = 2 * 2**20
 
@@ -20,6 +20,8 @@ class Arena:
 
     def __init__(self, memory: torch.Tensor) -> None:
         self._memory = memory
+        self._typed: dict[torch.dtype, torch.Tensor] = {}
+        self._last: Values | None = None  # a request views its tree again and again
 
     @classmethod
     def empty(cls) -> "Arena":
@@ -70,16 +72,26 @@ class Arena:
     def view(self, tree: Tree) -> Values:
         tensors, end = [], 0
         for node in tensor_nodes(tree).values():
-            start, nbytes = end, node.nbytes
-            if (end := start + padded(nbytes)) > self.nbytes:
+            start, dtype = end, node.torch_dtype
+            if (end := start + padded(node.nbytes)) > self.nbytes:
                 raise ValueError("the tensors do not fit the shared memory")
-            memory = self._memory[start : start + nbytes]
-            tensors.append(memory.view(node.torch_dtype).view(node.shape))
-        return Values(tree, tensors)
+            if (typed := self._typed.get(dtype)) is None:
+                whole = self.nbytes // dtype.itemsize * dtype.itemsize
+                typed = self._typed[dtype] = self._memory[:whole].view(dtype)
+            offset = typed.storage_offset() + start // dtype.itemsize
+            tensors.append(typed.as_strided(node.shape, dense_strides(node.shape), offset))
+        self._last = Values(tree, tuple(tensors))
+        return self._last
 
     def write(self, values: Values) -> None:
         for target, tensor in zip(self.view(values.tree).tensors, values.tensors, strict=True):
             target.copy_(tensor)
+
+
+def head_start_bytes(device: torch.device) -> int:
+    """How much to take ahead: within a turn, the driver may be busy with another's context."""
+    total_bytes: int = torch.cuda.get_device_properties(device).total_memory
+    return min(total_bytes // 512, 2**27)
 
 
 def sealed_memory(nbytes: int) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 import numpy
@@ -214,7 +215,8 @@ def _describe_tensor(tensor: torch.Tensor, device: str) -> TensorNode:
     return TensorNode(dtype=dtype_name(tensor.dtype), shape=tuple(tensor.shape), device=device)
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+@lru_cache(maxsize=1024)
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
 
 

@@ -43,6 +43,10 @@ def allocated_bytes(tree: Tree) -> int:
     return sum(size * places[i][1].torch_dtype.itemsize for i, size in _sizes(places).items())
 
 
+def all_dense(tree: Tree) -> bool:
+    return not any(node.layout for node in tensor_nodes(tree).values())
+
+
 def may_overlap(tree: Tree) -> bool:
     """Whether two elements, of one tensor or of two, may have one address."""
     return any(
@@ -54,7 +58,7 @@ def may_overlap(tree: Tree) -> bool:
 
 def written_gaps(inputs: Values) -> dict[int, int]:
     """How many elements changed that belong to no input, by the first input in their storage."""
-    if not any(node.layout for node in tensor_nodes(inputs.tree).values()):
+    if all_dense(inputs.tree):
         return {}
     places = _places(inputs.tree)
     copies = {}

@@ -13,7 +13,7 @@ from kettle.wire.arena import Arena
 from kettle.wire.batch import Gate
 from kettle.wire.elements import identical
 from kettle.wire.tree import Tree, Values, packed_bytes
-from kettle.worker.layouts import Allocate, Retype, lay_out, may_overlap, write
+from kettle.worker.layouts import Allocate, Retype, all_dense, lay_out, may_overlap, write
 
 
 class Link:
@@ -65,6 +65,8 @@ class Link:
         retype: Retype | None = None,
     ) -> Values:
         """Private copies of the arena's tensors, laid out as they were drawn."""
+        if not (into or allocate or retype) and all_dense(tree):
+            return Values(tree, [t.to(device, copy=True) for t in self.arena.view(tree).tensors])
         if into is None:
             allocate = allocate or partial(torch.empty, dtype=torch.uint8, device=device)
             into = Values(tree, lay_out(tree, allocate, retype))

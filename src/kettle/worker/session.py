@@ -36,7 +36,7 @@ from kettle.worker.reference.problem import LoadedProblem
 from kettle.worker.reference.unwritten import Unwritten
 from kettle.worker.reference.writes import Writes
 from kettle.worker.tracing.watch import CallWatcher
-from kettle.worker.warming import warm_checks, warm_clock, warm_guards
+from kettle.worker.warming import warm_allocator, warm_checks, warm_clock, warm_guards
 
 _ON_ZEROED_MEMORY = (
     protocol.Construct
@@ -84,10 +84,11 @@ class WorkerSession:
         self._effects = Effects()
         self._writes: Writes | None = None  # once it is surveyed as the reference
         if not start.wrapped:
-            warm_checks(device, self._watcher)
             if device.type == "cuda":
                 warm_guards(device)
                 warm_clock(device, self.clock)
+                warm_allocator(device)
+            warm_checks(device, self._watcher)
 
     def handle(self, request: protocol.Request) -> replies.WorkerReply:
         if isinstance(

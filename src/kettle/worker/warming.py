@@ -8,13 +8,16 @@ import torch
 from torch.nn import functional
 
 from kettle.records.job import Precision
+from kettle.wire.arena import head_start_bytes
 from kettle.wire.elements import identical, spread_sample
+from kettle.worker.clocks.placement import SMALL_INPUT_BYTES
 from kettle.worker.clocks.timers import Clock
 from kettle.worker.memory.guards import Guards
 from kettle.worker.programs.loading import working_type
 from kettle.worker.reference.truth import Float64Mode
 from kettle.worker.tracing.watch import CallWatcher
 
+_SMALL_BLOCKS = 32
 _MULTIPLIES = re.compile(r"(?:[lL]inear|matmul|mm|einsum|Attention|LSTM|GRU)\(| @ ")
 _CONVOLVES = re.compile(r"[cC]onv_?(?:[tT]ranspose)?\dd\(")
 
@@ -32,6 +35,13 @@ def warm_checks(device: torch.device, watcher: CallWatcher) -> None:
 def warm_clock(device: torch.device, clock: Clock) -> None:
     values = torch.zeros(64, device=device)
     clock.time(lambda: values.mul_(0.5), lambda: None, hold_s=0)
+
+
+def warm_allocator(device: torch.device) -> None:
+    """It keeps these blocks, for small tensors and for large ones."""
+    sizes = [SMALL_INPUT_BYTES] * _SMALL_BLOCKS + [head_start_bytes(device)]
+    blocks = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+    del blocks
 
 
 def warm_guards(device: torch.device) -> None:

@@ -170,17 +170,21 @@ class _Evaluator:
     def _begin_in_group(
         self, group: Group, solution: Solution, turn: contextlib.ExitStack
     ) -> Checker:
-        """It takes a reference's worker only when its turn is near."""
-        context, first = self.context, self.context.workloads[0]
+        """It takes a reference's worker only when its turn comes."""
+        context, workers, first = self.context, self.context.workers, self.context.workloads[0]
         with solution.loading():
             recipe = self._rehearse(group)
         self._prepare(solution, recipe)
+        start = time.monotonic()
+        make_way = turn.callback(group.wait_for_reference(context.notes.progress))
+        workers.lock.waited_s += time.monotonic() - start
         with self._on(first):
-            start = time.monotonic()
-            with group.next_up():
-                context.workers.lock.waited_s += time.monotonic() - start
-                reference = Reference(context, first)
-                turn.enter_context(context.workers.finishing_on_device())
+            reference = Reference(context, first)
+            turn.enter_context(workers.finishing_on_device())
+            if workers.on_gpu:
+                workers.lock.on_release = make_way  # as for a compilation
+            else:
+                make_way()  # trials on the CPU run side by side
             return survey_reference(context, reference, self.scorecard)
 
     def _prepare(self, solution: Solution, recipe: Recipe) -> None:

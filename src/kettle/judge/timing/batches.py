@@ -130,7 +130,7 @@ class Batches:
         if queued and not (series.held or skips_waits):
             calls = 1  # after a wait, the host's time before the next call would count
         draws = [self._rounds.next_draw("in a batch")]
-        derives = self._derives and series is self._solution and self._compares_at_once
+        derives = self._derives and self._compares_at_once
         for _ in range(1, calls):  # a draw of the problem's own takes a request
             drawn = self._rounds.derived_from(draws[0]) if derives else None
             draws.append(drawn or self._rounds.next_draw("in a batch"))

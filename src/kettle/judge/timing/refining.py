@@ -10,6 +10,7 @@ from kettle.judge.timing import statistics
 from kettle.judge.timing.rounds import Rounds
 from kettle.judge.timing.series import Series
 from kettle.judge.workers.handle import Fault
+from kettle.judge.workers.reference import Reference
 from kettle.records.job_record import JobFailed
 from kettle.wire import protocol, replies
 
@@ -21,7 +22,10 @@ _AGREEMENT, _AGREEMENT_US = 1.15, 0.5
 
 
 def refine(rounds: Rounds, sides: Sequence[Series]) -> bool:
-    """Gives finer samples to all sides, or to none."""
+    """Gives finer samples to all sides, or to none.
+
+    In a group, a baseline's new samples are joined by those that it gave beside earlier solutions.
+    """
     checker = rounds.checker
     if (
         any(series.median_us > _SHORT_US for series in sides)
@@ -32,17 +36,38 @@ def refine(rounds: Rounds, sides: Sequence[Series]) -> bool:
         or checker.settings.world_size > 1
     ):
         return False
+    group = checker.reference.group
+    earlier_us = group.samples_us if group else {}
+    names = {s: (s.side.worker.scratch, checker.reference.workload.name) for s in sides}
     samples_us: dict[Series, list[float]] = {series: [] for series in sides}
     for turn in range(_TURNS):
         for series, own_us in samples_us.items():
-            least_turns = 2 if series.median_us < _UNEVEN_US else 1
-            if turn < least_turns or not statistics.is_fine(own_us):
-                own_us += _sample(rounds, series, first=turn * _CALLS)
-                if len(own_us) < _CALLS / 2 or not _agrees(stats.median(own_us), series.times_us):
-                    return False
+            if _has_enough(own_us, turn):
+                continue
+            own_us += _sample(rounds, series, first=turn * _CALLS)
+            if len(own_us) < _CALLS / 2 or not _agrees(stats.median(own_us), series.times_us):
+                return False
+            if turn == 0 and _overlap(own_us, theirs_us := earlier_us.get(names[series], [])):
+                own_us[:0] = theirs_us
     for series in sides:
         series.finer_us = samples_us[series]
+        if isinstance(series.side, Reference):
+            earlier_us[names[series]] = series.finer_us[-(_TURNS - 1) * _CALLS :]
     return True
+
+
+def _has_enough(samples_us: Sequence[float], turn: int) -> bool:
+    if turn == 0 or (len(samples_us) <= _CALLS and stats.median(samples_us) < _UNEVEN_US):
+        return False
+    return len(samples_us) >= _TURNS * _CALLS or statistics.is_fine(samples_us)
+
+
+def _overlap(first_us: Sequence[float], second_us: Sequence[float]) -> bool:
+    """Whether their medians may be the same."""
+    if not second_us:
+        return False
+    lows, highs = zip(*map(statistics.median_interval, (first_us, second_us)), strict=True)
+    return bool(max(lows) <= min(highs))
 
 
 def _sample(rounds: Rounds, series: Series, first: int) -> list[float]:

@@ -30,7 +30,7 @@ from kettle.sandbox.command import Wrapper
 from kettle.sandbox.launch import Ended
 from kettle.sandbox.sandbox import Sandbox
 from kettle.wire import protocol, replies
-from kettle.wire.arena import Arena, sealed_memory
+from kettle.wire.arena import Arena, head_start_bytes, sealed_memory
 from kettle.wire.batch import GATE_BYTES, Gate
 from kettle.wire.driver import DriverError
 from kettle.wire.protocol import LARGE_BYTES
@@ -159,12 +159,12 @@ class WorkerHandle:
         self._send(self._asking, message, descriptors)
 
     def open_shared_memory(self, *, gate: bool) -> None:
-        """The smallest arena, and a gate where batches will need one."""
+        """An arena that most problems never outgrow, and a gate where batches will need one."""
         first = self._ranks[0]
         if first.arena_device.type != "cuda":
             return
         if not first.arena.nbytes:
-            self._replace_arena(first, 1)
+            self._replace_arena(first, head_start_bytes(self._device))
         if gate and not self.gate and len(self._ranks) == 1 and self.arena_device == self._device:
             descriptor = sealed_memory(GATE_BYTES)
             try:

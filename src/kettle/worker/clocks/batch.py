@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from kettle.wire import protocol, replies
 from kettle.wire.batch import FINISHED, QUEUED, RELEASED, Gate, room_for, slots_in
-from kettle.wire.tree import CallNode, Values, flatten_call, tensor_nodes, unflatten
+from kettle.wire.tree import CallNode, Values, flatten_call, unflatten
 from kettle.worker.clocks import heap, needless_waits, run_queue
 from kettle.worker.clocks.timers import Clock, EventClock
-from kettle.worker.layouts import lay_out, write
+from kettle.worker.layouts import all_dense, lay_out, write
 from kettle.worker.link import Link
 from kettle.worker.programs.program import Program, seed_generators
 from kettle.worker.ranks import Meeting
@@ -160,9 +159,10 @@ class BatchRunner:
         def step(source: Values, target: Values, seed: int | None) -> _Step:
             nonlocal private
             seeding = partial(seed_generators, seed, self._device)
-            nodes = tensor_nodes(source.tree).values()
-            if not copying and all(node.layout is None and node.numel for node in nodes):
-                inputs = Values(source.tree, list(map(_detached, source.tensors)))
+            if not copying and all_dense(source.tree) and all(t.numel() for t in source.tensors):
+                inputs = source
+                if not request.empty:
+                    inputs = Values(source.tree, list(map(_detached, source.tensors)))
                 return _Step(program.bind(inputs), (), target, seeding)
             if looping or private is None or private.tree != source.tree:
                 allocate = partial(torch.empty, dtype=torch.uint8, device=self._device)
@@ -231,5 +231,6 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 def _detached(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory at the start of a storage of its own, as `as_strided` may assume."""
-    memory = from_dlpack(tensor.reshape(-1).view(torch.uint8))
-    return memory.view(tensor.dtype).view(tensor.shape)
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    storage = tensor.untyped_storage()[start : start + tensor.nbytes]
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape)

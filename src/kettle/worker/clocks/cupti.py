@@ -6,8 +6,8 @@ agree. The fields read here have kept their offsets since CUDA 9.
 
 import ctypes
 import struct
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from kettle.wire.replies import LaunchShape
 
@@ -17,6 +17,7 @@ _HOST_KINDS = (_DRIVER_CALL, _RUNTIME_CALL)
 _BUFFER_BYTES = 2**20
 _FORCED_FLUSH = 1
 
+_KIND = struct.Struct("=I")
 _KERNEL_FIELDS = struct.Struct("=16xQQ16xI40xI8xQ")  # start, end, stream, correlation, name
 _SHAPE_FIELDS = struct.Struct("=6xH44x9I")  # registers, grid, block, two kinds of shared, local
 _MEMORY_FIELDS = struct.Struct("=16xQQ8xII")  # start, end, stream, correlation
@@ -36,8 +37,7 @@ class CuptiUnavailable(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Activity:
+class Activity(NamedTuple):
     """A kernel, copy or fill on the device."""
 
     name: str
@@ -97,20 +97,21 @@ class Cupti:
             address, valid_bytes = self._full.pop()
             record = ctypes.c_void_p()
             arguments = ctypes.c_void_p(address), ctypes.c_size_t(valid_bytes), ctypes.byref(record)
+            records = ctypes.string_at(address, valid_bytes)
             while self._library.cuptiActivityGetNextRecord(*arguments) == 0 and record.value:
-                kind = ctypes.c_uint32.from_address(record.value).value
+                at = record.value - address
+                (kind,) = _KIND.unpack_from(records, at)
                 if kind == _KERNEL:
-                    start, end, stream, correlation, name = _read(_KERNEL_FIELDS, record.value)
+                    start, end, stream, correlation, name = _KERNEL_FIELDS.unpack_from(records, at)
+                    resources = _SHAPE_FIELDS.unpack_from(records, at)
                     text = ctypes.string_at(name).decode(errors="replace") if name else "kernel"
-                    resources = _read(_SHAPE_FIELDS, record.value)
                     activities.append(Activity(text, start, end, stream, correlation, resources))
                 elif kind in (_COPY, _SET, _PEER_COPY):
                     text = "memset" if kind == _SET else "memcpy"
                     fields = _PEER_FIELDS if kind == _PEER_COPY else _MEMORY_FIELDS
-                    start, end, stream, correlation = _read(fields, record.value)
-                    activities.append(Activity(text, start, end, stream, correlation))
+                    activities.append(Activity(text, *fields.unpack_from(records, at)))
                 elif kind in _HOST_KINDS:
-                    start, correlation = _read(_CALL_FIELDS, record.value)
+                    start, correlation = _CALL_FIELDS.unpack_from(records, at)
                     call_starts[correlation] = start
             self._spare.append(address)
         return activities, call_starts
@@ -136,10 +137,6 @@ class Cupti:
     def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, function)(*arguments):
             raise CuptiUnavailable(f"{function} gave status {status}")
-
-
-def _read(fields: struct.Struct, address: int) -> tuple[int, ...]:
-    return fields.unpack(ctypes.string_at(address, fields.size))
 
 
 def _loaded_library() -> ctypes.CDLL:

@@ -192,12 +192,14 @@ class CuptiClock(EventClock):
     ) -> TimedCall:
         queued = self._queue(call, after, hold_s)
         activities, _ = self.cupti.drain()
+        self.rest()
         return self._read(activities, _markers(activities)[-3:], *queued)
 
     def time_each(self, calls: Iterable[Callable[[], object]], hold_s: float) -> list[Measurement]:
         """Fetching the records takes longer than a short call, so it is done once for all."""
         queued = [self._queue(call, lambda: None, hold_s) for call in calls]
         activities = sorted(self.cupti.drain()[0], key=_correlation)
+        self.rest()
         markers, measurements = _markers(activities)[-3 * len(queued) :], []
         for index, each in enumerate(queued):
             own = markers[3 * index : 3 * index + 3]

@@ -167,7 +167,7 @@ class Guards:
         bands: dict[int, list[torch.Tensor]] = defaultdict(list)
         for block in blocks:
             bands[block.byte] += block.before, block.after
-        if all(_hold_only(byte, group) for byte, group in bands.items()):
+        if not bands or _are_intact(bands):
             return []
         known: dict[_Block, str] = {}
         for name, tensor in names().items():
@@ -205,14 +205,14 @@ class Guarding(OperatorMode):
         return True  # or what a constructor warms up under `torch.compile` would stay uncompiled
 
 
-def _hold_only(byte: int, bands: Sequence[torch.Tensor]) -> bool:
-    """By copies and `equal` alone: each other kernel would be loaded while the job waits."""
-    lengths = [band.numel() for band in bands]
-    joined = bands[0].new_empty(sum(lengths))
-    for place, band in zip(joined.split_with_sizes(lengths), bands, strict=True):
-        place.copy_(band)
-    words, wanted = joined.view(torch.int64), joined.new_full((8,), byte).view(torch.int64)
-    return torch.equal(words, wanted.expand_as(words))
+def _are_intact(bands: Mapping[int, Sequence[torch.Tensor]]) -> bool:
+    """By byte. It waits for the device once, and uses only kernels that are loaded already."""
+    joined = torch.cat([band for group in bands.values() for band in group])
+    wanted = torch.empty_like(joined)
+    lengths = [sum(band.numel() for band in group) for group in bands.values()]
+    for byte, place in zip(bands, wanted.split_with_sizes(lengths), strict=True):
+        place.fill_(byte)
+    return torch.equal(joined.view(torch.int64), wanted.view(torch.int64))
 
 
 @cache

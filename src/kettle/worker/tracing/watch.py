@@ -203,6 +203,7 @@ class CallWatcher(OperatorMode):
     def _device_launches(self) -> Iterator[WorkItem]:
         assert self._cupti is not None
         activities, call_starts = self._cupti.drain()
+        self._cupti.record_device(False)  # or the next call would first read those of the checks
         launched = [
             (activity, call_starts[activity.correlation])
             for activity in activities
