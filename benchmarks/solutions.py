@@ -3,7 +3,8 @@
 Each NAME.solution.py has its NAME.problem.py beside it. They are graded in an order that depends
 only on their names. Use a cache that holds the precompiled headers and nothing else. The clock
 starts once the judges have each graded a solution. A solution's own time leaves out its wait
-for the device. With --jobs 1 there is none, and its build has the cores to itself.
+for the device. With --one-at-a-time there is none, and its build has the cores to itself. The
+judges then take turns, so each has its next workers ready, as when a model thinks between calls.
 """
 
 import asyncio
@@ -34,13 +35,14 @@ SUFFIX = ".solution.py"
 
 
 async def measure(
-    pool: Pool, device: str, files: list[Path], seconds: float, seed: int | None
+    pool: Pool, device: str, files: list[Path], seconds: float, seed: int | None, *, singly: bool
 ) -> None:
     (jobs,) = (await pool.capacity()).values()
     problem, source = masked_sum_problem(), new_solution(device)
     firsts = [evaluate(pool, problem, source, timing=index == 0) for index in range(jobs)]
     for result in await asyncio.gather(*firsts):
         expect(result)
+    jobs = 1 if singly else jobs
     waiting, outcomes, took_s, device_s = iter(files), Counter(), [], []
     start = time.monotonic()
 
@@ -76,6 +78,7 @@ def main() -> int:
     parser = command_line(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--jobs", type=int, help="at a time; by default what suits the host")
+    parser.add_argument("--one-at-a-time", action="store_true")
     parser.add_argument("--seconds", type=float, default=3000, help="then the rest is left out")
     parser.add_argument("--seed", type=int)
     options = parser.parse_args()
@@ -84,7 +87,9 @@ def main() -> int:
         key=lambda file: hashlib.sha256(file.name.encode()).digest(),
     )
     with open_executor(options.device, jobs=options.jobs) as pool:
-        work = measure(pool, options.device, files, options.seconds, options.seed)
+        work = measure(
+            pool, options.device, files, options.seconds, options.seed, singly=options.one_at_a_time
+        )
         return int(not run_until(options.deadline, pool, work))
 
 
