@@ -170,8 +170,11 @@ def test_a_job_cancelled_at_any_moment_gives_its_place_back(host):
 @pytest.mark.parametrize(
     ("device_gib", "devices", "cores", "memory_gib", "judges"),
     [
-        (140, 1, 16, 128, 6),
-        (80, 8, 64, 1024, 3),
+        (140, 1, 16, 128, 8),
+        (80, 1, 16, 128, 6),
+        (80, 8, 64, 1024, 4),
+        (80, 1, 2, 64, 1),
+        (None, 1, 64, 128, 6),
         (8, 1, 16, 64, 2),
         (80, 1, 64, 16, 2),
         (None, 1, 2, 4, 1),

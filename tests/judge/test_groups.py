@@ -1,6 +1,7 @@
 """Solutions that are graded together: what they share, and what they must not."""
 
 import asyncio
+import os
 import uuid
 
 import pytest
@@ -135,6 +136,37 @@ def test_a_group_shares_the_truth_and_successive_jobs_only_the_worker(executor_f
     later = alone(executor_for_device, jobs[0])
     assert has_new_truth(later)
     assert first.environment.seed == second.environment.seed != later.environment.seed
+
+
+@problem
+def weighted():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.rand(30) + 1 + SPREAD * os.urandom(1)[0])  # noqa: F821
+
+        def forward(self, x):
+            return nn.functional.leaky_relu(x * self.scale, 0.1)
+
+    def get_inputs():
+        return [torch.randn(20, 30)]
+
+
+def scaling():
+    class ModelNew(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.rand(30) + 1)
+
+        def forward(self, x):
+            return kernels.leaky(x * self.scale, 0.1)
+
+
+@pytest.mark.parametrize("spread", [0, 1])
+def test_no_solution_is_held_to_the_answers_for_other_weights(executor, spread):
+    unseeded = weighted.model_copy(update={"source": f"SPREAD = {spread}\n{weighted.source}"})
+    results = together(executor, jobs_for(unseeded, variants(solution(scaling), 3)))
+    assert [result.verdict for result in results] == ["correct"] * 3
 
 
 def test_a_worker_serves_no_other_problem(executor):

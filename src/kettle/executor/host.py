@@ -13,11 +13,12 @@ _GIB = 2**30
 _MOST_GPUS = 16
 # A judge builds on up to three cores, but spends part of its time waiting for the device.
 _CORES_PER_JUDGE = 2.5
+_CORES_PER_GPU_JUDGE = 2  # its trials do not run on them
 _HOST_BYTES_PER_JUDGE = 6 * _GIB
 # Its idle CUDA contexts take about 3 GiB; most of a GPU has to stay free for the problem.
 _DEVICE_BYTES_PER_JUDGE = 12 * _GIB
 # With more than this the device is never idle, and they only wait for its lock.
-_MOST_PER_DEVICE = 6
+_MOST_ON_CPU, _MOST_PER_GPU = 6, 8
 
 
 def require_supported_system(system: str = sys.platform, machine: str = platform.machine()) -> None:
@@ -60,9 +61,9 @@ def readable_folders(given: Sequence[str | Path]) -> list[Path]:
 def judges_for(device_bytes: int | None, devices: int, cores: float, memory_bytes: int) -> int:
     """For one of a host's `devices`. The CPU has no memory of its own."""
     bounds = [
-        cores / _CORES_PER_JUDGE / devices,
+        cores / (_CORES_PER_JUDGE if device_bytes is None else _CORES_PER_GPU_JUDGE) / devices,
         memory_bytes / _HOST_BYTES_PER_JUDGE / devices,
-        _MOST_PER_DEVICE,
+        _MOST_ON_CPU if device_bytes is None else _MOST_PER_GPU,
     ]
     if device_bytes is None:
         return max(1, int(min(bounds)))

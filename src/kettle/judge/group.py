@@ -13,6 +13,7 @@ from kettle.judge.draws import Draw
 from kettle.judge.recipe import Recipe
 from kettle.records.device import Machine
 from kettle.records.job import Job
+from kettle.wire.replies import Called
 from kettle.wire.tree import Values
 
 T = TypeVar("T")
@@ -59,6 +60,8 @@ class Answer(NamedTuple):
     """For one trial."""
 
     draw: Draw
+    history: Hashable  # of the reference's weights
+    called: Called
     outputs: Values  # the reference's
     truth: Sequence[torch.Tensor]
     expected: list[Expected]

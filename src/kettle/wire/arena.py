@@ -21,7 +21,6 @@ class Arena:
     def __init__(self, memory: torch.Tensor) -> None:
         self._memory = memory
         self._typed: dict[torch.dtype, torch.Tensor] = {}
-        self._last: Values | None = None  # a request views its tree again and again
 
     @classmethod
     def empty(cls) -> "Arena":
@@ -80,8 +79,7 @@ class Arena:
                 typed = self._typed[dtype] = self._memory[:whole].view(dtype)
             offset = typed.storage_offset() + start // dtype.itemsize
             tensors.append(typed.as_strided(node.shape, dense_strides(node.shape), offset))
-        self._last = Values(tree, tuple(tensors))
-        return self._last
+        return Values(tree, tensors)
 
     def write(self, values: Values) -> None:
         for target, tensor in zip(self.view(values.tree).tensors, values.tensors, strict=True):

@@ -25,8 +25,8 @@ from kettle.wire.calls import (
     upstream_of,
 )
 from kettle.wire.protocol import VariedInit
-from kettle.wire.replies import Trace
-from kettle.wire.tree import OpaqueNode, leaves
+from kettle.wire.replies import Called, Trace
+from kettle.wire.tree import OpaqueNode, Values, leaves
 
 _OTHER_SHAPES = 3
 _SHAPE_ATTEMPTS = 12
@@ -207,24 +207,13 @@ class Trials:
         self._checker.notes.progress(f"Checking {draw.label}")
         seed = self._checker.next_random_seed()
         effects.align_state(self._reference, self._solution)
-        draw, expect = self._answers.prepare(draw, seed)
-        try:
-            with self._dropping_reference_failures(droppable):
-                wanted = self._reference.call(draw, "plain", random_seed=seed)
-        except DrawDropped:
-            self._reference.rewind()
-            raise
-        for path, leaf in leaves(wanted.outputs):
-            if isinstance(leaf, OpaqueNode):
-                message = (
-                    f"The reference's {name_at(path)} is a {leaf.type_name}, not a plain tensor."
-                )
-                raise JobFailed("problem_error", "unsupported_output", message)
-        outputs = self._reference.worker.copy(wanted.outputs)
+        draw, expect, settled = self._answers.prepare(draw, seed)
         masks: effects.Masks = ()
-        if self._reference.may_leave_unwritten:
-            outputs, masks = effects.find_unwritten(self._reference, draw, seed, outputs)
-        expected = expect(outputs)
+        if settled:
+            wanted, outputs = settled.called, settled.outputs
+        else:
+            wanted, outputs, masks = self._call_reference(draw, seed, droppable=droppable)
+        expected = expect(wanted, outputs)
         non_finite = sum(output.non_finite for output in expected)
         if own:
             self._non_finite = max(self._non_finite, non_finite)
@@ -262,6 +251,26 @@ class Trials:
         assert called.trace is not None
         self.traces.append(called.trace)
         return called.trace
+
+    def _call_reference(
+        self, draw: Draw, seed: int | None, *, droppable: bool
+    ) -> tuple[Called, Values, effects.Masks]:
+        try:
+            with self._dropping_reference_failures(droppable):
+                wanted = self._reference.call(draw, "plain", random_seed=seed)
+        except DrawDropped:
+            self._reference.rewind()
+            raise
+        for path, leaf in leaves(wanted.outputs):
+            if isinstance(leaf, OpaqueNode):
+                message = (
+                    f"The reference's {name_at(path)} is a {leaf.type_name}, not a plain tensor."
+                )
+                raise JobFailed("problem_error", "unsupported_output", message)
+        outputs = self._reference.worker.copy(wanted.outputs)
+        if self._reference.may_leave_unwritten:
+            return wanted, *effects.find_unwritten(self._reference, draw, seed, outputs)
+        return wanted, outputs, ()
 
     @contextlib.contextmanager
     def _dropping_reference_failures(self, droppable: bool) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """The problem's side: its inputs, its outputs and their truth."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -63,6 +63,7 @@ class Reference(Side):
         self.group = context.group
         self._size = workload.name
         self._change_seed: int | None = None
+        self.history: tuple[Hashable, ...] = ()  # all that was done to its weights
         self._surveyed = self.keeps_state = self.is_repeatable = False
         self.may_leave_unwritten = self.left_unwritten = False  # elements of what it yields
         self._step_s = max(context.settings.limits.run_s, _LEAST_STEP_S)
@@ -99,6 +100,7 @@ class Reference(Side):
             return
         self.worker.close()
         self.worker = self._context.workers.take()
+        self.history += ("replaced",)
         with self._context.workers.stepping_aside():
             self._start()
             self.prepare(self.recipe)
@@ -120,6 +122,7 @@ class Reference(Side):
 
     def construct(self, recipe: Recipe) -> None:
         self.recipe, self._change_seed = recipe, None
+        self.history += (("constructed", recipe.seed, recipe.varied),)
         super().construct(recipe)
 
     def use_eval_mode(self) -> None:
@@ -177,10 +180,12 @@ class Reference(Side):
 
     def change_parameters(self, seed: int) -> replies.Changed:
         self._change_seed = seed
+        self.history += (("changed", seed),)
         request = protocol.ChangeParameters(seed=seed)
         return self.ask(request, replies.Changed, "while its weights changed")
 
     def enlarge_parameters(self, share: float | None) -> None:
+        self.history += (("enlarged", share),)
         self.ask(protocol.EnlargeParameters(share=share), replies.Done, "while its weights grew")
 
     def rewind(self) -> None:
