@@ -233,4 +233,4 @@ def _detached(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory at the start of a storage of its own, as `as_strided` may assume."""
     start = int(tensor.storage_offset()) * tensor.itemsize
     storage = tensor.untyped_storage()[start : start + tensor.nbytes]
-    return tensor.new_empty(0).set_(storage, 0, tensor.shape)
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
