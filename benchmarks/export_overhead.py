@@ -59,8 +59,10 @@ def idle(original):
     return type("Idle", (original,), {"forward": lambda self, x: x})
 
 
-def least_us(call):
-    return min(timeit.repeat(call, number=500, repeat=25)) / 500 * 1e6
+def least_us(*calls):
+    """They take turns, so that a busy spell of the machine spares each at some time."""
+    rounds = [[timeit.timeit(call, number=200) for call in calls] for _ in range(150)]
+    return [min(times) / 200 * 1e6 for times in zip(*rounds, strict=True)]
 
 
 @torch.no_grad()
@@ -81,9 +83,11 @@ def added_us(original, shapes, last_by_name=None):
     named, others_named = (
         {last_by_name: x.pop()} if last_by_name else {} for x in (inputs, others)
     )
-    bare_us = least_us(lambda: (bare(*inputs, **named), bare(*others, **others_named)))
-    same_us = least_us(lambda: (fast(*inputs, **named), fast(*inputs, **named)))
-    changing_us = least_us(lambda: (fast(*inputs, **named), fast(*others, **others_named)))
+    bare_us, same_us, changing_us = least_us(
+        lambda: (bare(*inputs, **named), bare(*others, **others_named)),
+        lambda: (fast(*inputs, **named), fast(*inputs, **named)),
+        lambda: (fast(*inputs, **named), fast(*others, **others_named)),
+    )
     assert kernel.counts.kernel and not kernel.counts.original, kernel.counts
     return (same_us - bare_us) / 2, (changing_us - bare_us) / 2
 
