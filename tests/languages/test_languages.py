@@ -23,6 +23,8 @@ from kettle.records.job import Job, Problem, Settings
 from kettle.tools.static_check import check
 from kettle.tools.table import call_tool
 from kettle.tools.workbench import Workbench
+from kettle.wire import protocol, replies
+from kettle.worker.link import Link
 from kettle.worker.programs import jit
 from kettle.worker.tracing.own_calls import OwnCalls
 
@@ -131,6 +133,17 @@ def test_an_error_of_cute_keeps_only_the_advice_that_a_solution_can_follow():
         "\ncutlass._mlir.ir.MLIRError: Failure\nerror: #llvm.di_subprogram<"
     )
     assert BACKENDS["cute"].jit.tidy(useful + noise) == useful
+
+
+def test_compiling_is_not_announced_while_the_judge_cannot_answer():
+    sent, proceed = [], protocol.Proceed().model_dump_json()
+    link = Link(SimpleNamespace(send=sent.append, receive_with_descriptors=lambda: (proceed, [])))
+    started = link.announcer(replies.JitStarted())
+    with link.unannounced():
+        started()
+    assert not sent
+    started()
+    assert len(sent) == 1
 
 
 def test_compilations_side_by_side_are_announced_as_one_and_their_errors_are_the_builds():

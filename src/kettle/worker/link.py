@@ -1,8 +1,9 @@
 """A worker's end of its channel and arena."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -20,6 +21,7 @@ class Link:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._asking = threading.Lock()  # a solution may build from several threads
+        self._announces = True
         self.arena = Arena.empty()
         self.gate: Gate | None = None
 
@@ -51,9 +53,19 @@ class Link:
         """A hook that tells the judge, and returns when the judge lets it go on."""
 
         def hook(*_: object, **__: object) -> None:
-            self.ask(message)
+            if self._announces:
+                self.ask(message)
 
         return hook
+
+    @contextlib.contextmanager
+    def unannounced(self) -> Iterator[None]:
+        """While the judge waits at the gate and cannot answer, compiling is part of the call."""
+        self._announces = False
+        try:
+            yield
+        finally:
+            self._announces = True
 
     def take(
         self,

@@ -88,6 +88,7 @@ class BatchRunner:
             else:
                 self._clock.synchronize()
                 running.callback(gate.flags.__setitem__, QUEUED, 1)
+                running.enter_context(self._link.unannounced())
                 if request.skips_waits:
                     running.enter_context(needless_waits.skipped())
                 self._link.send(replies.BatchReady())
