@@ -1,7 +1,8 @@
 """What a task is given. It hands each of its steps the parts that the step needs."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -72,6 +73,17 @@ class JobContext:
             return select_workloads(self.job.problem, self.settings.sizes)
         except UsageError as error:
             raise JobFailed("problem_error", "unknown_size", str(error)) from error
+
+    @contextlib.contextmanager
+    def naming(self, workload: Workload) -> Iterator[None]:
+        """Of several workloads, a failure says on which it happened."""
+        try:
+            yield
+        except JobFailed as failed:
+            if len(self.workloads) == 1:
+                raise
+            message = f"At size {workload.name}: {failed}"
+            raise JobFailed(failed.failure.verdict, failed.failure.reason, message) from failed
 
     def for_only(self, workload: Workload) -> "JobContext":
         sizes = () if workload.name is None else (workload.name,)

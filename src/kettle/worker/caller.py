@@ -14,7 +14,8 @@ from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import Values, tensor_nodes
 from kettle.worker.clocks import run_queue
 from kettle.worker.clocks.placement import SMALL_INPUT_BYTES, small_weights_moved, spacer
-from kettle.worker.clocks.timers import Clock, WorkItem, call_time_us, classic_times_us, summarise
+from kettle.worker.clocks.timers import Clock, call_time_us, classic_times_us
+from kettle.worker.clocks.work import WorkItem, summarise
 from kettle.worker.layouts import allocated_bytes, without_repeats, written_gaps
 from kettle.worker.link import Link
 from kettle.worker.memory.guards import Guards

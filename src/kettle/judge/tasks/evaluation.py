@@ -1,4 +1,4 @@
-"""The steps from a solution's source to its verdict, and the jobs on a problem alone."""
+"""The steps from a solution's source to its verdict."""
 
 import contextlib
 import time
@@ -11,14 +11,13 @@ from kettle.judge.correctness import own_work
 from kettle.judge.correctness.checker import Checker, Scorecard, survey_reference
 from kettle.judge.correctness.classic import run_classic
 from kettle.judge.correctness.trials import Trials
-from kettle.judge.draws import OWN_INPUTS
 from kettle.judge.group import Group, Rehearsal
 from kettle.judge.recipe import Recipe
 from kettle.judge.tasks.format_verdict import format_verdict
 from kettle.judge.timing.baselines import load_baselines
 from kettle.judge.timing.benchmark import Benchmark
 from kettle.judge.timing.energy import measure_energy
-from kettle.judge.timing.roofline import floor_of, measure_ceilings, try_measuring_ceilings
+from kettle.judge.timing.roofline import floor_of, try_measuring_ceilings
 from kettle.judge.workers.reference import Reference
 from kettle.judge.workers.side import Side
 from kettle.judge.workers.solution import Admitted, Solution, admit
@@ -31,13 +30,11 @@ from kettle.records.result import (
     Energy,
     Launches,
     Memory,
-    ProblemCheck,
     Result,
     Timing,
     WorkloadResult,
     geomean,
 )
-from kettle.records.roofline import Roofline
 from kettle.wire.replies import Trace
 
 _REHEARSAL_S = 120
@@ -217,7 +214,7 @@ class _Evaluator:
     @contextlib.contextmanager
     def _on(self, workload: Workload) -> Iterator[None]:
         self.at_hand = workload
-        with _naming(self.context, workload):
+        with self.context.naming(workload):
             yield
         self.at_hand = None
 
@@ -319,49 +316,8 @@ class _Evaluator:
 
 
 @contextlib.contextmanager
-def _naming(context: JobContext, workload: Workload) -> Iterator[None]:
-    """Of several workloads, a failure says on which it happened."""
-    try:
-        yield
-    except JobFailed as failed:
-        if len(context.workloads) == 1:
-            raise
-        message = f"At size {workload.name}: {failed}"
-        raise JobFailed(failed.failure.verdict, failed.failure.reason, message) from failed
-
-
-@contextlib.contextmanager
 def _dismissing(context: JobContext, baselines: Iterable[Side]) -> Iterator[None]:
     """Each workload has its own, which would otherwise pile up on the device."""
     yield
     for baseline in baselines:
         context.workers.dismiss(baseline.worker)
-
-
-def find_roofline(context: JobContext) -> Roofline:
-    ceilings = measure_ceilings(context.host, context.workers, context.notes)
-    reference = Reference(context, context.workloads[-1])
-    with context.workers.finishing_on_device():
-        reference.construct_first()
-        draw = reference.draw(OWN_INPUTS, "first")
-        floor = floor_of(context.host, context.settings, draw, reference.survey(draw))
-    return Roofline(ceilings=ceilings, floor=floor)
-
-
-def check_problem(context: JobContext) -> ProblemCheck:
-    """Put the reference, in a second worker, through the trials that a solution faces."""
-    failure = None
-    try:
-        for workload in context.workloads:
-            with _naming(context, workload), context.workers.finishing_on_device():
-                checker = survey_reference(context, Reference(context, workload), Scorecard())
-                trials = Trials(checker, Reference(context, workload))
-                trials.run_first()
-                trials.run_rest()
-            context.workers.close_all()
-    except JobFailed as failed:
-        failure = failed.failure
-        if failure.verdict in ("incorrect", "rejected"):
-            message = f"The reference does not pass against itself: {failed}"
-            failure = Failure(verdict="problem_error", reason="unrepeatable", message=message)
-    return ProblemCheck(failure=failure, flags=tuple(sorted(context.notes.flags)))

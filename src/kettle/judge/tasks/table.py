@@ -6,7 +6,8 @@ from kettle.judge.context import JobContext
 from kettle.judge.tasks.binaries.disassembly import disassemble
 from kettle.judge.tasks.compiled_reference import compile_reference
 from kettle.judge.tasks.description import describe
-from kettle.judge.tasks.evaluation import check_problem, evaluate, find_roofline
+from kettle.judge.tasks.evaluation import evaluate
+from kettle.judge.tasks.problem_alone import check_problem, find_roofline
 from kettle.judge.tasks.profile.profiler import profile
 from kettle.judge.tasks.sanitize.sanitizer import sanitize
 from kettle.judge.tasks.specimen import compile_solution, on_specimen

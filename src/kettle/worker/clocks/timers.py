@@ -2,18 +2,17 @@
 
 import contextlib
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 from time import perf_counter_ns  # bound now, before a solution can replace it
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 
 from kettle.wire.driver import api, checked
-from kettle.wire.replies import ClockName, Measurement, Work
+from kettle.wire.replies import ClockName, Measurement
 from kettle.worker.clocks import run_queue
 from kettle.worker.clocks.cupti import Activity, Cupti, CuptiUnavailable
 from kettle.worker.clocks.hold import HOLD_KERNEL, MARK_KERNEL, StreamHold
@@ -25,8 +24,6 @@ _OVERLAP_NS = 500
 _LEAST_GAP_NS, _MOST_GAP_NS = 1000, 1600
 _CLASSIC_WARM_UPS = 3
 _SPINS, _SPIN_S = 25, 0.0002  # longer in all than a process's turn on the GPU
-_MAX_KERNEL_NAMES = 200
-_MAX_SYMBOL_CHARS = 16_000
 _correlation = attrgetter("correlation")
 
 
@@ -278,41 +275,6 @@ def clock_for(device: torch.device, meet: Meeting | None = None, *, cupti: bool 
     return EventClock(device, meet)
 
 
-class WorkItem(NamedTuple):
-    name: str
-    own: bool
-    nanoseconds: int
-    activity: Activity | None = None
-
-    @classmethod
-    def of(cls, activity: Activity, *, own: bool) -> "WorkItem":
-        return cls(activity.name, own, activity.end_ns - activity.start_ns, activity)
-
-
-def summarise(launches: Iterable[WorkItem]) -> tuple[Work, ...]:
-    """Summed by name; the slowest first."""
-    by_name: dict[tuple[str, bool], list[WorkItem]] = defaultdict(list)
-    for launch in launches:
-        by_name[launch.name, launch.own].append(launch)
-    totals_ns = {key: sum(max(e.nanoseconds, 0) for e in group) for key, group in by_name.items()}
-    works = []
-    # Own work goes first, so that no cut can lose it.
-    for name, own in sorted(by_name, key=lambda k: (not k[1], -totals_ns[k]))[:_MAX_KERNEL_NAMES]:
-        group = by_name[name, own]
-        longest = max(group, key=lambda launch: launch.nanoseconds).activity
-        works.append(
-            Work(
-                name=_readable(name),
-                own=own,
-                launches=len(group),
-                time_us=totals_ns[name, own] / 1000,
-                symbol=name[:_MAX_SYMBOL_CHARS] if longest else "",
-                shape=longest.shape if longest else None,
-            )
-        )
-    return tuple(works)
-
-
 def call_time_us(clock: Clock, calls: Iterable[Callable[[], object]]) -> float:
     """Wall clock per call, with the calls queued back to back."""
     queued = list(calls)
@@ -349,7 +311,3 @@ def _host_us(call: Callable[[], object]) -> float:
     start = perf_counter_ns()
     call()
     return (perf_counter_ns() - start) / 1000
-
-
-def _readable(name: str) -> str:
-    return (torch._C._demangle(name) if name.startswith("_Z") else name)[:400]

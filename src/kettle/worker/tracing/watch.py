@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from kettle.wire.replies import Trace
 from kettle.wire.tree import Values, tensor_nodes
 from kettle.worker.clocks.cupti import Activity
-from kettle.worker.clocks.timers import Clock, CuptiClock, WorkItem, summarise
+from kettle.worker.clocks.timers import Clock, CuptiClock
+from kettle.worker.clocks.work import WorkItem, summarise
 from kettle.worker.memory.guards import Guards
 from kettle.worker.tracing.flow import Flow
 from kettle.worker.tracing.operators import OperatorMode, OperatorTally, computes, kind_of
