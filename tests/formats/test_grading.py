@@ -279,6 +279,13 @@ def test_robust_kbench_takes_a_function_for_either_pass(executor_for_device, tmp
     assert both(wrong) == ("wrong_output", False) and "['centre'] is wrong" in wrong.message
 
 
+def test_robust_kbench_does_not_mind_a_leading_axis_of_one(executor, tmp_path):
+    task = write(tmp_path, benchmarks.ROBUST) / "gap/func_forward.py"
+    for axis, passes in [("[None]", True), ("[None] + 1", False), ("[:, None]", False)]:
+        source = f"{KERNEL}forward = lambda x, centre: gap(x, centre){axis}"
+        assert both(grade(executor, task, source, sizes=["single-1"])) == ("wrong_shape", passes)
+
+
 def test_a_model_that_takes_no_values_is_given_none(executor, tmp_path):
     def failure(parameters):
         files = dict(benchmarks.ROBUST)

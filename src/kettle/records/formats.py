@@ -20,6 +20,7 @@ class PassRule(Record):
     allow_negative_inf: bool = False  # where the reference has it too
     refuses_zeros: bool = False  # an output of nothing else, unless the reference's is
     any_dtype: bool = False  # an output need not have the reference's type
+    broadcasts: bool = False  # so an output may have more or fewer leading axes of size 1
     forbidden: tuple[str, ...] = ()  # in the solution's text
     by_checker: bool = False  # the problem's own code decides, in place of the above
 

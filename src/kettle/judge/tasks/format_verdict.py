@@ -1,6 +1,7 @@
 """What the problem's own benchmark would say of a solution, beside kettle's verdict."""
 
 from collections.abc import Sequence
+from itertools import dropwhile
 
 from kettle.judge.context import JobContext
 from kettle.judge.correctness import rules
@@ -18,6 +19,7 @@ from kettle.records.job import Workload
 from kettle.records.job_record import BLAMELESS, Failure, JobFailed
 from kettle.records.result import WorkloadResult
 from kettle.wire.calls import returned_tree
+from kettle.wire.tree import TensorNode, Tree, change_tensors
 
 _TRIALS = 3
 _FAILED = RuleCheck(passed=False)
@@ -93,6 +95,7 @@ def _go_on(
 
 def _trials(context: JobContext, reference: Reference, solution: Solution) -> RuleCheck | None:
     checker, checks = survey_reference(context, reference, Scorecard()), []
+    rule = reference.workload.rule
     solution.construct(reference.recipe)
     if (state := reference.state()).tensors:
         solution.load_state(state)
@@ -102,13 +105,22 @@ def _trials(context: JobContext, reference: Reference, solution: Solution) -> Ru
         expected = reference.worker.copy(returned_tree(whole))
         solution.make_room(whole)
         returned = returned_tree(solution.call(draw, "plain", random_seed=seed).outputs)
+        trees = returned, expected.tree
+        if rule and rule.broadcasts:
+            trees = _without_leading_ones(returned), _without_leading_ones(expected.tree)
         try:
-            rules.check_structure(returned, expected.tree, draw.label)
+            rules.check_structure(*trees, draw.label)
         except JobFailed as failed:
             # Such an output cannot be read, and only some benchmarks mind its type.
-            rule = reference.workload.rule
             is_open = rule and rule.any_dtype and failed.failure.reason == "wrong_dtype"
             return None if is_open else _FAILED
         actual, ties_open = solution.worker.view(expected.tree), checker.survey.ordered_by_ties
         checks.append(check_rule(reference, draw, expected, actual, ties_open=ties_open) or _FAILED)
     return combined(checks)
+
+
+def _without_leading_ones(tree: Tree) -> Tree:
+    def shortened(node: TensorNode) -> TensorNode:
+        return node.model_copy(update={"shape": tuple(dropwhile(lambda n: n == 1, node.shape))})
+
+    return change_tensors(tree, shortened)

@@ -93,7 +93,7 @@ def _workloads(problem: Problem) -> dict[str, Workload]:
             source=problem.source,
             sizes_key=name,
             values=f"Model({spelled(case.init)}), get_inputs({spelled(case.inputs)})",
-            rule=PassRule(atol=1e-5, rtol=1e-5),
+            rule=PassRule(atol=1e-5, rtol=1e-5, broadcasts=problem.format == ROBUST_FORWARD.name),
         )
         for name, case in cases_in(problem.files[CONFIG]).items()
     }
