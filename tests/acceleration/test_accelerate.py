@@ -9,6 +9,8 @@ import time
 
 import pytest
 import torch
+from support import small_models
+from support.guards import facts_of
 from support.model_server import KEY, ModelServer
 from support.model_wire import Responses, call
 from support.small_models import language_model, tokens, train
@@ -20,6 +22,8 @@ from kettle.acceleration.record import Speed
 from kettle.acceleration.survey import survey
 from kettle.acceleration.timing import gpu_saving_us, race
 from kettle.acceleration.usage import Usage
+from kettle.common.errors import MachineError
+from kettle.executor.opening import lending
 
 
 def cube(x):
@@ -138,6 +142,34 @@ def test_a_folder_with_other_files_is_left_alone(judge, tmp_path):
     with pytest.raises(kettle.KettleError, match="holds other files"):
         kettle.accelerate(language_model(), train, out=tmp_path)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_weight_is_never_grown_to_find_what_may_vary():
+    seen = set()
+
+    def run(x, weight):
+        seen.add(weight.shape)
+        return x @ weight.T
+
+    facts = facts_of(run, lambda: [torch.randn(3, 8), torch.randn(50, 8)], varying=[("x", 0)])
+
+    assert seen == {(50, 8)} and [group.axes for group in facts.groups] == [((0, 0),)]
+
+
+def test_a_kernel_is_graded_again_if_the_machine_failed(executor, tmp_path):
+    class FullAtFirst:
+        machine, faults = executor.machine, iter([MachineError("The GPU is full.")])
+
+        async def submit(self, *given):
+            if fault := next(self.faults, None):
+                raise fault
+            return await executor.submit(*given)
+
+    model, x = small_models.Norm(), torch.randn(4, small_models.WIDTH)
+    with lending(FullAtFirst()), torch.no_grad():
+        done = kettle.accelerate(model, lambda m: m(x), out=tmp_path, timing=False)
+
+    assert done.replaced == ["Norm"] and not [*FullAtFirst.faults]
 
 
 def comparison_for(use, executor, dtype=torch.float32):

@@ -14,7 +14,7 @@ from kettle.worker.exporting.facts import tell_of_original
 from kettle.worker.exporting.stand_in import tell_of_kernel
 
 
-def _options(original, backward):
+def _options(original, backward, varying=None):
     return json.dumps(
         {
             "name": None,
@@ -22,6 +22,7 @@ def _options(original, backward):
             "device": "cpu",
             "precision": "fp32",
             "operator_work": 0,
+            "varying": varying,
             "sizes": "any",
             "graph": False,
             "backward": backward,
@@ -31,10 +32,12 @@ def _options(original, backward):
     )
 
 
-def _told(original, get_inputs, backward=False, **names):
+def _told(original, get_inputs, backward=False, varying=None, **names):
     entry = "Model" if isinstance(original, type) else "run"
     problem = {entry: original, "get_inputs": get_inputs, "get_init_inputs": list, **names}
-    tell_of_original(problem := problem | {"popcorn_pri": None}, _options(original, backward))
+    tell_of_original(
+        problem := problem | {"popcorn_pri": None}, _options(original, backward, varying)
+    )
     with torch.no_grad():
         return problem["get_inputs"]()
 

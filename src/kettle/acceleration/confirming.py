@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import math
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from kettle.acceleration.record import VerifiedVariant
 from kettle.acceleration.runtime.sources import digest
 from kettle.acceleration.sites import Recorded, Workload
 from kettle.authoring.export.verification import Unfit, establish_guard
-from kettle.common.errors import UsageError
+from kettle.common.errors import MachineError, UsageError
 from kettle.common.event_loop import wait_for
 from kettle.executor.base import Executor, Progress
 from kettle.records.guard import Guard
@@ -105,8 +106,7 @@ def _is_part_of(small: Workload, large: Workload, varying: Collection[int]) -> b
 def confirm(
     claims: Sequence[Claim], folder: Folder, executor: Executor, progress: Progress
 ) -> list[VerifiedVariant | str]:
-    """For each, what was verified or why nothing was. They are graded side by side."""
-
+    """For each, what was verified or why nothing was. Side by side, and alone if that fails."""
     machine = wait_for(executor.machine())
     terms = machine.device.name, machine.versions
     keys = [
@@ -114,12 +114,19 @@ def confirm(
     ]
     distinct = dict(zip(keys, claims, strict=True))  # two sites may well compute the same
 
-    async def all_of_them() -> list[Guard | str]:
-        return await asyncio.gather(
-            *(_guard(*each, folder, executor, progress) for each in distinct.items())
-        )
+    async def first_try(key: str) -> Guard | str | None:
+        with suppress(MachineError):  # as when the judges together fill the GPU
+            return await _guard(key, distinct[key], folder, executor, progress)
+        return None
 
-    guards = dict(zip(distinct, wait_for(all_of_them()), strict=True))
+    async def all_of_them() -> dict[str, Guard | str]:
+        found = await asyncio.gather(*map(first_try, distinct))
+        return {
+            key: guard or await _guard(key, distinct[key], folder, executor, progress)
+            for key, guard in zip(distinct, found, strict=True)
+        }
+
+    guards = wait_for(all_of_them())
     return [
         guard if isinstance(guard := guards[key], str) else _verified(key, claim, guard, folder)
         for key, claim in zip(keys, claims, strict=True)

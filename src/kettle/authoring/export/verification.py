@@ -199,6 +199,7 @@ class _Verifier:
                 "is_function": self._is_function,
                 "operator_work": 0 if self._is_slow else self._budget / _MOST_OPERATORS,
                 "sizes": sizes[0],
+                "varying": None if self.varying is None else list(self.varying),
                 "graph": graph,
                 "guard": self._bare_guard.model_dump(mode="json"),
             }

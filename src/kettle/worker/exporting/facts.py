@@ -278,10 +278,19 @@ class _Original:
     def _groups(self, case: Case) -> list[Group]:
         tensors = tensors_of(self._placed(self._drawn))
         shapes = [list(tensor.shape) for tensor in tensors]
+        sizes = {size for shape in shapes for size in shape}
+        if (varying := self._options["varying"]) is not None:  # growing a weight can fill a GPU
+            named = {each.name: shape for each, shape in zip(case.inputs, shapes, strict=True)}
+            sizes = {
+                n
+                for name, shape in named.items()
+                for axis, n in enumerate(shape)
+                if [name, axis] in varying
+            }
         free: dict[tuple[int, int], list[Axis]] = {}
         for index, tensor in enumerate(tensors):
             for axis in set(range(tensor.dim())) - strides_by_axes(tensor)[1]:
-                if tensor.numel():
+                if tensor.numel() and tensor.shape[axis] in sizes:
                     free.setdefault((id(tensor), axis), []).append((index, axis))
 
         def attempt(axes: Sequence[Axis], size: int) -> float | None:
