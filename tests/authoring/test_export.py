@@ -333,7 +333,7 @@ def test_a_function_is_exported_from_its_file(tmp_path):
     source = (
         "import dataclasses, torch\n@dataclasses.dataclass\nclass Both:\n    b: torch.Tensor\n"
         "def run(a, both):\n    return (a - both.b) ** 2\n"
-        "def get_inputs():\n    return [torch.randn(16), Both(torch.randn(16))]\n"
+        "def get_inputs():\n    return [torch.randn(4), Both(torch.randn(4))]\n"
     )
     kernel = BACKENDS["triton"].function_example.replace("(a, b):", "(a, both):\n    b = both.b")
     (tmp_path / "gap.py").write_text(source)
