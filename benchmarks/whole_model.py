@@ -15,13 +15,8 @@ import importlib.util
 import json
 import random
 import statistics
-import sys
 import time
 from pathlib import Path
-
-# ruff: noqa: E402
-# transformers would take kernels.py in this folder for Hugging Face's package of that name.
-sys.path[:] = [each for each in sys.path if Path(each).resolve() != Path(__file__).resolve().parent]
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
