@@ -1,6 +1,7 @@
-"""The Linux calls that Python 3.11 does not wrap."""
+"""The Linux calls that Python 3.11 does not wrap, or that conda's build of it lacks."""
 
 import ctypes
+import fcntl
 import os
 import signal
 from functools import cache
@@ -9,6 +10,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_CAPBSET_DROP = 24
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION_3 = 0x20080522
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
 
 @cache
@@ -24,6 +27,19 @@ def call(function: str, *arguments: object) -> int:
         number = ctypes.get_errno()
         raise OSError(number, f"{function}: {os.strerror(number)}")
     return result
+
+
+def memory_file() -> int:
+    """The descriptor of an empty file that has no name."""
+    return call("memfd_create", b"kettle", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+
+
+def sealed_memory(nbytes: int) -> int:
+    """A memory file of a fixed size: a worker that shrank it would crash the judge."""
+    descriptor = memory_file()
+    os.ftruncate(descriptor, nbytes)
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
+    return descriptor
 
 
 def die_with_parent() -> None:

@@ -1,14 +1,13 @@
 """Memory that the judge shares with one worker. It travels as a descriptor and has no name."""
 
 import contextlib
-import fcntl
 import mmap
-import os
 import weakref
 from typing import Any
 
 import torch
 
+from kettle.sandbox.libc import sealed_memory
 from kettle.wire.driver import DriverError, api, checked
 from kettle.wire.tree import Tree, Values, dense_strides, packed_bytes, padded, tensor_nodes
 
@@ -90,14 +89,6 @@ def head_start_bytes(device: torch.device) -> int:
     """How much to take ahead: within a turn, the driver may be busy with another's context."""
     total_bytes: int = torch.cuda.get_device_properties(device).total_memory
     return min(total_bytes // 512, 2**27)
-
-
-def sealed_memory(nbytes: int) -> int:
-    """Host memory of a fixed size: a worker that shrank it would crash the judge."""
-    descriptor = os.memfd_create("kettle", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(descriptor, nbytes)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-    return descriptor
 
 
 class _DeviceMapping:

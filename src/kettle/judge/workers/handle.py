@@ -28,9 +28,10 @@ from kettle.sandbox.channel import (
 )
 from kettle.sandbox.command import Wrapper
 from kettle.sandbox.launch import Ended
+from kettle.sandbox.libc import sealed_memory
 from kettle.sandbox.sandbox import Sandbox
 from kettle.wire import protocol, replies
-from kettle.wire.arena import Arena, head_start_bytes, sealed_memory
+from kettle.wire.arena import Arena, head_start_bytes
 from kettle.wire.batch import GATE_BYTES, Gate
 from kettle.wire.driver import DriverError
 from kettle.wire.protocol import LARGE_BYTES

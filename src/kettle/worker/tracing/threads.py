@@ -13,6 +13,7 @@ import torch
 from torch._C import _profiler
 from torch._ops import OpOverload
 
+from kettle.sandbox.libc import memory_file
 from kettle.worker.tracing.flow import Flow
 from kettle.worker.tracing.operators import OperatorMode, OperatorTally, computes, is_composite
 
@@ -28,7 +29,7 @@ _THREAD = threading.local()
 @contextlib.contextmanager
 def counting_other_threads(tally: OperatorTally) -> Iterator[None]:
     """Through PyTorch's execution trace, its one observer that is not bound to a thread."""
-    descriptor = os.memfd_create("operators")
+    descriptor = memory_file()
     try:
         with unobserved():
             with _quietly():
