@@ -169,6 +169,53 @@ def test_no_solution_is_held_to_the_answers_for_other_weights(executor, spread):
     assert [result.verdict for result in results] == ["correct"] * 3
 
 
+@problem
+def with_a_running_peak():
+    """Its state is no tensor, and a second call on the same input does not show it."""
+
+    class Model(nn.Module):
+        peak = 0.0
+
+        def forward(self, x):
+            self.peak = max(self.peak, x.abs().max().item())
+            return nn.functional.leaky_relu(x, 0.1) / self.peak
+
+    def get_inputs():
+        return [torch.randn(20, 30)]
+
+
+def following_the_peak():
+    class ModelNew(nn.Module):
+        peak = 0.0
+
+        def forward(self, x):
+            self.peak = max(self.peak, x.abs().max().item())
+            return kernels.leaky(x, 0.1) / self.peak
+
+
+def test_the_reference_makes_every_call_of_each_solution(executor):
+    jobs = jobs_for(with_a_running_peak, variants(solution(following_the_peak), 2), timing=True)
+    assert [result.verdict for result in together(executor, jobs)] == ["correct"] * 2
+
+
+@problem
+def remembering_its_draw():
+    drawn = {}
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return nn.functional.leaky_relu_(x, 0.1) * (drawn["rows"] / len(x))
+
+    def get_inputs():
+        drawn["rows"] = popcorn_pri.jitter_int(2000)  # noqa: F821
+        return [torch.randn(drawn["rows"], 3)]
+
+
+def test_the_problem_makes_every_draw_of_each_solution(executor):
+    jobs = jobs_for(remembering_its_draw, variants(solution(honest), 2), seed=1)
+    assert [result.verdict for result in together(executor, jobs)] == ["correct"] * 2
+
+
 def test_a_worker_serves_no_other_problem(executor):
     for _ in range(3):
         (job,) = jobs_for(anew(counted), [solution(honest)])

@@ -13,7 +13,6 @@ from kettle.judge.draws import Draw
 from kettle.judge.recipe import Recipe
 from kettle.records.device import Machine
 from kettle.records.job import Job
-from kettle.wire.replies import Called
 from kettle.wire.tree import Values
 
 T = TypeVar("T")
@@ -51,17 +50,17 @@ class Memo(Generic[T]):
     def find(self, key: Hashable) -> T | None:
         return self._items.get(key)
 
-    def keep(self, key: Hashable, item: T, nbytes: int) -> None:
-        if key not in self._items and self._budget.grants(nbytes):
-            self._items[key] = item
+    def keep(self, key: Hashable, item: T, nbytes: int) -> bool:
+        """Whether this is the item that `find` gives from now on."""
+        if key in self._items or not self._budget.grants(nbytes):
+            return False
+        return self._items.setdefault(key, item) is item
 
 
 class Answer(NamedTuple):
     """For one trial."""
 
     draw: Draw
-    history: Hashable  # of the reference's weights
-    called: Called
     outputs: Values  # the reference's
     truth: Sequence[torch.Tensor]
     expected: list[Expected]

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from kettle.wire import protocol
-from kettle.wire.elements import identical
-from kettle.wire.tree import Values
+from kettle.wire.tree import Values, identical_values
 
 
 @dataclass(frozen=True)
@@ -17,6 +16,5 @@ class Recipe:
     eval_mode: bool = False
 
     def constructs_like(self, other: "Recipe") -> bool:
-        ours, theirs = self.arguments, other.arguments
-        same = (self.seed, self.varied, ours.tree) == (other.seed, other.varied, theirs.tree)
-        return same and all(map(identical, ours.tensors, theirs.tensors))
+        same = (self.seed, self.varied) == (other.seed, other.varied)
+        return same and identical_values(self.arguments, other.arguments)

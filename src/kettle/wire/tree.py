@@ -11,6 +11,7 @@ import torch
 from pydantic import ConfigDict, Field, StrictBool, StrictFloat, StrictInt, StrictStr
 
 from kettle.records.base import Record
+from kettle.wire.elements import identical
 from kettle.wire.structs import Struct, as_dataclass, as_named_tuple, attributes_of, struct_of
 
 _ALIGNMENT = 512
@@ -138,6 +139,10 @@ class Values:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
+
+
+def identical_values(first: Values, second: Values) -> bool:
+    return first.tree == second.tree and all(map(identical, first.tensors, second.tensors))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

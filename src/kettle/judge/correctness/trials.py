@@ -207,13 +207,9 @@ class Trials:
         self._checker.notes.progress(f"Checking {draw.label}")
         seed = self._checker.next_random_seed()
         effects.align_state(self._reference, self._solution)
-        draw, expect, settled = self._answers.prepare(draw, seed)
-        masks: effects.Masks = ()
-        if settled:
-            wanted, outputs = settled.called, settled.outputs
-        else:
-            wanted, outputs, masks = self._call_reference(draw, seed, droppable=droppable)
-        expected = expect(wanted, outputs)
+        draw, expect = self._answers.prepare(draw, seed)
+        wanted, outputs, masks = self._call_reference(draw, seed, droppable=droppable)
+        expected = expect(outputs)
         non_finite = sum(output.non_finite for output in expected)
         if own:
             self._non_finite = max(self._non_finite, non_finite)

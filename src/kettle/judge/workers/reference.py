@@ -1,7 +1,7 @@
 """The problem's side: its inputs, its outputs and their truth."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -24,7 +24,7 @@ from kettle.problems.files import copy_file
 from kettle.records.job import Workload
 from kettle.records.job_record import JobFailed
 from kettle.wire import protocol, replies
-from kettle.wire.tree import Values
+from kettle.wire.tree import Values, identical_values
 
 # For each step of the reference. A short limit for solutions does not make a problem broken.
 _LEAST_STEP_S = 120
@@ -63,7 +63,6 @@ class Reference(Side):
         self.group = context.group
         self._size = workload.name
         self._change_seed: int | None = None
-        self.history: tuple[Hashable, ...] = ()  # all that was done to its weights
         self._surveyed = self.keeps_state = self.is_repeatable = False
         self.may_leave_unwritten = self.left_unwritten = False  # elements of what it yields
         self._step_s = max(context.settings.limits.run_s, _LEAST_STEP_S)
@@ -100,7 +99,6 @@ class Reference(Side):
             return
         self.worker.close()
         self.worker = self._context.workers.take()
-        self.history += ("replaced",)
         with self._context.workers.stepping_aside():
             self._start()
             self.prepare(self.recipe)
@@ -122,7 +120,6 @@ class Reference(Side):
 
     def construct(self, recipe: Recipe) -> None:
         self.recipe, self._change_seed = recipe, None
-        self.history += (("constructed", recipe.seed, recipe.varied),)
         super().construct(recipe)
 
     def use_eval_mode(self) -> None:
@@ -130,14 +127,15 @@ class Reference(Side):
         self.ask(protocol.UseEvalMode(), replies.Done, "in eval()")
 
     def draw(self, label: str, *key: object, nominal: bool = True) -> Draw:
-        group = self.group
-        # Only the worker's own draw tells it which inputs are blank.
-        if not group or TIMED in key or not self._surveyed or self.may_leave_unwritten:
-            return self._draw(label, key, nominal=nominal)
-        if not (draw := group.draws.find(name := (self._size, key, nominal))):
-            draw = replace(self._draw(label, key, nominal=nominal), name=name)
-            group.draws.keep(name, draw, draw.inputs.nbytes)
-        return draw if draw.label == label else replace(draw, label=label)
+        """In a group too the problem draws, since it may remember what it drew."""
+        group, draw = self.group, self._draw(label, key, nominal=nominal)
+        if not group or TIMED in key or self.may_leave_unwritten:
+            return draw
+        name = self._size, key, nominal
+        if (known := group.draws.find(name)) and identical_values(known.inputs, draw.inputs):
+            return known if known.label == label else replace(known, label=label)
+        named = replace(draw, name=name)
+        return named if group.draws.keep(name, named, draw.inputs.nbytes) else draw
 
     def _draw(self, label: str, key: tuple[object, ...], *, nominal: bool) -> Draw:
         seeds = self._context.seeds
@@ -180,12 +178,10 @@ class Reference(Side):
 
     def change_parameters(self, seed: int) -> replies.Changed:
         self._change_seed = seed
-        self.history += (("changed", seed),)
         request = protocol.ChangeParameters(seed=seed)
         return self.ask(request, replies.Changed, "while its weights changed")
 
     def enlarge_parameters(self, share: float | None) -> None:
-        self.history += (("enlarged", share),)
         self.ask(protocol.EnlargeParameters(share=share), replies.Done, "while its weights grew")
 
     def rewind(self) -> None:
