@@ -207,13 +207,42 @@ def remembering_its_draw():
             return nn.functional.leaky_relu_(x, 0.1) * (drawn["rows"] / len(x))
 
     def get_inputs():
-        drawn["rows"] = popcorn_pri.jitter_int(2000)  # noqa: F821
+        drawn["rows"] = popcorn_pri.jitter_int(2000)
         return [torch.randn(drawn["rows"], 3)]
 
 
 def test_the_problem_makes_every_draw_of_each_solution(executor):
     jobs = jobs_for(remembering_its_draw, variants(solution(honest), 2), seed=1)
     assert [result.verdict for result in together(executor, jobs)] == ["correct"] * 2
+
+
+@problem
+def printing():
+    class Model(nn.Module):
+        def forward(self, x):
+            return nn.functional.leaky_relu(x, 0.1)
+
+    def get_inputs():
+        return [torch.randn(20, 30)]
+
+    def get_init_inputs():
+        print("x" * 60_000, flush=True)
+        return []
+
+
+def test_what_earlier_jobs_used_of_a_kept_workers_limits_costs_no_verdict(executor):
+    (job,) = jobs_for(printing, [solution(honest)], limits=Limits(output_bytes=100_000))
+    assert [alone(executor, job).verdict for _ in range(2)] == ["correct"] * 2
+
+
+@pytest.mark.slow
+def test_checking_the_toolchain_leaves_a_problem_its_workers():
+    doubtful = solution(honest).replace("<cmath>", "<no_such_header.h>")
+    first, later = jobs_for(counted, [doubtful, solution(honest)])
+    with LocalExecutor("cpu") as executor:
+        asyncio.run(executor.submit(first, (lines := []).append))
+        assert "Checking that the toolchain works" in lines
+        assert [has_new_truth(alone(executor, later)) for _ in range(2)] == [False, True]
 
 
 def test_a_worker_serves_no_other_problem(executor):

@@ -106,9 +106,10 @@ class Judge:
             return self._attempt(example, progress, pools[-1], [], None)
 
         builds: list[Built | CompileError] = []
+        self._stock.turn_to(job.problem)
         pools.append(WorkerPool(self._stock, job))
         outcome = self._attempt(job, progress, pools[0], builds, self._group_of(job))
-        if outcome.failure and outcome.failure.reason == "out_of_memory":
+        if outcome.failure and outcome.failure.reason in ("out_of_memory", "machine_fault"):
             self._group = None
             self._stock.turn_to(None)
         fault = self._toolchain.fault_behind(job, outcome, builds, run_example)

@@ -49,7 +49,6 @@ class WorkerPool:
         grouped = has_loopback and (ranks > 1 or communicates(job.problem))
         models = tuple(path for name in models_of(job.problem) for path in readable_paths(name))
         self._setup = Setup(job.settings.limits, ranks if grouped else None, readable=models)
-        self._stock.turn_to(job.problem)
         if self.on_gpu:
             torch.cuda.synchronize()  # gives this thread the context that the driver needs
 

@@ -76,6 +76,10 @@ class Reference(Side):
     def blame(self, fault: Fault, doing: str, *, loading: bool) -> JobFailed:
         self._usable = fault.worker_usable
         failed = blame_reference(fault, doing, self._context.settings.limits)
+        passed_limit = fault.ended is not None and fault.ended.limit is not None
+        if passed_limit and self.worker.jobs and failed.failure.verdict == "problem_error":
+            message = f"{failed} Earlier jobs in the same process count towards that limit."
+            return JobFailed("harness_error", "machine_fault", message)  # tried again, in a new one
         if "ModuleNotFoundError" in str(failed):
             advice = "If that package is your own, name it with --readable, or readable= in Python."
             return JobFailed(failed.failure.verdict, failed.failure.reason, f"{failed}\n{advice}")
@@ -198,7 +202,9 @@ class Reference(Side):
             torch.cuda.empty_cache()
         try:
             return self.worker.copy(self.ask(request, replies.InArena, "in fp64").tree).tensors
-        except JobFailed:
+        except JobFailed as failed:
+            if failed.failure.reason == "machine_fault":
+                raise
             self.recover()
             return None
 
