@@ -185,12 +185,13 @@ def test_it_is_timed(gpu_executor, name, tool):
     assert (told.outcome.launches.solution, told.outcome.launches.own_time_share) == (1, 1)
 
 
-@on_gpu("cute")
+@on_gpu("cute", "nvrtc")
 def test_compiling_in_every_call_is_timed_too(gpu_executor, name):
-    source = SOURCES[name].replace("if not compiled:", "if not compiled.clear():")
+    kept, least_us = {"cute": ("compiled", 10_000), "nvrtc": ("kernels", 1000)}[name]
+    source = SOURCES[name].replace(f"if not {kept}:", f"if not {kept}.clear():")
     told = use(gpu_executor, "benchmark_kernel", name, source)
     assert told.outcome.verdict == "correct" and told.outcome.timing, told.text
-    assert told.outcome.timing.solution.call_us > 10_000
+    assert told.outcome.timing.solution.call_us > least_us
 
 
 @on_gpu(*LANGUAGES)
