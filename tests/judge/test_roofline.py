@@ -91,12 +91,20 @@ def waits_for_the_device():
         return kernels.leaky(x, 0.1 + 0 * x.sum().item())
 
 
+def dies_in_the_further_samples():
+    def forward(x):
+        if any(frame.name == "time_calls" for frame in __import__("traceback").extract_stack()):
+            __import__("os").abort()
+        return kernels.leaky(x, 0.1)
+
+
 @pytest.mark.parametrize(
     ("start", "device"),
     [
         (fails_at_import, "cpu"),
         (fails_while_it_is_timed, "cpu"),
         pytest.param(waits_for_the_device, "cuda", marks=pytest.mark.gpu),
+        pytest.param(dies_in_the_further_samples, "cuda", marks=pytest.mark.gpu),
     ],
 )
 def test_a_starting_kernel_that_cannot_be_timed_changes_nothing(start, device, executor_for_device):

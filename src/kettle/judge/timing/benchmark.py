@@ -135,8 +135,8 @@ class Benchmark:
         self._take_samples()
         self._check_against_physics()
         times = {series: self._times(series) for series in self._pair}
-        for row, series in list(self._others.items()):
-            with self._dropping_on_failure(row):
+        for series in list(self._others.values()):
+            with self._dropping_on_failure(series):
                 times[series] = self._times(series)
         return times
 
@@ -196,7 +196,7 @@ class Benchmark:
         ):
             self._round()
             is_due = len(self._reference.calls) == refining.AFTER_ROUNDS
-            if is_due and refining.refine(self._rounds, self._all):
+            if is_due and refining.refine(self._rounds, self._all, self._dropping_on_failure):
                 watch.check_gpu(self._all)  # busy cores cannot lengthen calls behind a hold
                 return
             if len(self._reference.calls) == statistics.LEAST_ROUNDS:
@@ -207,16 +207,19 @@ class Benchmark:
 
     def _round(self) -> None:
         draw, seed, in_place = self._rounds.play()
-        for row, series in list(self._others.items()):
-            with self._dropping_on_failure(row):
+        for series in list(self._others.values()):
+            with self._dropping_on_failure(series):
                 series.call(draw, seed, in_place=in_place)
 
     @contextlib.contextmanager
-    def _dropping_on_failure(self, row: OtherBaseline) -> Iterator[None]:
+    def _dropping_on_failure(self, series: Series) -> Iterator[None]:
+        """Only the failures of the reference and the solution decide the verdict."""
         try:
             yield
         except JobFailed as failed:
-            self._drop(row, str(failed))
+            if series in self._pair:
+                raise
+            self._drop(next(row for row, s in self._others.items() if s is series), str(failed))
 
     def _drop(self, row: OtherBaseline, why: str) -> None:
         give_up_baseline(self._checker.notes, row, why)

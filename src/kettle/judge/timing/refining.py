@@ -4,7 +4,8 @@ Their outputs are not checked, so they count only where they agree with the roun
 """
 
 import statistics as stats
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from kettle.judge.timing import statistics
 from kettle.judge.timing.rounds import Rounds
@@ -21,8 +22,12 @@ _UNEVEN_US = 20  # below this, a few samples may agree by chance: slow pages giv
 _AGREEMENT, _AGREEMENT_US = 1.15, 0.5
 
 
-def refine(rounds: Rounds, sides: Sequence[Series]) -> bool:
-    """Gives finer samples to all sides, or to none.
+def refine(
+    rounds: Rounds,
+    sides: Sequence[Series],
+    guard: Callable[[Series], AbstractContextManager[None]],
+) -> bool:
+    """Gives finer samples to all sides, or to none. `guard` may swallow a side's failure.
 
     In a group, a baseline's new samples are joined by those that it gave beside earlier solutions.
     """
@@ -44,7 +49,12 @@ def refine(rounds: Rounds, sides: Sequence[Series]) -> bool:
         for series, own_us in samples_us.items():
             if _has_enough(own_us, turn):
                 continue
-            own_us += _sample(rounds, series, first=turn * _CALLS)
+            new_us = None
+            with guard(series):
+                new_us = _sample(rounds, series, first=turn * _CALLS)
+            if new_us is None:
+                return False
+            own_us += new_us
             if len(own_us) < _CALLS / 2 or not _agrees(stats.median(own_us), series.times_us):
                 return False
             if turn == 0 and _overlap(own_us, theirs_us := earlier_us.get(names[series], [])):
