@@ -8,10 +8,12 @@ import random
 import pytest
 import torch
 from support.guards import facts_of
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kettle.authoring.export.dimensions import covers, rigid, widened
 from kettle.records.guard import Guard
 from kettle.standalone import Kernel
+from kettle.worker.exporting.shapes import Drawer
 
 
 def double(x):
@@ -71,3 +73,38 @@ def test_no_size_is_claimed_at_which_the_kernel_is_wrong(name):
 def test_a_size_that_another_covers_needs_no_case():
     wide = claimed((48, 64), lambda rows, width: width == 64)
     assert covers(wide, rigid(facts(1, 64).case)) and not covers(wide, rigid(facts(48, 65).case))
+
+
+def test_large_inputs_are_at_most_doubled_to_find_what_may_vary():
+    seen = []
+
+    def run(x, square):
+        seen.append(x.numel() + square.numel())
+        return x @ square @ square
+
+    found = facts_of(run, lambda: [torch.randn(1, 40, 256), torch.randn(256, 256)])
+
+    assert max(seen) <= 2 * (40 + 256) * 256
+    work = {group.size: group.work for group in found.groups}
+    assert work.keys() == {1, 40, 256}
+    # The inputs, and two products that are each reshaped.
+    assert work[256] == pytest.approx((0, 5 * 40 * 256, 256**2), abs=1e-3)
+
+
+def test_resizing_takes_no_index_for_each_element():
+    """On a GPU, indexing spreads each of several indices to their common shape, in int64."""
+
+    class Indices(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.index.Tensor:
+                given = (each.shape for each in args[1] if each is not None)
+                sizes.append(torch.broadcast_shapes(*given).numel())
+            return func(*args, **(kwargs or {}))
+
+    problem = {"get_inputs": lambda: [torch.randint(2**30, (1, 1, 64))], "popcorn_pri": None}
+    case, sizes = facts_of(double, problem["get_inputs"]).case, []
+    with Indices():
+        (x,) = Drawer(problem, None).resized(case, [(40, 30, 50)])
+
+    assert x.shape == (40, 30, 50) and 0 < max(sizes) <= 4 * 50
+    assert not any((x == x.narrow(axis, 0, 1)).all() for axis in range(3))

@@ -22,6 +22,7 @@ def _options(original, backward, varying=None):
             "device": "cpu",
             "precision": "fp32",
             "operator_work": 0,
+            "budget": 2**16,
             "varying": varying,
             "sizes": "any",
             "graph": False,

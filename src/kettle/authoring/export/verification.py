@@ -198,6 +198,7 @@ class _Verifier:
                 "backward": self.settings.backward,
                 "is_function": self._is_function,
                 "operator_work": 0 if self._is_slow else self._budget / _MOST_OPERATORS,
+                "budget": self._budget,
                 "sizes": sizes[0],
                 "varying": None if self.varying is None else list(self.varying),
                 "graph": graph,

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -293,11 +294,15 @@ class _Original:
                 if tensor.numel() and tensor.shape[axis] in sizes:
                     free.setdefault((id(tensor), axis), []).append((index, axis))
 
+        most_elements = max(self._options["budget"], 2 * sum(map(math.prod, shapes)))
+
         def attempt(axes: Sequence[Axis], size: int) -> float | None:
             changed = [
                 [size if (index, axis) in axes else old for axis, old in enumerate(shape)]
                 for index, shape in enumerate(shapes)
             ]
+            if sum(map(math.prod, changed)) > most_elements:
+                return None
             try:
                 inputs = on_device(lambda: self._drawer.resized(case, changed), self._device)
                 return self._watched(inputs).elements

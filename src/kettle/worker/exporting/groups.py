@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kettle.records.guard import Axis, Group
 
-# The work of a call with these axes at this size; None if the original refuses it.
+# The work of a call with these axes at this size; None if it is refused or too large.
 Attempt = Callable[[Sequence[Axis], int], float | None]
 
 _MOST_ATTEMPTS = 120  # for each size
@@ -84,12 +84,13 @@ def _in_other_tensors(first: Sequence[Axis], second: Sequence[Axis]) -> bool:
 def _growth(
     axes: Sequence[Axis], size: int, attempt: Attempt, may_grow: bool
 ) -> tuple[float, float, float]:
-    """The parabola through the work at one, two and three times the size."""
+    """The parabola through the work at three sizes: larger ones if they run, else smaller ones."""
     one = attempt(axes, size) or 1.0
-    two = attempt(axes, 2 * size) if may_grow else None
-    three = two and attempt(axes, 3 * size)
-    if not (two and three):
-        return 0, 0, one
-    square = max((three - 2 * two + one) / 2, 0)
-    linear = max(two - one - 3 * square, 0)
-    return max(one - linear - square, 0), linear, square
+    for step in (size, -(size // 4)) if may_grow else ():
+        third = step and attempt(axes, size + 2 * step)
+        if third and (second := attempt(axes, size + step)):
+            apart = step / size
+            square = max((third - 2 * second + one) / (2 * apart**2), 0)
+            linear = max((second - one) / apart - (2 + apart) * square, 0)
+            return max(one - linear - square, 0), linear, square
+    return 0, 0, one

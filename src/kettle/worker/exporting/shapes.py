@@ -196,19 +196,22 @@ def _picked(
     draws: Sequence[torch.Tensor], shape: Sequence[int], picks: dict[tuple[int, int], torch.Tensor]
 ) -> torch.Tensor:
     """Rows at random but in order, so that what was sorted stays so, and nothing is periodic."""
-    first = draws[0]
-    if list(first.shape) == list(shape):
+    first, device = draws[0], draws[0].device
+    pairs = enumerate(zip(first.shape, shape, strict=True))
+    changes = [(axis, old, new) for axis, (old, new) in pairs if old != new]
+    if not changes:
         return first
-    indices, draw = [], torch.zeros((), dtype=torch.long, device=first.device)
-    for axis, (old, new) in enumerate(zip(first.shape, shape, strict=True)):
-        index = torch.arange(new, device=first.device)
-        view = [new if other == axis else 1 for other in range(first.dim())]
-        if old != new:
-            rows = torch.randperm(max(old, new))[:new] * old // max(old, new)
-            index = picks.setdefault((old, new), rows.sort().values).to(first.device)
-            draw = draw + torch.randint(len(draws), view, device=first.device)
-        indices.append(index.view(view))
-    return torch.stack(list(draws))[(draw % len(draws), *indices)]
+    # One axis at a time, the shrinking ones first. To index all at once, a GPU would hold an int64
+    # for each axis of each element.
+    changes.sort(key=lambda change: change[2] > change[1])
+    stack = torch.stack(list(draws))
+    for number, (axis, old, new) in enumerate(changes, start=1):
+        rows = torch.randperm(max(old, new))[:new] * old // max(old, new)
+        index = picks.setdefault((old, new), rows.sort().values).to(device)
+        wanted = torch.arange(1 if number == len(changes) else len(draws), device=device)
+        draw = (wanted[:, None] + torch.randint(len(draws), (new,), device=device)) % len(draws)
+        stack = stack.movedim(axis + 1, 1)[draw, index].movedim(1, axis + 1)
+    return stack[0].contiguous()
 
 
 def _with_noise(tensor: torch.Tensor) -> torch.Tensor:
