@@ -371,3 +371,73 @@ def test_code_that_was_changed_after_its_definition_is_not_copied_as_it_was(
     with pytest.raises(kettle.KettleError, match=refusal) if refusal else contextlib.nullcontext():
         write_captured(path, block, [((x,), {})], (), ())
         assert torch.equal(imported(path).Model()(x), block(x))
+
+
+REGISTERING = """\
+import dataclasses, functools, typing, torch
+TABLE, FACTOR, SHIFT = {}, 3, torch.arange(4.0)
+Values = typing.Optional[torch.Tensor]
+def register(name):
+    def add(thing):
+        assert name not in TABLE
+        TABLE[name] = thing
+        return thing
+    return add
+class Registry:
+    def __init__(self):
+        self.known = []
+    def add(self, thing):
+        self.known.append(thing)
+        return thing
+REGISTRY = Registry()
+def scaled(function):
+    factor = FACTOR
+    return functools.wraps(function)(lambda x: factor * function(x))
+def tagged(function):
+    function.gain = FACTOR
+    return function
+def with_call(cls):
+    cls.__call__ = lambda self, x: x * FACTOR
+    return cls
+%s
+class Block(torch.nn.Module):
+    table = None
+    def forward(self, x):
+        return %s
+%s
+"""
+CUBE = "\ndef cube(x): return x**3"
+
+
+def registering(folder, *parts):
+    (folder / "mine.py").write_text(REGISTERING % parts)
+    return imported(folder / "mine.py").Block()
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        (f"@register('c'){CUBE}", "cube(x)", ""),
+        (f"@register('c'){CUBE}", "TABLE['c'](x)", ""),
+        (f"@REGISTRY.add{CUBE}", "REGISTRY.known[0](x)", ""),
+        ("@REGISTRY.add", "x * 2", ""),
+        ("@register('c')\n@dataclasses.dataclass\nclass C: gain: int", "x * C(2).gain", ""),
+        ("@with_call\nclass C: pass", "C()(x)", ""),
+        (f"@scaled{CUBE}", "cube(x)", ""),
+        (f"@tagged{CUBE}", "cube(x) * cube.gain", "cube.gain += 1"),
+        (CUBE, "cube.then(cube(x)) + cube.shift", "cube.shift, cube.then = SHIFT, torch.tanh"),
+        (CUBE, "x if self.table is None else self.table['c'](x)", "Block.table = {'c': cube}"),
+        ("def cube(x: Values): return x**3", "cube(x)", ""),
+    ],
+)
+def test_registries_and_attributes_of_functions_are_captured(tmp_path, parts):
+    block, x = registering(tmp_path, *parts), torch.randn(4)
+
+    assert torch.equal(captured(tmp_path, block, x).Model()(x), block(x))
+
+
+def test_a_saved_global_that_a_definition_needs_is_named(tmp_path):
+    block = registering(tmp_path, "def moved(x, by=SHIFT): return x + by", "moved(x)", "")
+
+    with pytest.raises(kettle.KettleError, match=r"A decorator, a default .* uses SHIFT"):
+        kettle.new(tmp_path / "p.py", block, torch.randn(4), device="cpu")

@@ -1,6 +1,7 @@
 """Writing a new problem file."""
 
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -75,8 +76,16 @@ async def check(path: Path, executor: Executor, progress: Progress | None = None
     if failure := checked.failure:
         if failure.verdict != "problem_error":
             raise MachineError(f"{path} is written, but could not be checked. {failure.message}")
-        raise UsageError(
-            f"{path} is written, but does not pass. {failure.message}\n"
-            "If the drawn inputs are at fault, edit its get_inputs(), or name them as fixed."
-        )
+        advice = _advice(failure.message, problem.source)
+        raise UsageError(f"{path} is written, but does not pass. {failure.message}\n{advice}")
     return warnings_for(checked.flags)
+
+
+def _advice(message: str, source: str) -> str:
+    missing = re.search(r"name '(\w+)' is not defined", message)
+    if missing and f"\n{missing[1]} = load_saved()" in source:
+        return (
+            f"A decorator, a default or a class body uses {missing[1]}, which is loaded only after "
+            "the code is defined. Use it only inside functions, or name your package as readable."
+        )
+    return "If the drawn inputs are at fault, edit its get_inputs(), or name them as fixed."

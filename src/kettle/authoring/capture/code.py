@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from kettle.authoring.capture import library
+from kettle.authoring.capture.decorators import decorators_of, without_idle_decorators
 from kettle.authoring.capture.definitions import (
     Definition,
     closure_of,
@@ -26,7 +27,7 @@ from kettle.authoring.capture.definitions import (
     literal,
     unwrapped,
 )
-from kettle.authoring.capture.drift import as_it_is_now
+from kettle.authoring.capture.drift import as_it_is_now, attributes_to_save
 from kettle.common.errors import UsageError
 from kettle.sandbox.system_paths import system_paths
 
@@ -124,16 +125,21 @@ class Code:
     def bound(self, name: str) -> object:
         return self._bound.get(name)
 
-    def _finish(self) -> None:
-        while self._waiting:
-            self._need(*self._waiting.pop(0))
+    def _finish(self, start: int = 0) -> None:
+        while len(self._waiting) > start:
+            self._need(*self._waiting.pop(start))
 
     def _copy(self, definition: Definition) -> None:
         early, late = definition.free_names()
+        start = len(self._waiting)
+        for name in decorators_of(definition):
+            self._need(definition, name)
+        self._finish(start)  # a decorator runs at once
         for name in early:
             self._need(definition, name)
         self.statements.append(_renamed(definition.source))
-        self.lazy_annotations |= definition.lazy_annotations
+        # Saved values are loaded last, which is too late for an annotation.
+        self.lazy_annotations |= definition.lazy_annotations or bool(self.values.keys() & early)
         self._waiting += [(definition, name) for name in late]
 
     def _need(self, user: Definition, name: str) -> None:
@@ -172,18 +178,26 @@ class Code:
             else:
                 self._copies[value] = name
                 self._copy(self._definition(value))
+                if not self.is_cut_down(value):
+                    self.values |= {f"{name}.{k}": v for k, v in attributes_to_save(value).items()}
         if name != self._copies[value]:
             self.statements.append(f"{name} = {self._copies[value]}")
 
     def _definition(self, value: Any) -> Definition:
         if not self.is_cut_down(value):
             written = value if isinstance(value, type) else unwrapped(value)
-            return as_it_is_now(value, find_definition(written))
+            found = as_it_is_now(value, find_definition(written))
+            return without_idle_decorators(value, found, self._is_imported)
         if not isinstance(value, type):
             return library.copy_of_function(value)
         definition, left_out = library.copy_of_layer(value)
         self._left_out |= left_out
         return definition
+
+    def _is_imported(self, value: object) -> bool:
+        if isinstance(value, ModuleType):
+            return self._can_import(value.__name__)
+        return self.import_path(value) is not None
 
     def _import_module(self, name: str, module: ModuleType, used_in: str) -> None:
         home = module.__name__

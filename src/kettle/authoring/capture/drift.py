@@ -4,23 +4,46 @@ import ast
 import inspect
 from collections.abc import Iterator
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
+
+import torch
 
 from kettle.authoring.capture.definitions import Definition, literal, unwrapped
 from kettle.common.errors import UsageError
 
 
 def as_it_is_now(thing: Any, found: Definition) -> Definition:
-    """Plain class attributes get their present values. Any other change is refused."""
+    """Plain attributes get their present values. Any other change is refused."""
     node = ast.parse(found.source).body[0]
     if isinstance(node, ast.FunctionDef):
         _refuse_changed(found.name, thing, node, found)
+        texts = {name: literal(value) for name, value in _set_on(thing).items()}
+        lines = (f"{node.name}.{name} = {text}" for name, text in texts.items() if text)
+        return replace(found, source="\n".join([found.source, *lines]))
     if not isinstance(node, ast.ClassDef):
         return found
     for method in {n.name: n for n in node.body if isinstance(n, ast.FunctionDef)}.values():
         if method.name in vars(thing) and method.name != "__init__":  # no problem calls that
             _refuse_changed(f"{found.name}.{method.name}", vars(thing)[method.name], method, found)
     return replace(found, source="\n".join([found.source, *_assignments(thing, node)]))
+
+
+def attributes_to_save(thing: Any) -> dict[str, object]:
+    """Those that are no literals, and that its source may not give it."""
+    held = {name: value for name, value in _set_on(thing).items() if not literal(value)}
+    if isinstance(thing, type):
+        is_data = {
+            name: type(value) in (dict, list, set, torch.Tensor) for name, value in held.items()
+        }
+        return {name: held[name] for name in held if is_data[name] and not name.startswith("_")}
+    is_wrapper = thing is not unwrapped(thing)  # its decorator runs again, and adds such methods
+    return {name: value for name, value in held.items() if not (is_wrapper and callable(value))}
+
+
+def _set_on(thing: Any) -> dict[str, object]:
+    found = vars(thing).items() if isinstance(thing, type | FunctionType) else ()
+    return {name: value for name, value in found if not name.startswith(("__", "_torch"))}
 
 
 def _assignments(cls: Any, node: ast.ClassDef) -> Iterator[str]:
