@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kettle.acceleration.runtime.callees import is_plain
+from kettle.acceleration.runtime.reach import is_plain
 from kettle.acceleration.runtime.sources import digest
 from kettle.acceleration.sites import Site, Variant
 from kettle.authoring.capture.definitions import unwrapped

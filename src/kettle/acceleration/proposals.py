@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from kettle.acceleration.formulas import ACTIVATIONS
 from kettle.acceleration.problems import Subject
-from kettle.acceleration.runtime.sources import Reach
+from kettle.acceleration.runtime.reach import Reach
 from kettle.acceleration.sites import Recorded, Variant
 
 _LARGEST_EPS = 0.01

@@ -148,8 +148,8 @@ def _homes(model: nn.Module, stored: Json, describer: Describer) -> list[nn.Modu
     )
     if not same or (codes and not homes and not adapted):
         raise Refused(
-            f"These kernels were made for other code: {name} has changed since, as it may in an "
-            f"upgrade of its library. {_AGAIN}"
+            f"These kernels were made for other code: {name} or a global that it reads has changed "
+            f"since, as in an upgrade of its library. {_AGAIN}"
         )
     return homes
 

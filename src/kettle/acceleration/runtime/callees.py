@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.modules import module as all_modules
 
 from .installing import SITES, has_other_forward
-from .sources import Reach, is_pytorchs
+from .reach import Reach, Readers, is_plain
+from .sources import is_pytorchs
 
 _BOOKKEEPING = {*vars(nn.Module()), SITES, "forward"} - {"training"}
 _MOST_DEPTH, _MOST_REMEMBERED = 3, 256
@@ -36,6 +37,7 @@ class Describer:
 
     def __init__(self) -> None:
         self.reach: Callable[[Any], Reach] = functools.cache(Reach)
+        self.readers: Readers = {}  # of the globals that its descriptions depend on
 
     def describe(self, callee: object) -> Description:
         if not isinstance(callee, nn.Module):
@@ -94,6 +96,7 @@ class Describer:
     def _named(self, thing: type | FunctionType) -> str:
         if is_pytorchs(thing) and "__wrapped__" not in vars(thing):
             return f"{thing.__name__} (PyTorch's)"
+        self.readers |= self.reach(thing).readers
         return f"{thing.__name__} ({self.reach(thing).fingerprint})"
 
 
@@ -108,10 +111,17 @@ class Recogniser:
             (attrgetter(path) if path else None, bool(path) or is_called)
             for path in description.code
         ]
+        self._forget()
+
+    def _forget(self) -> None:
         self._seen: list[object] = []
         self._verdicts: list[str | None] = []
+        self._readers: Readers = {}
+        self._globals: list[object] = []
 
     def why_not(self, callee: Any) -> str | None:
+        if self._globals and self._read_globals() != self._globals:
+            self._forget()
         looks = [callee]
         if isinstance(callee, nn.Module):
             try:
@@ -126,15 +136,20 @@ class Recogniser:
         try:
             return self._verdicts[self._seen.index(looks)]
         except ValueError:
-            verdict = self._compare(callee)
+            verdict = self._compare(callee, describer := Describer())
         if len(self._seen) < _MOST_REMEMBERED:
             self._verdicts.append(verdict)
             self._seen.append(looks)
+            self._readers = self._readers | describer.readers
+            self._globals = self._read_globals()
         return verdict
 
-    def _compare(self, callee: object) -> str | None:
+    def _read_globals(self) -> list[object]:
+        return [read() for read in self._readers.values()]
+
+    def _compare(self, callee: object, describer: Describer) -> str | None:
         try:
-            found = Describer().describe(callee)
+            found = describer.describe(callee)
         except Indescribable as reason:
             return str(reason)
         return next(differences(found, self._description), None)
@@ -157,14 +172,6 @@ def getter(paths: list[str]) -> Callable[[object], tuple[Any, ...]]:
         return attrgetter(*paths)
     gets = [attrgetter(path) for path in paths]
     return (lambda owner: (gets[0](owner),)) if gets else (lambda _: ())
-
-
-def is_plain(value: object) -> bool:
-    if isinstance(value, tuple | list):
-        return type(value) in (tuple, list, torch.Size) and all(map(is_plain, value))
-    if type(value) is dict:
-        return is_plain([*value, *value.values()])
-    return value is None or type(value) in (bool, int, float, str, torch.dtype)
 
 
 def _has_hooks(layer: nn.Module) -> bool:

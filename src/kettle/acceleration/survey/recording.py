@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from kettle.acceleration.runtime.callees import Describer, Indescribable, is_plain
+from kettle.acceleration.runtime.callees import Describer, Indescribable
 from kettle.acceleration.runtime.dispatch import autocast_type
+from kettle.acceleration.runtime.reach import is_plain
 from kettle.acceleration.sites import Recorded, Site, Variant, Workload
 
 _MOST_LAYERS, _MOST_VARIANTS, _MOST_WORKLOADS = 8, 6, 6
