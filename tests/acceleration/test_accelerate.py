@@ -187,7 +187,7 @@ def hook(layer, change):
 
 @pytest.mark.parametrize(("dtype", "off"), [(torch.float32, 1.002), (torch.bfloat16, 1.2)])
 def test_the_whole_models_check_allows_rounding_and_no_more(executor, dtype, off):
-    comparison, model = comparison_for(lambda m: train(m) and None, executor, dtype)
+    comparison, model = comparison_for(lambda m: train(m) and m.zero_grad(), executor, dtype)
     layer = model.blocks[1].first
 
     rounded = comparison.check(hook(layer, lambda y: y * 3 / 3))

@@ -31,11 +31,14 @@ class Calls(nn.Module):
         return self.function(*args)
 
 
-def proposed(module, *args):
+def matched(module, *args):
     probes, _ = record_calls(Usage(module, lambda model: model(*args)))
     (variant,) = probes.sites[0].variants.values()
-    match = find_match(Subject(probes.sites[0], variant))
-    return match and match.proposal.call
+    return find_match(Subject(probes.sites[0], variant))
+
+
+def proposed(module, *args):
+    return (match := matched(module, *args)) and match.proposal.call
 
 
 def rms(x, eps=1e-6):
@@ -104,3 +107,16 @@ def test_functions(function, args, call):
     found = proposed(Calls(function), *args)
 
     assert call in found if call else found is None
+
+
+@pytest.mark.parametrize(
+    ("body", "is_alike"),
+    [
+        (lambda x, w: rms(x) * w, True),
+        (lambda x, w: rms(x) * w * (2 if x.shape[1] > 4096 else 1), False),
+        (lambda x, w: rms(x) * w if len(x) < 64 else x * w, False),
+        (lambda x, w: rms(x, 1e-6 if x.max() < 1e9 else 0) * w, False),
+    ],
+)
+def test_only_an_original_that_ignores_its_size_gets_a_kernel_at_any_size(body, is_alike):
+    assert matched(RMSNorm(body), torch.randn(2, 8, 8)).is_alike_at_any_size() == is_alike

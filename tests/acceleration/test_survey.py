@@ -110,6 +110,18 @@ def test_an_optimiser_is_stopped_before_its_step(judge):
 
 
 @pytest.mark.parametrize(
+    "write", [lambda m: m.norm.weight.data.mul_(0.999), nn.Module.double, nn.Module.bfloat16]
+)
+def test_a_write_that_pytorch_does_not_count_ends_the_first_run(judge, write):
+    runs = []
+
+    with pytest.raises(kettle.KettleError, match="must not change the weights"):
+        kettle.survey(language_model(), lambda m: runs.append((train(m), write(m))))
+
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize(
     ("make", "use", "message"),
     [
         (lambda: "llama", train, "must be a torch.nn.Module"),

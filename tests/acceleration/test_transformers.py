@@ -95,6 +95,7 @@ def test_each_family_has_its_kernels_proposed(family):
 
     proposals = [match.proposal for match in matches if match]
     assert {each.problem for each in proposals} == FAMILIES[family][1]
+    assert all(match.is_alike_at_any_size() for match in matches if match)
     assert any("offset=1.0" in each.call for each in proposals) == (family == "gemma2")
 
 

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,7 +71,10 @@ class Comparison:
         return Agreement(tensors=len(errors), worst=worst, error=error, tolerance=allowed[worst])
 
     def _observe(self, changed: AbstractContextManager[object]) -> _Observed:
-        observed, outputs = _Observed(), list[object]()
+        observed, outputs, gradients = _Observed(), list[object](), dict[str, Any]()
+
+        def keep(name: str, weight: Tensor) -> None:
+            gradients[name] = weight.grad  # `use` may end with `zero_grad`
 
         def watched(forward: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(forward)
@@ -87,7 +90,11 @@ class Comparison:
 
         @contextmanager
         def watching() -> Iterator[None]:
-            with changed:
+            with changed, ExitStack() as hooks:
+                for name, weight in self._usage.model.named_parameters():
+                    if weight.requires_grad:
+                        hook = functools.partial(keep, name)
+                        hooks.enter_context(weight.register_post_accumulate_grad_hook(hook))
                 for module in self._entries:
                     vars(module)["forward"] = watched(module.forward)
                 yield
@@ -96,7 +103,8 @@ class Comparison:
         # Only now, since logits that are read before their loss is taken are not fused with it.
         observed.outputs = [_sketches(f"call {n + 1}'s output", o) for n, o in enumerate(outputs)]
         observed.rest = _sketches("the result of `use`", run.returned)
-        observed.rest |= {f"the gradient of {n}": _sketch(g) for n, g in run.gradients.items()}
+        kept = {n: g for n, g in (gradients | run.gradients).items() if g is not None}
+        observed.rest |= {f"the gradient of {n}": _sketch(g) for n, g in kept.items()}
         return observed
 
     def _errors(self, other: _Observed) -> dict[str, float]:

@@ -34,7 +34,8 @@ class Claim:
     problem: Problem
     solution: str
     varying: tuple[tuple[str, int], ...] | None  # the inputs' axes to try at other sizes; or all
-    is_ours: bool = False  # its own tests cover all sizes
+    is_ours: bool = False
+    any_size: bool = False  # its own tests cover all sizes, and the original treats them alike
 
     @property
     def settings(self) -> Settings:
@@ -55,7 +56,9 @@ def claim_of(match: Match, solution: str, folder: Folder, readable: Sequence[Pat
     examples = [match.example(each, most_rows) for each in _representatives(workloads, axes)]
     problem = subject.problem(folder.problem_file(subject), examples, readable, proposal.marks)
     varying = tuple((first, axis) for axis in axes)
-    return Claim(subject, problem, solution, varying, is_ours=True)
+    return Claim(
+        subject, problem, solution, varying, is_ours=True, any_size=match.is_alike_at_any_size()
+    )
 
 
 def _with_a_table_each(match: Match, workload: Workload) -> Workload:
@@ -110,7 +113,8 @@ def confirm(
     machine = wait_for(executor.machine())
     terms = machine.device.name, machine.versions
     keys = [
-        digest(c.problem.source, c.solution, repr((*terms, c.settings, c.varying))) for c in claims
+        digest(c.problem.source, c.solution, repr((*terms, c.settings, c.varying, c.any_size)))
+        for c in claims
     ]
     distinct = dict(zip(keys, claims, strict=True))  # two sites may well compute the same
 
@@ -148,7 +152,7 @@ async def _guard(
             executor,
             lambda _: None,
             varying=claim.varying,
-            any_size=claim.is_ours,
+            any_size=claim.any_size,
         )
     except (Unfit, UsageError) as reason:
         return f"the judge did not confirm the kernel. {reason}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kettle.acceleration import formulas
@@ -18,6 +19,7 @@ _SCREENING_ROWS = 4
 # At the small scales, a norm's eps decides its result.
 _SCALES = (1.0, 4.0, 1e-3, 1e-6)
 _TOLERANCE = 2e-5  # in fp32, where the two forms of GELU differ by 2e-4
+_MOST_ROWS, _MOST_STEPS = 2**17 + 1, 1000
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,52 @@ class Match:
             return like.like(values)
 
         return [drawn(*each) for each in zip(self.subject.names, workload.arguments, strict=True)]
+
+    def is_alike_at_any_size(self) -> bool:
+        """Whether the original takes the same steps with few rows as with very many.
+
+        The judge tries only a few small sizes for such a site. One that scales long sequences, or
+        whose steps cannot be seen without values, needs the judge to find its limits.
+        """
+        workload = next(iter(self.subject.variant.workloads.values()))
+        rank, proposal = len(workload.tensors[0].shape), self.proposal
+
+        def empty(name: str, like: Any, rows: int) -> Any:
+            if not isinstance(like, Recorded):
+                return like
+            axes: Any = range(len(like.shape) - (name != proposal.labels))
+            axes = proposal.varying if proposal.varying and len(like.shape) == rank else axes
+            axes = () if name in proposal.weights else axes
+            shape = [rows if axis in axes else size for axis, size in enumerate(like.shape)]
+            return torch.empty(shape, dtype=like.dtype, device="meta")
+
+        def steps(rows: int) -> list[object]:
+            named = zip(self.subject.names, workload.arguments, strict=True)
+            inputs = [empty(name, like, rows) for name, like in named]
+            with torch.no_grad(), _Steps() as mode:
+                self.subject.run_without_autocast(*inputs)
+            return mode.steps
+
+        row_axes = len(proposal.varying) or max(rank - 1, 1)
+        try:
+            return steps(3) == steps(min(_MOST_ROWS, 2 ** (40 // row_axes)))
+        except Exception:  # noqa: BLE001 (the user's code may raise anything without values)
+            return False
+
+
+class _Steps(TorchDispatchMode):
+    """The operators that run, with their numbers. Sizes come in lists, and are left out."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.steps: list[object] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(self.steps) > _MOST_STEPS:
+            raise RuntimeError("It loops over its rows.")
+        numbers = [each for each in args if isinstance(each, int | float) and not func.is_view]
+        self.steps.append((func, repr(numbers)))
+        return func(*args, **(kwargs or {}))
 
 
 def find_match(subject: Subject) -> Match | None:

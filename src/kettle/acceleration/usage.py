@@ -19,6 +19,7 @@ from kettle.acceleration.runtime.installing import uninstall
 from kettle.common.errors import UsageError
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
+_SAMPLES = 1024
 _NO_STEP = "`use` is run many times, so it must not change the weights."
 
 
@@ -58,6 +59,27 @@ class Usage:
                 peak_bytes = torch.cuda.max_memory_allocated(self.device) if is_gpu else None
             grads = {n: p.grad for n, p in self.model.named_parameters() if p.grad is not None}
             return Run(returned, grads, time_us, peak_bytes)
+
+    def run_first(self) -> None:
+        """Also looks for writes that PyTorch does not count: through `.data`, or by a cast."""
+        before = _samples(self.model)
+        self.run()
+        for name, now in _samples(self.model).items():
+            if not torch.equal(now, before[name]):
+                raise UsageError(f"{_NO_STEP} It has written to {name}.")
+
+
+def _samples(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Some bytes of each plain weight."""
+    plain = (
+        (name, each.detach().reshape(-1))
+        for name, each in model.named_parameters()
+        if type(each) is nn.Parameter and each.layout == torch.strided and each.numel()
+    )
+    return {
+        name: torch.cat([flat[:: len(flat) // _SAMPLES | 1], flat[:1]]).cpu().view(torch.uint8)
+        for name, flat in plain
+    }
 
 
 def _usable(model: object) -> nn.Module:

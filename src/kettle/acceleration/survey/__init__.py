@@ -87,7 +87,7 @@ def record_calls(usage: Usage) -> tuple[Probes, Recorder]:
 def survey(usage: Usage, executor: Executor, progress: Progress) -> Findings:
     progress("Running the model")
     try:
-        usage.run()  # the first run of anything is slow
+        usage.run_first()  # the first run of anything is slow
     except KettleError:
         raise
     except Exception as error:
