@@ -87,8 +87,8 @@ class Match:
 
         def steps(rows: int) -> list[object]:
             named = zip(self.subject.names, workload.arguments, strict=True)
-            inputs = [empty(name, like, rows) for name, like in named]
-            with torch.no_grad(), _Steps() as mode:
+            inputs, mode = [empty(name, like, rows) for name, like in named], _Steps()
+            with torch.no_grad(), mode:
                 self.subject.run_without_autocast(*inputs)
             return mode.steps
 
