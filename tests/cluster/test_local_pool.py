@@ -134,6 +134,22 @@ def test_ranks_get_whole_rows_of_one_kind(host):
         assert pool.devices("H") == 4
 
 
+def test_jobs_with_and_without_ranks_wait_in_one_line(host):
+    host("H")
+    ended = []
+
+    async def run(pool, index):
+        await pool.submit(job(world_size=1 + index % 3))
+        ended.append(index)
+
+    async def all_of_them(pool):
+        await asyncio.gather(*(run(pool, index) for index in range(9)))
+
+    with open_executor(jobs=1) as pool:
+        asyncio.run(all_of_them(pool))
+    assert ended == list(range(9))
+
+
 def test_a_gpu_that_cannot_start_fails_no_job(host):
     host("H", "H", "H", broken=(0, 2))
     with open_executor(jobs=3) as pool, pytest.warns(UserWarning, match="left out.*exclusive"):

@@ -6,7 +6,7 @@ import subprocess
 import threading
 import time
 import warnings
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -47,7 +47,9 @@ class LocalPool(Pool):
         self._closed = False
         self._all = _plan_lanes(device, jobs)
         self._lanes = list(self._all)  # those that work
-        self._waiting: dict[Future[_Lane], tuple[str, int]] = {}
+        # A queue for each kind of device and number of ranks, with each turn's number of arrival.
+        self._waiting = defaultdict[tuple[str, int], OrderedDict[Future[_Lane], int]](OrderedDict)
+        self._arrivals = itertools.count()
         self._fault = ""
         self._executor(self._all[0])
 
@@ -122,13 +124,13 @@ class LocalPool(Pool):
     async def _take(self, kind: str, ranks: int) -> _Lane:
         turn: Future[_Lane] = Future()
         with self._lock:
-            self._waiting[turn] = kind, ranks
+            self._waiting[kind, ranks][turn] = next(self._arrivals)
             self._hand_out()
         try:
             return await asyncio.wrap_future(turn)  # the jobs ahead have deadlines
         except asyncio.CancelledError:
             with self._lock:
-                self._waiting.pop(turn, None)
+                self._waiting[kind, ranks].pop(turn, None)
                 if not turn.cancel() and turn.exception() is None:  # its turn had just come
                     self._give_back(turn.result())
             raise
@@ -139,22 +141,30 @@ class LocalPool(Pool):
             self._hand_out()
 
     def _hand_out(self) -> None:
-        for turn, (kind, ranks) in list(self._waiting.items()):
-            alike = [lane for lane in self._lanes if lane.kind == kind]
-            # Groups of GPUs that do not overlap. Failing that, the judge says that it has too few.
-            suitable = [lane for lane in alike if lane.span % ranks == 0] or alike[:1]
-            free = [lane for lane in suitable if lane.busy < lane.judges]
-            if suitable and not free:
-                continue
-            del self._waiting[turn]
+        """In order of arrival, but a job that no free lane suits holds up no other kind."""
+        while firsts := [
+            (next(iter(queue.values())), need)
+            for need, queue in self._waiting.items()
+            if queue and (self._free(*need) or not self._suitable(*need))
+        ]:
+            _, (kind, ranks) = min(firsts)
+            turn, _ = self._waiting[kind, ranks].popitem(last=False)
             if not turn.set_running_or_notify_cancel():
                 continue
-            if free:
+            if free := self._free(kind, ranks):
                 lane = min(free, key=lambda lane: lane.busy)
                 lane.busy += 1
                 turn.set_result(lane)
             else:
                 turn.set_exception(self._lack(kind))
+
+    def _suitable(self, kind: str, ranks: int) -> list[_Lane]:
+        """Groups of GPUs that do not overlap. Failing that, the judge says that it has too few."""
+        alike = [lane for lane in self._lanes if lane.kind == kind]
+        return [lane for lane in alike if lane.span % ranks == 0] or alike[:1]
+
+    def _free(self, kind: str, ranks: int) -> list[_Lane]:
+        return [lane for lane in self._suitable(kind, ranks) if lane.busy < lane.judges]
 
     def _lack(self, kind: str) -> MachineError:
         if not self._lanes:
