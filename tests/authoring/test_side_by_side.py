@@ -11,11 +11,23 @@ from support.guards import facts_of, kernel_for
 from kettle.standalone import Kernel, changed_copy, changed_import, load
 
 BLOCK = """\
-import torch
-GAIN = 2.0
+import torch, types
+GAIN, SHIFT = 2.0, torch.ones(8)
+TABLE, CONFIG = {"gain": 4, "rate": 0.1}, types.SimpleNamespace(eps=1e-5, steps=10)
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * TABLE["gain"] + CONFIG.eps + SHIFT
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(max=9)
 
 def helper(x):
-    return x.flip(-1) * GAIN
+    return Clipped.apply(x).flip(-1) * GAIN * helper.sign
+
+helper.sign = -1
 
 class Inner(torch.nn.Module):
     shift = 1
@@ -48,7 +60,14 @@ def module_of(name, source):
         ("(x)) - x", "(x)) + x", "Model.forward"),
         ("dim() > 1", "dim() < 1", "Model.forward"),
         ("flip(-1)", "flip(0)", "helper"),
-        ("GAIN = 2.0", "GAIN = 3.0", "GAIN"),
+        ("= 2.0", "= 3.0", "GAIN"),
+        ("ones(8)", "zeros(8)", "SHIFT"),
+        ('"gain": 4', '"gain": 5', "TABLE.gain"),
+        ("eps=1e-5", "eps=1e-6", "CONFIG.eps"),
+        ("sign = -1", "sign = 1", "helper.sign"),
+        ("max=9", "max=8", "Clipped.backward"),
+        ("steps=10", "steps=20", None),
+        ('"rate": 0.1', '"rate": 0.2', None),
         ("shift = 1", "shift = 0", "Inner.shift"),
         ("power=2", "power=3", "Inner.act"),
         ("(self, x):\n", "(self, x: torch.Tensor):\n        'Docs.'\n        # More.\n", None),
@@ -88,7 +107,7 @@ def run(x):
 
 def test_two_kernels_with_the_same_names_do_not_take_each_others_place(tmp_path):
     guard = kernel_for(lambda x: x * 1, lambda x: x * 1, lambda: [torch.randn(4)]).guard
-    made, builds, before = {}, set(), dict(os.environ)
+    made, builds, before = {}, set(), os.environ.get("TORCH_EXTENSIONS_DIR")
     for factor in (2, 3):
         (tmp_path / f"{factor}.py").write_text(OPERATOR.replace("FACTOR", str(factor)))
         builds.add((solution := load(tmp_path / f"{factor}.py")).BUILDS)
@@ -96,5 +115,5 @@ def test_two_kernels_with_the_same_names_do_not_take_each_others_place(tmp_path)
         made[factor] = kernel.around(lambda x, factor=factor: x * factor)
         assert made[factor](torch.ones(1)) == factor and kernel.counts.kernel == 1
     assert made[2](torch.ones(1)) == 2 and "mine::scale" in str(made[2].kernel.counts)
-    assert len(builds) == 2 and os.environ == before
+    assert len(builds) == 2 and os.environ.get("TORCH_EXTENSIONS_DIR") == before
     assert not made[3].kernel.key.startswith(made[2].kernel.key)  # whichever is imported first

@@ -10,12 +10,17 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from .seals import digest
+from .trees import MISSING
 
 # What is left when the layout of the lines has no say. Jumps depend on it.
 _NAMING = frozenset([*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst])
 _COMPUTING = ("BINARY_", "UNARY_", "COMPARE_", "IS_", "CONTAINS_")
-_PLAIN = (bool, int, float, str, tuple, type(None))
+_PLAIN = (bool, int, float, str, tuple, type(None), torch.dtype)
+_MOST_DEPTH = 3
 
 
 def source_digest(module: str) -> str:
@@ -25,9 +30,9 @@ def source_digest(module: str) -> str:
 
 def changed_import(sources: Mapping[str, str]) -> str | None:
     """Of the files that hold a part of the original, and are not in the folder."""
-    for module, digest in sources.items():
+    for module, verified in sources.items():
         try:
-            is_same = source_digest(module) == digest
+            is_same = source_digest(module) == verified
         except (ImportError, OSError):
             is_same = False
         if not is_same:
@@ -51,14 +56,41 @@ def changed_copy(module: nn.Module, problem: ModuleType, root: type) -> str | No
         theirs, ours = _function_in(theirs), _function_in(ours)
         if isinstance(ours, _PLAIN) and repr(theirs) != repr(ours):
             return name
+        is_tensor = isinstance(ours, Tensor)
+        if is_tensor and not (isinstance(theirs, Tensor) and digest(theirs) == digest(ours)):
+            return name
         if inspect.isfunction(ours) and inspect.isfunction(theirs) and ours not in seen:
             seen.add(ours)
             if _steps(theirs) != _steps(ours):
                 return name
             shared = ours.__globals__.keys() & theirs.__globals__.keys()
             used = [each for each in _globals_in(ours.__code__) if each in shared]
-            pairs += [(each, theirs.__globals__[each], ours.__globals__[each]) for each in used]
+            fields = _fields_in(ours.__code__)
+            for each in used:
+                pairs += _parts(each, theirs.__globals__[each], ours.__globals__[each], fields)
     return None
+
+
+def _parts(name: str, theirs: Any, ours: Any, fields: list[str]) -> Iterator[tuple[str, Any, Any]]:
+    """A global, and these fields of it, as of a config, a table or an autograd function."""
+    if theirs is ours:  # both import it
+        return
+    yield name, theirs, ours
+    if name.count(".") < _MOST_DEPTH and not isinstance(ours, (*_PLAIN, Tensor)):
+        for field in fields:
+            their_part, our_part = (
+                each.get(field, MISSING)
+                if isinstance(each, dict)
+                else getattr(each, field, MISSING)
+                for each in (theirs, ours)
+            )
+            if our_part is not MISSING:
+                yield from _parts(f"{name}.{field}", their_part, our_part, fields)
+
+
+def _fields_in(code: CodeType) -> list[str]:
+    named = (each.argval for each in _instructions(code) if isinstance(each.argval, str))
+    return [n for n in dict.fromkeys([*named, "forward", "backward"]) if not n.startswith("_")]
 
 
 def _members(cls: type, copy: type, problem: ModuleType) -> Iterator[tuple[str, Any, Any]]:
