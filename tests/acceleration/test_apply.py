@@ -279,6 +279,16 @@ def test_the_same_folder_resumes(made, judge):
     assert not any("Grading" in line for line in lines) and set(again.replaced) == {NORM, SUM, GATE}
 
 
+def test_a_kernel_that_a_later_run_drops_is_not_lost(folder, judge, tmp_path):
+    out = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("work"))
+    kernels = {file.parent.name: file.read_text() for file in out.glob("*/kernel.py")}
+
+    kettle.accelerate(nn.Linear(8, 8), lambda m: m(torch.ones(2, 8)), out=out, progress=None)
+
+    assert len(kernels) == 3 and not list(out.glob("*/kernel.py"))
+    assert {f.parent.name: f.read_text() for f in out.glob("work/kernels/*/kernel.py")} == kernels
+
+
 def test_a_folder_of_the_first_format_still_applies():
     model, x = nn.Sequential(Norm()), torch.randn(4, small_models.WIDTH)
 

@@ -98,6 +98,8 @@ class Folder:
             write_atomically(self.page, tables_page(f"Kernels for {record.model}", closing, tables))
             for old in self.path.iterdir():
                 if _KERNEL_FOLDER.fullmatch(old.name) and old.name not in kept:
+                    # It may be the only copy of what a language model wrote.
+                    shutil.copytree(old, self.drafts / old.name, dirs_exist_ok=True)
                     shutil.rmtree(old)
 
 
