@@ -30,7 +30,8 @@ class ModelNew(torch.nn.Module):
 
 
 def test_on_the_cpu_it_is_checked_in_the_interpreter_and_not_timed(executor):
-    result = run_job(executor, problems.leaky_of_any_shape, SOURCE, timing=True)
+    looping = SOURCE.replace("    tl.store", "    for _ in range(count > 0):\n        tl.store")
+    result = run_job(executor, problems.leaky_of_any_shape, looping, timing=True)
     assert (result.verdict, result.backend) == ("correct", "triton"), result.message
     assert result.timing is None
     assert "untimed_interpreter" in result.flags

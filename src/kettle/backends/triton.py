@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from kettle.backends.backend import Backend, Hooks, Jit, autograd_module
 from kettle.backends.cpp import CPP
@@ -68,6 +69,19 @@ def _install_hooks(triton: ModuleType, hooks: Hooks) -> None:
     else:
         interpreter = importlib.import_module("triton.runtime.interpreter")
         hooks.count_launches(interpreter.InterpretedFunction, "run")
+        if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
+            _mend_loop_bounds(interpreter)
+
+
+def _mend_loop_bounds(interpreter: Any) -> None:
+    """It takes `int` of an array of one element for a loop's bound, which NumPy 2.4 refuses."""
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor: type, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
 
 
 def _error_line(error: BaseException, path: Path) -> int | None:
