@@ -160,10 +160,10 @@ def test_a_kernel_is_graded_again_if_the_machine_failed(executor, tmp_path):
     class FullAtFirst:
         machine, faults = executor.machine, iter([MachineError("The GPU is full.")])
 
-        async def submit(self, *given):
-            if fault := next(self.faults, None):
+        async def submit(self, job, progress=None):
+            if job.task != "roofline" and (fault := next(self.faults, None)):
                 raise fault
-            return await executor.submit(*given)
+            return await executor.submit(job, progress)
 
     model, x = small_models.Norm(), torch.randn(4, small_models.WIDTH)
     with lending(FullAtFirst()), torch.no_grad():
