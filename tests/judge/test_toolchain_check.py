@@ -27,7 +27,9 @@ def test_only_a_doubtful_error_is_checked_and_only_once(log, by_stock, stock_bui
     job = example_job(BACKENDS["cuda"], "compile")
     builds = [CompileError(parse_diagnostics(log), {}, by_stock=by_stock)]
     for _ in range(2):
-        assert not check.fault_behind(job, FAILED, builds, lambda j: ran.append(j) or Compilation())
+        assert (
+            check.reviewed(job, FAILED, builds, lambda j: ran.append(j) or Compilation()) == FAILED
+        )
     assert [example.settings.stock_build for example in ran] == stock_builds
 
 
@@ -37,4 +39,12 @@ def test_an_error_of_nvrtc_does_not_depend_on_nvcc():
     failed = FAILED.model_copy(update={"build": Build(seconds=0.1)})
     for source, fault in ((job.solution, True), (by_nvrtc, False)):
         job = job.model_copy(update={"solution": source})
-        assert bool(ToolchainCheck("cuda").fault_behind(job, failed, [], lambda _: FAILED)) == fault
+        reviewed = ToolchainCheck("cuda").reviewed(job, failed, [], lambda _: FAILED)
+        assert reviewed.failure.reason == ("machine_fault" if fault else "build_failed")
+
+
+def test_the_examples_wait_for_the_device_counts_as_waiting():
+    job = example_job(BACKENDS["triton"], "compile")
+    failed, example = FAILED.after_waiting(1), Compilation().after_waiting(9)
+    reviewed = ToolchainCheck("cuda").reviewed(job, failed, [], lambda _: example)
+    assert (reviewed.failure, reviewed.spent.queue_s) == (FAILED.failure, 10)

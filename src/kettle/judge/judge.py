@@ -112,8 +112,7 @@ class Judge:
         if outcome.failure and outcome.failure.reason in ("out_of_memory", "machine_fault"):
             self._group = None
             self._stock.turn_to(None)
-        fault = self._toolchain.fault_behind(job, outcome, builds, run_example)
-        return failed_outcome(job.task, fault) if fault else outcome
+        return self._toolchain.reviewed(job, outcome, builds, run_example)
 
     def _group_of(self, job: Job) -> Group | None:
         with self._lock:

@@ -16,7 +16,7 @@ from kettle.compiler.errors import CompileError
 from kettle.problems.source import clean_solution
 from kettle.records.job import Job
 from kettle.records.job_record import Failure
-from kettle.records.result import Outcome
+from kettle.records.result import Outcome, failed_outcome
 
 Builds = Sequence[Built | CompileError]
 
@@ -29,23 +29,27 @@ class ToolchainCheck:
         self._device = device
         self._trusted_until: dict[tuple[str, bool], float] = {}
 
-    def fault_behind(
+    def reviewed(
         self, job: Job, outcome: Outcome, builds: Builds, run: Callable[[Job], Outcome]
-    ) -> Failure | None:
-        """The machine's failure, if the outcome may be its doing and the example fails too."""
+    ) -> Outcome:
+        """The machine's failure instead, if it may be to blame and the example fails too."""
         if not (backend := self._suspect(job, outcome, builds)):
-            return None
+            return outcome
         for stock in [False, True] if builds and _was_stock(builds[-1]) else [False]:
             if time.monotonic() < self._trusted_until.get((backend.name, stock), 0):
                 continue
-            if failure := run(example_job(backend, "compile", stock=stock)).failure:
+            example = run(example_job(backend, "compile", stock=stock))
+            if failure := example.failure:
                 message = (
                     f"This machine cannot build and run kettle's own {backend.language} example, "
                     f"so the solution was not judged. Run `kettle doctor`.\n{failure.message}"
                 )
-                return Failure(verdict="harness_error", reason="machine_fault", message=message)
+                fault = Failure(verdict="harness_error", reason="machine_fault", message=message)
+                return failed_outcome(job.task, fault)
             self._trusted_until[backend.name, stock] = time.monotonic() + _TRUSTED_FOR_S
-        return None
+            if example.spent:  # a wait for the device is not taken from an episode's time
+                outcome = outcome.after_waiting(example.spent.queue_s)
+        return outcome
 
     def _suspect(self, job: Job, outcome: Outcome, builds: Builds) -> Backend | None:
         failure = outcome.failure
