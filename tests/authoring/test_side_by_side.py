@@ -107,7 +107,8 @@ def run(x):
 
 def test_two_kernels_with_the_same_names_do_not_take_each_others_place(tmp_path):
     guard = kernel_for(lambda x: x * 1, lambda x: x * 1, lambda: [torch.randn(4)]).guard
-    made, builds, before = {}, set(), os.environ.get("TORCH_EXTENSIONS_DIR")
+    __import__("torch._dynamo")  # its first import sets a variable of its own
+    made, builds, before = {}, set(), dict(os.environ)
     for factor in (2, 3):
         (tmp_path / f"{factor}.py").write_text(OPERATOR.replace("FACTOR", str(factor)))
         builds.add((solution := load(tmp_path / f"{factor}.py")).BUILDS)
@@ -115,5 +116,5 @@ def test_two_kernels_with_the_same_names_do_not_take_each_others_place(tmp_path)
         made[factor] = kernel.around(lambda x, factor=factor: x * factor)
         assert made[factor](torch.ones(1)) == factor and kernel.counts.kernel == 1
     assert made[2](torch.ones(1)) == 2 and "mine::scale" in str(made[2].kernel.counts)
-    assert len(builds) == 2 and os.environ.get("TORCH_EXTENSIONS_DIR") == before
+    assert len(builds) == 2 and os.environ == before
     assert not made[3].kernel.key.startswith(made[2].kernel.key)  # whichever is imported first
