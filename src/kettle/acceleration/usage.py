@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from kettle.acceleration.runtime.installing import uninstall
 from kettle.common.errors import UsageError
+from kettle.wire.elements import identical, spread_sample
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 _SAMPLES = 1024
@@ -65,20 +66,16 @@ class Usage:
         before = _samples(self.model)
         self.run()
         for name, now in _samples(self.model).items():
-            if not torch.equal(now, before[name]):
+            if not identical(now, before[name]):
                 raise UsageError(f"{_NO_STEP} It has written to {name}.")
 
 
 def _samples(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Some bytes of each plain weight."""
-    plain = (
-        (name, each.detach().reshape(-1))
+    """Some elements of each plain weight."""
+    return {
+        name: spread_sample(each.detach(), _SAMPLES).clone()
         for name, each in model.named_parameters()
         if type(each) is nn.Parameter and each.layout == torch.strided and each.numel()
-    )
-    return {
-        name: torch.cat([flat[:: len(flat) // _SAMPLES | 1], flat[:1]]).cpu().view(torch.uint8)
-        for name, flat in plain
     }
 
 
