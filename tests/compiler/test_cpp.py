@@ -27,11 +27,15 @@ std::tuple<torch::Tensor, int64_t> many(std::vector<torch::Tensor> xs, at::IntAr
   return {torch::cat(xs).view(shape) + bias.value_or(xs[0] * 0), twice ? 2 : 1};
 }
 void fill(torch::Tensor& x, std::string with) { x.fill_((float)with.size()); }
+int64_t steps(std::tuple<int, int> by, const std::tuple<int64_t, int64_t, int64_t>& pad) {
+  return 100 * std::get<0>(by) + 10 * std::get<1>(by) + std::get<2>(pad);
+}
 int narrow(int n) { if (n < 0) throw std::invalid_argument("negative"); return n; }
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.doc() = "examples";
   m.def("scale", torch::wrap_pybind_function(scale), "x times by", py::arg("x"), py::arg("by") = 2);
   m.def("many", &many).def("fill", fill);
+  m.def("steps", &steps, py::arg("by"), py::arg("pad") = std::make_tuple(0L, 0L, 7L));
   m.def("narrow", &narrow);
   m.def("narrow", [](torch::Tensor x) { return x.numel(); });
 }
@@ -49,9 +53,12 @@ def behaviour(module):
         lambda: module.many((x,), [2], x, False),
         lambda: module.many([x], [3], None, False),
         lambda: (module.fill(x, "abc"), x),
+        lambda: module.steps((1, 2), [0, 0, 3]),
+        *(lambda by=by: module.steps(by) for by in ([1, 2], (1,), (1, 2.5), "12", 1)),
         *(lambda n=n: module.narrow(n) for n in (3, -1, 2**40, 1.5, True, torch.ones(5, 5))),
     ]
-    seen = [module.__doc__, *(getattr(module, n).__doc__ for n in ("scale", "many", "narrow"))]
+    functions = module.scale, module.many, module.narrow, module.steps
+    seen = [module.__doc__, *(function.__doc__ for function in functions)]
     for call in calls:
         try:
             seen.append(repr(call()))
@@ -69,7 +76,7 @@ def test_the_prebuilt_binding_behaves_as_the_stock_build_that_it_can_fall_back_t
     assert stock.path != "fast" and stock.fallback_reason == "the flag -include"
     assert any("stock build" in message for message in messages)
     assert behaviour(load(fast)) == behaviour(load(stock))
-    assert behaviour(load(fast))[4] == "tensor([2., 2.])"
+    assert behaviour(load(fast))[5] == "tensor([2., 2.])"
 
 
 def test_extensions_keep_apart_and_the_same_source_is_cached_under_any_name(cpu_builder, tmp_path):

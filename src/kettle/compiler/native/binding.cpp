@@ -14,7 +14,23 @@ namespace py = pybind11;
 namespace kettle_binding {
 
 template <class T>
-using Real = py::detail::make_caster<T>;
+struct Real : py::detail::make_caster<T> {};
+
+// pybind11 puts a tuple together anew on each request, and `Caster::value` gives a reference.
+template <class... Items>
+struct Real<std::tuple<Items...>> : py::detail::make_caster<std::tuple<Items...>> {
+  std::tuple<Items...> whole;
+};
+
+template <class T>
+static T& value_in(Real<T>& caster) {
+  return py::detail::cast_op<T&>(caster);
+}
+
+template <class... Items>
+static std::tuple<Items...>& value_in(Real<std::tuple<Items...>>& caster) {
+  return caster.whole = py::detail::cast_op<std::tuple<Items...>>(caster);
+}
 
 template <class T>
 static Real<T>& real(Caster<T>* caster) {
@@ -39,7 +55,7 @@ bool Caster<T>::load(Object source, bool convert) {
 
 template <class T>
 T& Caster<T>::value() {
-  return py::detail::cast_op<T&>(real(this));
+  return value_in(real(this));
 }
 
 template <class T>

@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <tuple>
 #include <typeinfo>
 #include <vector>
 
@@ -16,12 +17,19 @@ struct _object;
   X(std::vector<int>) X(std::vector<long>) X(std::vector<float>) X(std::vector<double>)        \
   X(std::optional<at::Tensor>) X(std::optional<int>) X(std::optional<long>)                    \
   X(std::optional<float>) X(std::optional<double>) X(at::IntArrayRef) X(at::Scalar)            \
-  X(at::ScalarType)
+  X(at::ScalarType) X(Ints<int>::Two) X(Ints<int>::Three) X(Ints<long>::Two) X(Ints<long>::Three)
 
 #pragma GCC visibility push(hidden)
 namespace kettle_binding {
 
 using Object = _object*;
+
+// Strides and paddings, under names without the commas that a macro would split at.
+template <class Int>
+struct Ints {
+  using Two = std::tuple<Int, Int>;
+  using Three = std::tuple<Int, Int, Int>;
+};
 
 template <class T>
 inline constexpr bool is_prebuilt = false;
