@@ -135,3 +135,25 @@ def test_a_pattern_is_named(spoil, pattern):
     expected = expect(noise(16, 32))
     actual = spoil(noise(16, 32).float())
     assert pattern in diagnose(expected, actual, None, expected.measure(actual)).text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_output_near_the_reference_passes_whatever_the_truth(dtype):
+    generator = torch.Generator().manual_seed(0)
+    tolerances = min_tolerances([str(dtype).removeprefix("torch.")], "fp32")
+
+    def moved(values, share, direction):
+        return values + share * values.square().mean().sqrt() * direction
+
+    near = 0
+    for _ in range(1500):
+        own, ours, size = torch.rand(3, generator=generator).tolist()
+        truth, direction = torch.randn(2, 12, dtype=torch.float64, generator=generator)
+        truth *= 10 ** (40 * size - 20)
+        # Both err the same way, which is the worst case.
+        reference = moved(truth, tolerances.rms * 10 ** (3 * own**3 - 1), direction).to(dtype)
+        actual = moved(reference.double(), tolerances.rms * ours, direction).to(dtype)
+        if Expected(reference, None, tolerances).is_near(actual):
+            near += 1
+            assert passes(Expected(reference, truth, tolerances), actual)
+    assert 500 < near < 1200

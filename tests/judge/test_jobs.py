@@ -273,3 +273,42 @@ def test_a_reference_that_disagrees_with_itself_is_broken(executor):
     source = PROBLEM.format("x + OFFSET") + "import secrets\nOFFSET = secrets.randbelow(2**20)\n"
     failure = run_job(executor, Problem(name="p", source=source), "", "check_problem").failure
     assert (failure.verdict, failure.reason) == ("problem_error", "unrepeatable")
+
+
+@problem
+def rough_on_large_inputs():
+    """Beyond 50, which only varied inputs reach, fp64 gives `FP64(x)` and fp32 is 0.1 % off."""
+
+    class Model(nn.Module):
+        def forward(self, x):
+            y = nn.functional.leaky_relu(x, 0.1)
+            if max(map(abs, x.flatten().tolist())) < 50:
+                return y
+            return FP64(y) if x.dtype == torch.float64 else y * 1.001  # noqa: F821
+
+    def get_inputs():
+        return [torch.randn(20, 30)]
+
+
+def off_on_large_inputs():
+    def forward(x):
+        return kernels.leaky(x * (FACTOR if x.abs().max() >= 50 else 1), 0.1)  # noqa: F821
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("fp64", "factor", "verdict", "tried_in_vain"),
+    [
+        ("y", 1, "correct", False),  # far from the reference, and right by the truth
+        ("y", 1.005, "incorrect", False),
+        ("1 / 0", 1.00103, "correct", False),
+        ("1 / 0", 1.00107, "correct", True),
+    ],
+)
+def test_varied_inputs_get_a_truth_unless_the_output_is_near_the_reference(
+    executor_for_device, device, fp64, factor, verdict, tried_in_vain
+):
+    text = f"FP64 = lambda y: {fp64}\n{rough_on_large_inputs.source}"
+    source = f"FACTOR = {factor}\n{solution(off_on_large_inputs, device)}"
+    result = run_job(executor_for_device, Problem(name="rough", source=text), source)
+    assert (result.verdict, "no_fp64_truth" in result.flags) == (verdict, tried_in_vain)

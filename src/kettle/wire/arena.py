@@ -12,6 +12,7 @@ from kettle.wire.driver import DriverError, api, checked
 from kettle.wire.tree import Tree, Values, dense_strides, packed_bytes, padded, tensor_nodes
 
 _GRANULARITY = 2 * 2**20
+_SMALL_BLOCKS = 32
 
 
 class Arena:
@@ -85,10 +86,21 @@ class Arena:
             target.copy_(tensor)
 
 
+def total_bytes(device: torch.device) -> int:
+    """Of a GPU. It does not wait for the driver."""
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
 def head_start_bytes(device: torch.device) -> int:
     """How much to take ahead: within a turn, the driver may be busy with another's context."""
-    total_bytes: int = torch.cuda.get_device_properties(device).total_memory
-    return min(total_bytes // 512, 2**27)
+    return min(total_bytes(device) // 512, 2**27)
+
+
+def warm_allocator(device: torch.device) -> None:
+    """It keeps these blocks, for small tensors and for large ones."""
+    sizes = [2**20] * _SMALL_BLOCKS + [head_start_bytes(device)]
+    blocks = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+    del blocks
 
 
 class _DeviceMapping:

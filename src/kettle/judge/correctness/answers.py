@@ -28,7 +28,17 @@ class Answers:
         self._checker, self._reference = checker, checker.reference
         self._uses: Counter[Hashable] = Counter()
 
-    def prepare(self, draw: Draw, seed: int | None) -> Prepared:
+    def may_defer(self, draw: Draw) -> bool:
+        """Whether the truth can wait until an output is not near the reference's.
+
+        The problem's own inputs need it for the result's errors, and outputs that jump for the
+        count of excused elements. Later it takes more memory, which a huge problem cannot spare.
+        """
+        origins = self._checker.survey.origins
+        is_smooth = bool(origins) and not any(origin.jumps for origin in origins)
+        return draw.variation is not None and is_smooth and not self._reference.worker.is_huge
+
+    def prepare(self, draw: Draw, seed: int | None, *, deferred: bool) -> Prepared:
         """Before the reference's call."""
         group, usual = self._reference.group, draw.variation is None
         name = (draw.name, draw.label, draw.suspect, seed)
@@ -38,9 +48,10 @@ class Answers:
         if known and known.draw.inputs.tree == draw.inputs.tree:
             return Prepared(known.draw, partial(self._recall, known, seed))
         draw = draw.for_reuse()
-        truth = self._reference.truth(draw, seed)
+        early = None if deferred else self._reference.truth(draw, seed)
 
         def expect(outputs: Values) -> list[Expected]:
+            truth = self._reference.truth(draw, seed, of_last_call=True) if deferred else early
             expected = self._checker.expect(outputs, truth, usual=usual)
             if group and draw.name and truth is not None:
                 nbytes = draw.inputs.nbytes + outputs.nbytes + sum(t.nbytes for t in truth)

@@ -107,6 +107,11 @@ class Checker:
         pairs = enumerate(zip(tensor_nodes(outputs.tree), truths, strict=True))
         return [self._expected(outputs, index, path, t, usual=usual) for index, (path, t) in pairs]
 
+    def expect_without_truth(self, outputs: Values) -> list[Expected]:
+        """For varied inputs."""
+        paths = enumerate(tensor_nodes(outputs.tree))
+        return [self._expected(outputs, index, path, None, usual=False) for index, path in paths]
+
     def note_format_rule(self, draw: Draw, expected: Values, actual: Values) -> None:
         ties_open, checks = self.survey.ordered_by_ties, self.scorecard.format_checks
         if check := check_rule(self.reference, draw, expected, actual, ties_open=ties_open):
@@ -179,6 +184,16 @@ class Checker:
                 if followed.certain or (searched and draw.label != MANY_TIES):
                     raise WrongOutput(f"{wrong}{followed.advice}", wrong.wrong_share) from wrong
             score.non_finite, score.forgiven, score.own_inputs[:] = before
+
+    def passes_whatever_the_truth(
+        self, draw: Draw, random_seed: int | None, expected: Sequence[Expected], actual: Values
+    ) -> bool:
+        """Raises `WrongOutput` only where the problem's own check fails."""
+        if not all(expected[i].is_near(actual.tensors[i]) for i, _ in self._compared(actual)):
+            return False
+        if self.survey.has_check:
+            self._ask_the_problem(draw, random_seed, actual)
+        return True
 
     def _compared(self, actual: Values) -> list[tuple[int, str]]:
         """The index and path of each tensor. A problem's own check stands in for the outputs."""

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from kettle.records.job import Precision
-from kettle.wire.elements import SMALLEST_MASK_FILL, bits, chunks, spread_sample
+from kettle.wire.elements import SMALLEST_MASK_FILL, bits, chunks, identical, spread_sample
 
 NOISE = 0.25  # the bound is four times the reference's own error, so from here anything passes
 
@@ -98,11 +98,7 @@ class Expected:
             return
         if truth is not None:
             self.target = real(truth)
-            # Where either is not finite, the reference has the last word.
-            for target, given in chunks(self.target, self.reference):
-                given = given.to(target.dtype)
-                finite = torch.maximum(given.abs(), target.abs()) < math.inf
-                target.copy_(torch.where(finite, target, given))
+            _copy_where_not_finite(self.target, self.reference)
         self.scale = self._scale_of(self.target)
         if self.scale == 0 and truth is not None:  # the reference may hold rounding noise
             self.scale = self._scale_of(self.reference)
@@ -132,6 +128,17 @@ class Expected:
     def accepts(self, errors: Errors) -> bool:
         within = errors.rms <= self.bounds.rms and errors.worst <= self.bounds.worst
         return within and not errors.non_finite
+
+    def is_near(self, actual: torch.Tensor) -> bool:
+        """Of one without a truth: whether `actual` would pass whatever the truth is.
+
+        It errs by at most the reference's own error plus half a tolerance, and the larger of the
+        tolerance and four times that error is allowed.
+        """
+        if identical(real(actual), self.reference):
+            return True
+        errors = self.measure(actual)
+        return self.accepts(replace(errors, rms=2 * errors.rms, worst=2 * errors.worst))
 
     def measure(self, actual: torch.Tensor, sensitivity: torch.Tensor | None = None) -> Errors:
         rows = []
@@ -232,19 +239,29 @@ class Expected:
         return max(norm / math.sqrt(count), _SMALLEST_SCALE) if norm else 0
 
 
+def _copy_where_not_finite(truth: torch.Tensor, reference: torch.Tensor) -> None:
+    """Where either is not finite, the reference has the last word."""
+    for target, given in chunks(truth, reference):
+        if not math.isfinite(target.sum() + computable(given).sum()):
+            given = given.to(target.dtype)
+            finite = torch.maximum(given.abs(), target.abs()) < math.inf
+            target.copy_(torch.where(finite, target, given))
+
+
 def _summary(tensor: torch.Tensor, below: float) -> tuple[float, float, int]:
     """The norm, peak and count of the elements smaller than `below`."""
-    rows = []
+    norms, peak, count = [], 0.0, 0
     for (piece,) in chunks(tensor):
         sizes = computable(piece).abs()
-        kept = sizes < below
-        sizes = torch.where(kept, sizes, 0)
-        row = (_norm(sizes, 2), sizes.max(), kept.count_nonzero())
-        rows.append(torch.stack([value.double() for value in row]))
-    if not rows:
-        return 0, 0, 0
-    norms, peaks, counts = torch.stack(rows).T.tolist()
-    return math.hypot(*norms), max(peaks), int(sum(counts))
+        if (largest := float(sizes.max())) < below:
+            count += len(sizes)
+        else:
+            kept = sizes < below
+            sizes = torch.where(kept, sizes, 0)
+            largest, count = float(sizes.max()), count + int(kept.count_nonzero())
+        norms.append(float(_norm(sizes, 2)))
+        peak = max(peak, largest)
+    return math.hypot(*norms), peak, count
 
 
 def _norm(tensor: torch.Tensor, order: int) -> torch.Tensor:

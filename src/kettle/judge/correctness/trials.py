@@ -207,9 +207,10 @@ class Trials:
         self._checker.notes.progress(f"Checking {draw.label}")
         seed = self._checker.next_random_seed()
         effects.align_state(self._reference, self._solution)
-        draw, expect = self._answers.prepare(draw, seed)
+        deferred = most_own_error == math.inf and self._answers.may_defer(draw)
+        draw, expect = self._answers.prepare(draw, seed, deferred=deferred)
         wanted, outputs, masks = self._call_reference(draw, seed, droppable=droppable)
-        expected = expect(outputs)
+        expected = self._checker.expect_without_truth(outputs) if deferred else expect(outputs)
         non_finite = sum(output.non_finite for output in expected)
         if own:
             self._non_finite = max(self._non_finite, non_finite)
@@ -239,7 +240,10 @@ class Trials:
         rules.check_side_effects(called, wanted, draw.inputs.tree, draw.label)
         actual = effects.comparable(self._solution, called, outputs, draw, masks)
         with effects.explaining(called, wanted.outputs, draw):
-            self._checker.check(draw, seed, expected, actual, own_inputs=own)
+            if not deferred:
+                self._checker.check(draw, seed, expected, actual, own_inputs=own)
+            elif not self._checker.passes_whatever_the_truth(draw, seed, expected, actual):
+                self._checker.check(draw, seed, expect(outputs), actual)
         self._scorecard.trials_passed += 1
         self._scorecard.inputs.setdefault(gradients.forward_only(draw).signature)
         if sketch:

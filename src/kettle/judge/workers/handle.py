@@ -31,7 +31,7 @@ from kettle.sandbox.launch import Ended
 from kettle.sandbox.libc import sealed_memory
 from kettle.sandbox.sandbox import Sandbox
 from kettle.wire import protocol, replies
-from kettle.wire.arena import Arena, head_start_bytes
+from kettle.wire.arena import Arena, head_start_bytes, total_bytes
 from kettle.wire.batch import GATE_BYTES, Gate
 from kettle.wire.driver import DriverError
 from kettle.wire.protocol import LARGE_BYTES
@@ -43,7 +43,7 @@ RequestHandler = Callable[[replies.WorkerReply], bool]
 
 _START_TIMEOUT_S = 300
 _EXIT_GRACE_S = 2
-_MUCH_BYTES = LARGE_BYTES // 2
+_MUCH_BYTES, _HUGE_SHARE = LARGE_BYTES // 2, 1 / 32
 _HOST = torch.device("cpu")
 
 
@@ -191,6 +191,13 @@ class WorkerHandle:
     @property
     def holds_much_memory(self) -> bool:
         return self.arena_bytes >= _MUCH_BYTES
+
+    @property
+    def is_huge(self) -> bool:
+        """Whether a job, which holds some sixteen times its arena, may fill the GPU."""
+        if self._device.type != "cuda":
+            return self.holds_much_memory
+        return self.arena_bytes > _HUGE_SHARE * total_bytes(self._device)
 
     def shed_memory(self, from_bytes: int = _MUCH_BYTES) -> None:
         """Before a wait in which others may need the device."""
