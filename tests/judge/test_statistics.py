@@ -47,7 +47,10 @@ def test_only_a_steady_series_is_settled():
 @pytest.mark.parametrize(
     ("rounds", "spread_us", "elapsed_s", "stops"),
     [
-        (9, 0, 0.5, False),
+        (9, 0, 0.1, False),
+        (5, 0, 0.5, False),
+        (6, 0, 0.5, True),
+        (6, 3, 0.5, False),  # known to 1.2 %
         (10, 0, 0.1, True),
         (20, 3, 0.1, False),  # known to 0.7 %
         (20, 3, 0.5, True),

@@ -15,6 +15,7 @@ _GAP_DRIFT_US, _DRIFT_SHARE = 0.06, 0.01
 _BUDGET_S = 1.0
 LEAST_ROUNDS = 5
 _ROUNDS_BEFORE_STOPPING_EARLY = 10
+_ROUNDS_FOR_AN_INTERVAL = 6  # the fewest that cover the median 95 % of the time
 _MOST_ROUNDS = 200
 # Nobody needs the last per cent of a kernel that is this much slower than the reference.
 _FAR_SLOWER, FAR_SLOWER_ROUNDS, _FAR_SLOWER_BUDGET_S = 10, 3, 0.25
@@ -76,8 +77,10 @@ def has_enough(sides: Sequence[Sequence[float]], elapsed_s: float, workloads: in
         elapsed_s *= workloads
     if rounds >= _MOST_ROUNDS or (rounds >= LEAST_ROUNDS and elapsed_s > _BUDGET_S):
         return True
-    share = _FINE_SHARE if elapsed_s < _FINE_FOR_S else _SETTLED_SHARE
-    return rounds >= _ROUNDS_BEFORE_STOPPING_EARLY and all(is_settled(s, share) for s in sides)
+    least, share = _ROUNDS_BEFORE_STOPPING_EARLY, _FINE_SHARE
+    if elapsed_s >= _FINE_FOR_S:
+        least, share = _ROUNDS_FOR_AN_INTERVAL, _SETTLED_SHARE
+    return rounds >= least and all(is_settled(s, share) for s in sides)
 
 
 def summarise(samples: Sequence[float], call_us: float) -> Times:
