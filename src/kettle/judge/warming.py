@@ -7,6 +7,7 @@ from kettle.judge.correctness.classic import all_close
 from kettle.judge.correctness.compare import Expected, min_tolerances
 from kettle.judge.correctness.small_rows import SmallRows
 from kettle.judge.draws import Draw, reshuffled, variations
+from kettle.judge.timing.rounds import is_finite
 from kettle.wire.replies import OperatorUse, Surveyed
 from kettle.wire.tree import flatten
 
@@ -29,4 +30,6 @@ def warm_up(device: torch.device) -> None:
     SmallRows(expected).find_wrong(tensor)
     all_close(values, values, "fp32")
     other = Expected(-tensor, None, expected.tolerances)
+    other.is_near(tensor)
+    is_finite([torch.stack([tensor, tensor])])
     degeneracy.flags_for([degeneracy.Sketch.of(expected)], [degeneracy.Sketch.of(other)])

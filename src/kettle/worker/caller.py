@@ -8,6 +8,7 @@ from itertools import accumulate
 import torch
 
 from kettle.wire import protocol, replies
+from kettle.wire.arena import total_bytes
 from kettle.wire.calls import input_name, name_at, returned_part
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
@@ -82,7 +83,7 @@ class Caller:
             )
             for b in batches
         ]
-        if calls * input_bytes > _KEPT_OUTPUT_BYTES:
+        if calls * input_bytes > _KEPT_OUTPUT_BYTES and self._memory_is_short():
             torch.cuda.empty_cache()
         return replies.Looped(calls_us=tuple(times_us))
 
@@ -252,7 +253,7 @@ class Caller:
         calls = max(_LOOP_BYTES // input_bytes, 1)
         if self._device.type != "cuda":
             return calls
-        room = torch.cuda.get_device_properties(self._device).total_memory * _LARGE_LOOP_SHARE
+        room = total_bytes(self._device) * _LARGE_LOOP_SHARE
         return max(calls, min(int(room // input_bytes), _LARGE_LOOP_CALLS))
 
     def _scaled(self, request: protocol.TimeLoop, step: int) -> Values:

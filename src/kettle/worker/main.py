@@ -70,7 +70,7 @@ def _serve_rank(start: protocol.Start, rank: int, link: Link) -> None:
             request, _ = link.receive()
             if warms and isinstance(request, protocol.Load):
                 is_problem = request.role == "problem"
-                warm_libraries(request.source, request.precision, in_fp64_too=is_problem)
+                warm_libraries(request.source, request.precision, is_problem=is_problem)
             reply = _answer(session, request)
             if isinstance(reply, replies.Raised) and reply.device_usable:
                 session.release_memory()  # only now has the traceback let go of its tensors

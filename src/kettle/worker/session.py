@@ -10,6 +10,7 @@ from torch import nn
 
 from kettle.records.job import Precision
 from kettle.wire import protocol, replies
+from kettle.wire.arena import warm_allocator
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import CallNode, flatten, unflatten
 from kettle.worker.caller import Caller
@@ -36,7 +37,7 @@ from kettle.worker.reference.problem import LoadedProblem
 from kettle.worker.reference.unwritten import Unwritten
 from kettle.worker.reference.writes import Writes
 from kettle.worker.tracing.watch import CallWatcher
-from kettle.worker.warming import warm_allocator, warm_checks, warm_clock, warm_guards
+from kettle.worker.warming import warm_checks, warm_clock, warm_guards
 
 _ON_ZEROED_MEMORY = (
     protocol.Construct

@@ -2,24 +2,52 @@
 
 import contextlib
 import re
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 import torch
 from torch.nn import functional
 
 from kettle.records.job import Precision
-from kettle.wire.arena import head_start_bytes
 from kettle.wire.elements import identical, spread_sample
-from kettle.worker.clocks.placement import SMALL_INPUT_BYTES
 from kettle.worker.clocks.timers import Clock
 from kettle.worker.memory.guards import Guards
 from kettle.worker.programs.loading import working_type
+from kettle.worker.programs.random_init import vary
 from kettle.worker.reference.truth import Float64Mode
 from kettle.worker.tracing.watch import CallWatcher
 
-_SMALL_BLOCKS = 32
-_MULTIPLIES = re.compile(r"(?:[lL]inear|matmul|mm|einsum|Attention|LSTM|GRU)\(| @ ")
-_CONVOLVES = re.compile(r"[cC]onv_?(?:[tT]ranspose)?\dd\(")
+
+def _multiply(values: torch.Tensor) -> None:
+    matrix = values.view(64, 64)
+    functional.linear(matrix @ matrix, matrix, matrix[0])
+
+
+def _convolve(images: torch.Tensor) -> None:
+    functional.conv2d(images, images[:, :, :3, :3].contiguous(), images[0, 0, 0])
+
+
+def _normalise(images: torch.Tensor) -> None:
+    functional.batch_norm(images, None, None, images[0, 0, 0], images[0, 0, 1], training=True)
+
+
+# For a source in lower case and without underscores, so that layers and functions read alike.
+_WARMERS: dict[str, Callable[[torch.Tensor], object]] = {
+    r"(linear|matmul|mm|einsum|attention|lstm|gru)\(| @ ": _multiply,
+    r"conv(transpose)?\dd\(": _convolve,
+    r"\.(batch|instance)norm(\dd)?\(": _normalise,
+    r"\.groupnorm\(": partial(functional.group_norm, num_groups=2),
+    r"\.layernorm\(": partial(functional.layer_norm, normalized_shape=(8,)),
+    r"\.(log)?softmax\(": partial(torch.softmax, dim=1),
+    r"\.logsumexp\(": partial(torch.logsumexp, dim=1),
+    r"\.maxpool[12]d\(": partial(functional.max_pool2d, kernel_size=2),
+    r"\.maxpool3d\(": partial(functional.max_pool3d, kernel_size=2),
+    r"\.mean\(": torch.mean,
+    r"\.gelu\(": functional.gelu,
+    r"\.sigmoid\(": torch.sigmoid,
+    r"\.tanh\(": torch.tanh,
+}
+_HAS_WEIGHTS = re.compile(r"nn\.(?!Module\b)[A-Z]")
 
 
 def warm_checks(device: torch.device, watcher: CallWatcher) -> None:
@@ -37,13 +65,6 @@ def warm_clock(device: torch.device, clock: Clock) -> None:
     clock.time(lambda: values.mul_(0.5), lambda: None, hold_s=0)
 
 
-def warm_allocator(device: torch.device) -> None:
-    """It keeps these blocks, for small tensors and for large ones."""
-    sizes = [SMALL_INPUT_BYTES] * _SMALL_BLOCKS + [head_start_bytes(device)]
-    blocks = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
-    del blocks
-
-
 def warm_guards(device: torch.device) -> None:
     guards = Guards(device, 1)
     memory = guards.allocate(256)
@@ -53,13 +74,19 @@ def warm_guards(device: torch.device) -> None:
 
 
 @lru_cache(maxsize=1)  # a kept worker imports its problem again, while others are being timed
-def warm_libraries(source: str, precision: Precision, *, in_fp64_too: bool) -> None:
-    """Only those that the text points to. Each takes a tenth of a second or more."""
-    for dtype in (working_type(precision), *[torch.float64] * in_fp64_too):
-        with contextlib.suppress(RuntimeError):  # the call that needs it will say why
-            if _MULTIPLIES.search(source):
-                matrix = torch.zeros(64, 64, dtype=dtype, device="cuda")
-                functional.linear(matrix @ matrix, matrix, matrix[0])
-            if _CONVOLVES.search(source):
-                images = torch.zeros(8, 8, 8, 8, dtype=dtype, device="cuda")
-                functional.conv2d(images, images[:, :, :3, :3].contiguous(), images[0, 0, 0])
+def warm_libraries(source: str, precision: Precision, *, is_problem: bool) -> None:
+    """Only those that the text points to. Each takes from 10 ms to over 100."""
+    text = source.lower().replace("_", "")
+    warmers = [warm for pattern, warm in _WARMERS.items() if re.search(pattern, text)]
+    if is_problem and _HAS_WEIGHTS.search(source):
+        warmers.append(_change_weights)
+    for dtype in (working_type(precision), *[torch.float64] * is_problem):
+        for warm in warmers:
+            with contextlib.suppress(RuntimeError):  # the call that needs it will say why
+                warm(torch.ones(8, 8, 8, 8, dtype=dtype, device="cuda"))
+
+
+def _change_weights(weights: torch.Tensor) -> None:
+    vary(weights, torch.Generator(weights.device), signed=True)
+    weights.aminmax()
+    torch.linalg.vector_norm(weights)

@@ -191,6 +191,7 @@ class _Evaluator:
 
     def _survey_first(self) -> Checker:
         context = self.context
+        context.workers.take_head_start()
         with self._on(context.workloads[0]):
             reference = Reference(context, context.workloads[0])
             with context.workers.using_device():

@@ -100,9 +100,10 @@ class BatchSizes:
         elif not all(w.gate and w.arena_device == self._device for w in self._workers):
             raise NoBatch("this driver cannot share device memory")
         else:
-            if self.is_large:
-                torch.cuda.empty_cache()
             free = torch.cuda.mem_get_info()[0] - self._peak_bytes
+            if self.is_large and free < _ALL_COPIES * max(self._call_bytes, _BATCH_BYTES["cuda"]):
+                torch.cuda.empty_cache()
+                free = torch.cuda.mem_get_info()[0] - self._peak_bytes
         if free < _LEAST_COPIES * self._call_bytes:
             raise self.lack_of_memory()
         return free // (_COPIES * self._call_bytes)

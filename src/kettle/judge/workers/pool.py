@@ -20,10 +20,12 @@ from kettle.records.job import Job
 from kettle.records.job_record import JobFailed
 from kettle.sandbox.command import Command, Completed, Wrapper
 from kettle.wire import protocol, replies
+from kettle.wire.arena import total_bytes, warm_allocator
 
 _MOST_KEPT_ARENA_BYTES = 2**28
 _RESTING_S = 60
 _LEAST_FREE_SHARE = 0.75
+_ROOMY_BYTES = 2**35  # for the next job beside what two workers may still have cached
 
 
 class WorkerPool:
@@ -123,6 +125,11 @@ class WorkerPool:
         while self._working:
             self._working.pop().close()
 
+    def take_head_start(self) -> None:
+        """For the judge's own tensors, before the first turn."""
+        if self.on_gpu:
+            warm_allocator(self._stock.device)
+
     def using_device(self) -> contextlib.AbstractContextManager[None]:
         """A GPU is taken for any code that runs on it; the CPU only for timing."""
         return self.lock.held() if self.on_gpu else contextlib.nullcontext()
@@ -150,25 +157,35 @@ class WorkerPool:
     @contextlib.contextmanager
     def finishing_on_device(self) -> Iterator[None]:
         """A job's last use of the device. A large one leaves the memory free for the next."""
-        with self.using_device():
+        with contextlib.ExitStack() as afterwards, self.using_device():
             try:
                 yield
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # they hold tensors
                 raise
             finally:
-                is_large = self.on_gpu and self._hold_much_memory()
-                self.hand_back()
-                if is_large:
+                self.lock.on_release = lambda: None  # a group's next job needs the workers first
+                if self.on_gpu and self._hold_much_memory():
+                    self.hand_back()
                     self.close_all()
                     torch.cuda.empty_cache()
+                elif self.on_gpu and total_bytes(self._stock.device) < _ROOMY_BYTES:
+                    self.hand_back()
+                else:  # freeing may wait a second for a driver that is making contexts
+                    afterwards.callback(self._give_up_workers)
+
+    def _give_up_workers(self) -> None:
+        for worker in self._working:
+            if worker not in self._roles:
+                worker.kill()
+        self.hand_back()
 
     def _fill_device(self) -> bool:
         if not (self.on_gpu and self._hold_much_memory()):
             return False
         torch.cuda.empty_cache()
-        free_bytes, total_bytes = torch.cuda.mem_get_info()
-        return free_bytes < _LEAST_FREE_SHARE * total_bytes
+        free_bytes, all_bytes = torch.cuda.mem_get_info()
+        return free_bytes < _LEAST_FREE_SHARE * all_bytes
 
     def _hold_much_memory(self) -> bool:
         return any(worker.holds_much_memory for worker in self._working)
