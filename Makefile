@@ -22,7 +22,8 @@ test-slow: .venv/.ready-test
 	$(PYTEST) -m slow --numprocesses 2
 
 gpu-check: .venv/.ready-test
-	$(PYTEST) --gpu-check --numprocesses 8 --dist worksteal --quiet
+	$(PYTEST) --gpu-check -m "not idle_cores" --numprocesses 8 --dist worksteal --quiet
+	$(PYTEST) --gpu-check -m idle_cores --quiet
 
 docs: .venv/.ready-test
 	$(IN_VENV) python scripts/command_reference.py
