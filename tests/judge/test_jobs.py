@@ -312,3 +312,13 @@ def test_varied_inputs_get_a_truth_unless_the_output_is_near_the_reference(
     source = f"FACTOR = {factor}\n{solution(off_on_large_inputs, device)}"
     result = run_job(executor_for_device, Problem(name="rough", source=text), source)
     assert (result.verdict, "no_fp64_truth" in result.flags) == (verdict, tried_in_vain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("line", "queues"), [("torch.cuda.Stream()", "usual"), ("torch.cuda.current_stream()", "1")]
+)
+def test_a_solution_that_makes_streams_gets_the_usual_copy_queues(gpu_executor, line, queues):
+    tell = "raise ValueError(os.environ.get('CUDA_DEVICE_MAX_COPY_CONNECTIONS', 'usual'))"
+    result = run_job(gpu_executor, problems.leaky, f"import os, torch\n{line}\n{tell}")
+    assert f"ValueError: {queues}" in result.message

@@ -78,6 +78,7 @@ class Setup:
     world_size: int | None = None  # None: no process group
     wrapper: Wrapper | None = None
     readable: tuple[Path, ...] = ()  # the files of the models that the problem names
+    makes_streams: bool = False
 
     def suits(self, wanted: "Setup") -> bool:
         """The limits on time are the judge's to keep, so they may differ."""
@@ -110,7 +111,7 @@ class WorkerHandle:
             self.scratch,
             setup.limits,
             gpu=device.type == "cuda",
-            env=_environment(device, setup.world_size or 1),
+            env=_environment(device, setup),
             ranks=setup.world_size,
             wrapper=setup.wrapper,
             readable=setup.readable,
@@ -321,11 +322,15 @@ def _grow(rank: _Rank, nbytes: int, send: Callable[[protocol.MapArena, list[int]
         os.close(descriptor)
 
 
-def _environment(device: torch.device, ranks: int) -> dict[str, str]:
+def _environment(device: torch.device, setup: Setup) -> dict[str, str]:
     env = {"USER": "kettle", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     if device.type == "cpu":
         for jit in JITS:
             env |= jit.interpreter or {}
         return env | {"CUDA_VISIBLE_DEVICES": ""}
+    ranks = setup.world_size or 1
+    if ranks == 1 and not setup.makes_streams:
+        # The driver makes one context at a time, and seven idle queues are a quarter of that work.
+        env["CUDA_DEVICE_MAX_COPY_CONNECTIONS"] = "1"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
     return env | {"CUDA_VISIBLE_DEVICES": ",".join(visible[:ranks])}

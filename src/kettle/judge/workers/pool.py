@@ -1,6 +1,7 @@
 """The workers and the device of one job."""
 
 import contextlib
+import re
 import shutil
 import threading
 import traceback
@@ -24,6 +25,7 @@ from kettle.wire.arena import total_bytes, warm_allocator
 
 _MOST_KEPT_ARENA_BYTES = 2**28
 _RESTING_S = 60
+_MAKES_STREAMS = re.compile(r"\bStream\(|StreamCreate|StreamFromPool|GraphAdd|create_stream")
 _LEAST_FREE_SHARE = 0.75
 _ROOMY_BYTES = 2**35  # for the next job beside what two workers may still have cached
 
@@ -50,7 +52,12 @@ class WorkerPool:
         # A problem that communicates gets a process group even for one rank, where it can.
         grouped = has_loopback and (ranks > 1 or communicates(job.problem))
         models = tuple(path for name in models_of(job.problem) for path in readable_paths(name))
-        self._setup = Setup(job.settings.limits, ranks if grouped else None, readable=models)
+        self._setup = Setup(
+            job.settings.limits,
+            ranks if grouped else None,
+            readable=models,
+            makes_streams=self.on_gpu and bool(_MAKES_STREAMS.search(job.model_dump_json())),
+        )
         if self.on_gpu:
             torch.cuda.synchronize()  # gives this thread the context that the driver needs
 
@@ -58,7 +65,7 @@ class WorkerPool:
         """After the job, when nobody is waiting. It starts the next job's workers too."""
         # Ranks would start on further GPUs, which other judges are using.
         if self._setup.world_size is None:
-            self._stock.refill(self._setup)
+            self._stock.refill(replace(self._setup, makes_streams=False))
         self.close_all()
         self._stock.bury()
         while self._scratches:
