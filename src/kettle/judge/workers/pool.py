@@ -52,11 +52,9 @@ class WorkerPool:
         # A problem that communicates gets a process group even for one rank, where it can.
         grouped = has_loopback and (ranks > 1 or communicates(job.problem))
         models = tuple(path for name in models_of(job.problem) for path in readable_paths(name))
-        self._setup = Setup(
-            job.settings.limits,
-            ranks if grouped else None,
-            readable=models,
-            makes_streams=self.on_gpu and bool(_MAKES_STREAMS.search(job.model_dump_json())),
+        setup = Setup(job.settings.limits, ranks if grouped else None, readable=models)
+        self._setup = self._suiting(
+            setup, " ".join([job.problem.source, *job.problem.files.values()])
         )
         if self.on_gpu:
             torch.cuda.synchronize()  # gives this thread the context that the driver needs
@@ -78,6 +76,9 @@ class WorkerPool:
         worker.seconds_left = setup.limits.run_s
         self._working.append(worker)
         return worker
+
+    def take_for(self, solution: str) -> WorkerHandle:
+        return self.take(self._suiting(self._setup, solution))
 
     def take_kept(self, role: Hashable) -> WorkerHandle | None:
         """One that an earlier job on this problem has used in that role."""
@@ -186,6 +187,10 @@ class WorkerPool:
             if worker not in self._roles:
                 worker.kill()
         self.hand_back()
+
+    def _suiting(self, setup: Setup, source: str) -> Setup:
+        makes_streams = self.on_gpu and _MAKES_STREAMS.search(source)
+        return replace(setup, makes_streams=True) if makes_streams else setup
 
     def _fill_device(self) -> bool:
         if not (self.on_gpu and self._hold_much_memory()):

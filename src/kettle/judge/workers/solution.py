@@ -30,7 +30,7 @@ class Solution(Side):
     def __init__(
         self, context: JobContext, source: str, worker: WorkerHandle | None = None
     ) -> None:
-        super().__init__(context, worker)
+        super().__init__(context, worker or context.workers.take_for(source))
         self._source = source
         self._jit_cache = JitCache(context, source)
         self._compiled_just_in_time = False
