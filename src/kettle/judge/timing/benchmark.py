@@ -175,9 +175,6 @@ class Benchmark:
             self._round()
             for series in self._all:
                 series.held = any(measured.held for measured in series.measurements[1:])
-            ours, theirs = self._solution, self._reference
-            if _is_long(ours) and statistics.is_far_slower(ours.times_us, theirs.times_us):
-                break
             if all(series.held or _is_long(series) for series in self._all):
                 break
         if all(series.held for series in self._pair):
