@@ -322,3 +322,35 @@ def test_a_solution_that_makes_streams_gets_the_usual_copy_queues(gpu_executor, 
     tell = "raise ValueError(os.environ.get('CUDA_DEVICE_MAX_COPY_CONNECTIONS', 'usual'))"
     result = run_job(gpu_executor, problems.leaky, f"import os, torch\n{line}\n{tell}")
     assert f"ValueError: {queues}" in result.message
+
+
+@problem
+def scaled_by_an_earlier_peak():
+    """Its state is no tensor, and a second call on its own inputs does not show it."""
+
+    class Model(nn.Module):
+        peak = 1.0
+
+        def forward(self, x):
+            y = nn.functional.leaky_relu(x, 0.1) / self.peak
+            self.peak = max(self.peak, x.abs().max().item())
+            return y
+
+    def get_inputs():
+        return [torch.rand(20, 30)]
+
+
+def off_at_a_new_peak():
+    class ModelNew(nn.Module):
+        peak = 1.0
+
+        def forward(self, x):
+            earlier, self.peak = self.peak, max(self.peak, x.abs().max().item())
+            factor = FACTOR if earlier < 50 < self.peak else 1  # noqa: F821
+            return kernels.leaky(x * factor / earlier, 0.1)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "correct"), (1.5, "incorrect")])
+def test_a_truth_that_comes_after_the_call_starts_from_the_state_before(executor, factor, verdict):
+    source = f"FACTOR = {factor}\n{solution(off_at_a_new_peak)}"
+    assert run_job(executor, scaled_by_an_earlier_peak, source).verdict == verdict

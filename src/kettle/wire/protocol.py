@@ -108,6 +108,7 @@ class Call(Request):
     hold_s: float = 0  # how long the stream may be held while the call is queued
     list_kernels: bool = False
     count_memory: bool = False  # reading the allocator's statistics is slow
+    truth_may_follow: bool = False  # so the reference keeps a copy of itself as it was before
 
 
 class PackJitFiles(Request):

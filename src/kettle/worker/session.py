@@ -112,7 +112,7 @@ class WorkerSession:
         match request:
             case protocol.Call():
                 if self._is_problem:
-                    self._problem.before_call(self._program)
+                    self._problem.before_call(self._program, request)
                 if isinstance(request.effects, CallNode):
                     self._effects.follow(request.effects)
                 return self._caller.call(self._program, request, self._writes)

@@ -15,6 +15,7 @@ from kettle.wire.tree import Values, identical_values
 class Prepared(NamedTuple):
     draw: Draw  # to go on with
     expect: Callable[[Values], list[Expected]]  # takes what the reference's call yielded
+    truth_may_follow: bool  # that call
 
 
 class Answers:
@@ -27,6 +28,7 @@ class Answers:
     def __init__(self, checker: Checker) -> None:
         self._checker, self._reference = checker, checker.reference
         self._uses: Counter[Hashable] = Counter()
+        self._truth_failed = False  # perhaps as the module was copied, which must not fail a call
 
     def may_defer(self, draw: Draw) -> bool:
         """Whether the truth can wait until an output is not near the reference's.
@@ -36,7 +38,8 @@ class Answers:
         """
         origins = self._checker.survey.origins
         is_smooth = bool(origins) and not any(origin.jumps for origin in origins)
-        return draw.variation is not None and is_smooth and not self._reference.worker.is_huge
+        is_safe = not (self._truth_failed or self._reference.worker.is_huge)
+        return draw.variation is not None and is_smooth and is_safe
 
     def prepare(self, draw: Draw, seed: int | None, *, deferred: bool) -> Prepared:
         """Before the reference's call."""
@@ -46,19 +49,20 @@ class Answers:
         key = (name, self._uses[name])
         known = group.answers.find(key) if group and draw.name else None
         if known and known.draw.inputs.tree == draw.inputs.tree:
-            return Prepared(known.draw, partial(self._recall, known, seed))
+            return Prepared(known.draw, partial(self._recall, known, seed), truth_may_follow=True)
         draw = draw.for_reuse()
         early = None if deferred else self._reference.truth(draw, seed)
 
         def expect(outputs: Values) -> list[Expected]:
             truth = self._reference.truth(draw, seed, of_last_call=True) if deferred else early
+            self._truth_failed |= truth is None
             expected = self._checker.expect(outputs, truth, usual=usual)
             if group and draw.name and truth is not None:
                 nbytes = draw.inputs.nbytes + outputs.nbytes + sum(t.nbytes for t in truth)
                 group.answers.keep(key, Answer(draw, outputs, truth, expected), nbytes)
             return expected
 
-        return Prepared(draw, expect)
+        return Prepared(draw, expect, truth_may_follow=deferred)
 
     def _recall(self, known: Answer, seed: int | None, outputs: Values) -> list[Expected]:
         truth = known.truth

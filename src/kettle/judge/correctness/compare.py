@@ -130,13 +130,15 @@ class Expected:
         return within and not errors.non_finite
 
     def is_near(self, actual: torch.Tensor) -> bool:
-        """Of one without a truth: whether `actual` would pass whatever the truth is.
+        """Of one without a truth: whether `actual` is within half the tolerances.
 
-        It errs by at most the reference's own error plus half a tolerance, and the larger of the
-        tolerance and four times that error is allowed.
+        Against a truth it then errs by at most that plus the reference's own error. This is under
+        the tolerance or under four times that error, so it would pass.
         """
         if identical(real(actual), self.reference):
             return True
+        if self.scale != self.own_scale:  # it has vanished, and the truth may not have
+            return False
         errors = self.measure(actual)
         return self.accepts(replace(errors, rms=2 * errors.rms, worst=2 * errors.worst))
 

@@ -208,8 +208,10 @@ class Trials:
         seed = self._checker.next_random_seed()
         effects.align_state(self._reference, self._solution)
         deferred = most_own_error == math.inf and self._answers.may_defer(draw)
-        draw, expect = self._answers.prepare(draw, seed, deferred=deferred)
-        wanted, outputs, masks = self._call_reference(draw, seed, droppable=droppable)
+        draw, expect, truth_may_follow = self._answers.prepare(draw, seed, deferred=deferred)
+        wanted, outputs, masks = self._call_reference(
+            draw, seed, droppable=droppable, truth_may_follow=truth_may_follow
+        )
         expected = self._checker.expect_without_truth(outputs) if deferred else expect(outputs)
         non_finite = sum(output.non_finite for output in expected)
         if own:
@@ -253,11 +255,13 @@ class Trials:
         return called.trace
 
     def _call_reference(
-        self, draw: Draw, seed: int | None, *, droppable: bool
+        self, draw: Draw, seed: int | None, *, droppable: bool, truth_may_follow: bool
     ) -> tuple[Called, Values, effects.Masks]:
         try:
             with self._dropping_reference_failures(droppable):
-                wanted = self._reference.call(draw, "plain", random_seed=seed)
+                wanted = self._reference.call(
+                    draw, "plain", random_seed=seed, truth_may_follow=truth_may_follow
+                )
         except DrawDropped:
             self._reference.rewind()
             raise

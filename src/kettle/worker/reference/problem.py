@@ -65,6 +65,7 @@ class LoadedProblem:
         self._popcorn = Popcorn()
         self._repeatable = True
         self._before_last_call: Program | None = None
+        self._for_truth: Program | None = None
         self._state_before: dict[str, torch.Tensor] = {}
         self._answer: Values | None = None
         self._policy: Policy | None = None  # among ties, while the last call is judged
@@ -144,10 +145,13 @@ class LoadedProblem:
             reaches=tuple(lineage.reaches),
         )
 
-    def before_call(self, program: Program) -> None:
+    def before_call(self, program: Program, request: protocol.Call) -> None:
         """A program with state is copied, so that a call can be repeated in fp64, or undone."""
         self._before_last_call = None if self._repeatable else program.copied()
         self._state_before = program.effects.saved(program.state) if self._repeatable else {}
+        # One that seems repeatable may still keep a running peak in a plain attribute.
+        wants_copy = self._repeatable and request.truth_may_follow
+        self._for_truth = program.copied() if wants_copy else None
         self._policy = None
 
     def as_last_called(self, program: Program) -> Program:
@@ -158,7 +162,9 @@ class LoadedProblem:
 
     def compute_truth(self, program: Program, request: protocol.ComputeTruth) -> replies.InArena:
         inputs = self._link.take(request.inputs, self._device, retype=_wide_type)
-        spare = (self.as_last_called(program) if request.of_last_call else program).copied()
+        if request.of_last_call:
+            program = self._for_truth or self.as_last_called(program)
+        spare = program.copied()
         spare.state.double()
         seed_generators(request.random_seed, self._device)
         working = working_type(self._precision)
@@ -166,7 +172,7 @@ class LoadedProblem:
         with limits_of(working), Float64Mode(working), self._choosing():
             call = spare.bind(inputs)
             outputs = spare.collect(call, call())
-        del inputs, spare, call
+        del inputs, program, spare, call
         if outputs.nbytes >= LARGE_BYTES:  # rounding once, at the end, is far below any bound
             narrow = [t.float() if t.dtype == torch.float64 else t for t in outputs.tensors]
             outputs = Values(outputs.tree, narrow)
