@@ -138,6 +138,17 @@ def test_a_group_shares_the_truth_and_successive_jobs_only_the_worker(executor_f
     assert first.environment.seed == second.environment.seed != later.environment.seed
 
 
+@pytest.mark.parametrize(("noise", "shared"), [(5e-7, True), (2e-5, False)])
+def test_a_reference_that_rounds_differently_each_time_shares_its_truth(executor, noise, shared):
+    jitter = f"1 + {noise} * (x.dtype != torch.float64) * int.from_bytes(os.urandom(4)) / 2**32"
+    ripple = f"torch.tensor([{jitter} for _ in range(30)], dtype=x.dtype)"
+    text = counted.source.replace("(1.00001 if off else 1)", f"(1.001 if off else 1) * {ripple}")
+    noisy = anew(counted.model_copy(update={"source": text}))
+    results = together(executor, jobs_for(noisy, variants(solution(honest), 2)))
+    errors = [result.accuracy.reference_max_rel_error for result in results]
+    assert (max(errors) < 1e-4) == shared
+
+
 @problem
 def weighted():
     class Model(nn.Module):

@@ -11,6 +11,8 @@ from kettle.judge.draws import Draw
 from kettle.judge.group import Answer
 from kettle.wire.tree import Values, identical_values
 
+_ATOMICS_SHARE = 0.02  # of the tolerances
+
 
 class Prepared(NamedTuple):
     draw: Draw  # to go on with
@@ -19,7 +21,7 @@ class Prepared(NamedTuple):
 
 
 class Answers:
-    """A known answer counts only if the reference gives the same bits again.
+    """A known answer counts only if the reference gives the same outputs again.
 
     So a module with state, or with other weights by now, is never held to a stale one. No call
     is left out: a reference that seems pure may keep a running peak in a plain attribute.
@@ -66,10 +68,19 @@ class Answers:
 
     def _recall(self, known: Answer, seed: int | None, outputs: Values) -> list[Expected]:
         truth = known.truth
-        if not identical_values(outputs, known.outputs):
+        if not self._gives_again(known, outputs):
             truth = self._reference.truth(known.draw, seed, of_last_call=True) or ()
         elif all(each.exact or each.has_truth for each in known.expected):
             for index, each in enumerate(known.expected if known.draw.variation is None else ()):
                 self._checker.note_usual_scale(index, each)
             return known.expected
         return self._checker.expect(outputs, truth, usual=known.draw.variation is None)
+
+    def _gives_again(self, known: Answer, outputs: Values) -> bool:
+        """The same bits, unless its sums come in any order, as in a transposed convolution."""
+        if self._checker.survey.repeatable or outputs.tree != known.outputs.tree:
+            return identical_values(outputs, known.outputs)
+        return all(
+            Expected(each.reference, None, each.tolerances).is_near(tensor, _ATOMICS_SHARE)
+            for each, tensor in zip(known.expected, outputs.tensors, strict=True)
+        )

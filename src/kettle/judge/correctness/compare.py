@@ -129,18 +129,18 @@ class Expected:
         within = errors.rms <= self.bounds.rms and errors.worst <= self.bounds.worst
         return within and not errors.non_finite
 
-    def is_near(self, actual: torch.Tensor) -> bool:
-        """Of one without a truth: whether `actual` is within half the tolerances.
+    def is_near(self, actual: torch.Tensor, share: float = 0.5) -> bool:
+        """Of one without a truth: whether `actual` is within a share of the tolerances.
 
-        Against a truth it then errs by at most that plus the reference's own error. This is under
-        the tolerance or under four times that error, so it would pass.
+        Against a truth it then errs by at most that plus the reference's own error. With a half,
+        this is under the tolerance or under four times that error, so it would pass.
         """
         if identical(real(actual), self.reference):
             return True
         if self.scale != self.own_scale:  # it has vanished, and the truth may not have
             return False
         errors = self.measure(actual)
-        return self.accepts(replace(errors, rms=2 * errors.rms, worst=2 * errors.worst))
+        return self.accepts(replace(errors, rms=errors.rms / share, worst=errors.worst / share))
 
     def measure(self, actual: torch.Tensor, sensitivity: torch.Tensor | None = None) -> Errors:
         rows = []
