@@ -19,15 +19,15 @@ FENCE = re.compile(
 )
 
 _CLOSING = re.compile(rf"[ \t]*+(?:`{{3,}}+|~{{3,}}+)(?!{_LABEL})", re.MULTILINE)
-_STRING = r'"(?:\\.|[^"\\\n])*+"'
-_QUOTED = rf'(?<!`)`</?think>`(?!`)|<tool_call>(?:{_STRING}|[^"<\\`])*+(?:</tool_call>|\Z)'
+_STRING = r'"(?:\\.|[^"\\\n]|(?!))*+"'
+_QUOTED = rf'(?<!`)`</?think>`(?!`)|<tool_call>(?:{_STRING}|[^"<\\`]|(?!))*+(?:</tool_call>|\Z)'
 _MARK = re.compile(rf"{_QUOTED}|(?P<tag></?think>)|(?P<fence>{FENCE.pattern})", re.MULTILINE)
 # Up to the first mark outside comments and closed strings. An apostrophe opens no string.
 _CODE = re.compile(
     r'''(?:"""(?:\\.|[^\\])*?"""|\'\'\'(?:\\.|[^\\])*?\'\'\'|\\[\\"']'''
-    rf"|(?:#|//)(?:(?!</think>[^\n<]*?```{_LABEL})[^\n])*+"
-    rf"|{_STRING}|(?<!\w)[rbfRBF]{{0,2}}'(?:\\.|[^'\\\n])*+'"
-    rf"|(?!```|</?think>|{FENCE.pattern}).)*+",
+    rf"|(?:#|//)(?:(?!</think>[^\n<]*?```{_LABEL})[^\n]|(?!))*+"
+    rf"|{_STRING}|(?<!\w)[rbfRBF]{{0,2}}'(?:\\.|[^'\\\n]|(?!))*+'"
+    rf"|(?!```|</?think>|{FENCE.pattern}).|(?!))*+",
     re.MULTILINE | re.DOTALL,
 )
 _MARGIN = re.compile(r"^[ \t]*+(?=[^#\s])", re.MULTILINE)

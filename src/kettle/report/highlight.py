@@ -9,9 +9,9 @@ import re
 from functools import lru_cache
 
 _WORD = r"[A-Za-z_]\w*+"
-_NUMBER = r"\d(?:[eE][-+]|[\w.])*+"
+_NUMBER = r"\d(?:[eE][-+]|[\w.]|(?!))*+"
 # Whatever opens a token also matches without its end, so no text is scanned twice.
-_QUOTED = r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?"""
+_QUOTED = r""""(?:[^"\\\n]|\\.|(?!))*+"?|'(?:[^'\\\n]|\\.|(?!))*+'?"""
 _TRIPLE_QUOTED = r'""".*?(?:"""|\Z)' + r"|'''.*?(?:'''|\Z)"
 _PYTHON = re.compile(
     rf"((?:def|class) {_WORD}|@?{_WORD}|{_NUMBER}|#[^\n]*|{_TRIPLE_QUOTED}|{_QUOTED})", re.DOTALL

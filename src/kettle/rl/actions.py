@@ -19,12 +19,12 @@ Action = str | Mapping[str, Any]
 NAME = re.compile(r'"name"\s*:\s*"(\w{1,80})"')
 # A tag in a block of code, in quotes, or with no call after it is text.
 _OPENING = re.compile(
-    r"^```(?:python|py|cpp|cuda)\r?\n(?:(?!```).)*+```"
+    r"^```(?:python|py|cpp|cuda)\r?\n(?:(?!```).|(?!))*+```"
     r"""|(?<!['"`])(?P<tag><tool_call>)\s*+(?:(?=\{)|<function=(?P<name>[^<>\n]{0,80})>)""",
     re.MULTILINE | re.DOTALL,
 )
 # Up to the first tag outside its strings.
-_JSON = re.compile(r'(?:"(?:\\.|[^"\\\n])*+"|\\.|(?!</?tool_call>)[\s\S])*+')
+_JSON = re.compile(r'(?:"(?:\\.|[^"\\\n]|(?!))*+"|\\.|(?!</?tool_call>)[\s\S]|(?!))*+')
 # Nothing in a value is escaped, so only what follows tells its end from the same tag in code.
 _PARAMETER = re.compile(
     r"\s*+<parameter=([^<>\n]{1,80})>\n?(.*?)\n?</parameter>(?=\s*+<(?:parameter=|/function>))",

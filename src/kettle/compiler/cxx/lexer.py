@@ -19,21 +19,21 @@ class Token(NamedTuple):
 
 _SPLICE = r"(?:\\[ \t]*\r?\n)"
 _BLOCK_COMMENT = r"/\*.*?(?:\*/|\Z)"
-_LINE_COMMENT = rf"//(?:{_SPLICE}|[^\n])*+"
+_LINE_COMMENT = rf"//(?:{_SPLICE}|[^\n]|(?!))*+"
 _ENCODING = r"(?:u8|[uUL])?"
 # As in the compilers, a quote that is not closed ends with its line.
-_STRING = rf'{_ENCODING}"(?:{_SPLICE}|\\[^\n]|[^"\n])*+"?'
-_CHAR = rf"{_ENCODING}'(?:{_SPLICE}|\\[^\n]|[^'\n])*+'?"
+_STRING = rf'{_ENCODING}"(?:{_SPLICE}|\\[^\n]|[^"\n]|(?!))*+"?'
+_CHAR = rf"{_ENCODING}'(?:{_SPLICE}|\\[^\n]|[^'\n]|(?!))*+'?"
 _RAW_STRING = rf'{_ENCODING}R"(?P<fence>[^\s()\\]{{0,16}})\(.*?(?:\)(?P=fence)"|\Z)'
 
 _TOKEN = re.compile(
-    rf"""(?P<space>(?:[^\S\n]|{_SPLICE})++)
+    rf"""(?P<space>(?:[^\S\n]|{_SPLICE}|(?!))++)
       | (?P<newline>\n)
       | (?P<comment>{_BLOCK_COMMENT}|{_LINE_COMMENT})
       | (?P<string>{_RAW_STRING}|{_STRING})
       | (?P<char>{_CHAR})
-      | (?P<number>\.?\d(?:[eEpP][+-]|'\w|[\w.])*+)
-      | (?P<identifier>[\w$](?:{_SPLICE}*[\w$])*+)
+      | (?P<number>\.?\d(?:[eEpP][+-]|'\w|[\w.]|(?!))*+)
+      | (?P<identifier>[\w$](?:{_SPLICE}*[\w$]|(?!))*+)
       | (?P<punctuation><<<|>>>|<=>|<<=|>>=|->\*|\.\.\.|::|->|\+\+|--|<<|>>|&&|\|\||\#\#
             |[-+*/%&|^!=<>]=|.)""",
     re.VERBOSE | re.DOTALL,

@@ -29,7 +29,7 @@ _BODY_TIMEOUT_S = 60
 _HEALTH_TIMEOUT_S = 5
 _RETRY_LATER = {"Retry-After": "5"}
 # Each JSON value comes with a string, a comma or a bracket. A full evaluation has 65 of these.
-_JSON_PART = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
+_JSON_PART = re.compile(rb'"(?:[^"\\]++|\\.|(?!))*+"?|[,\[{]', re.DOTALL)
 _PARTS_PER_EVALUATION, _SPARE_PARTS = 100, 4096
 
 

@@ -13,11 +13,11 @@ from kettle.problems.source import FILE_MARK
 
 Kind = Literal["python", "python_text", "cxx"]
 
-_COMMENT = re.compile(r"//(?:[^\n\\]|\\[^n])*+|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_COMMENT = re.compile(r"//(?:[^\n\\]|\\[^n]|(?!))*+|/\*.*?(?:\*/|\Z)", re.DOTALL)
 # The C++ is read as it stands in the file, where a line may also end in \n or with its string.
 _DEFINE = re.compile(r"""\#[ \t]*define[ \t]++(\w++)[ \t]++([^\n\\"']++)(?!\\\n)""")
 _CONSTEXPR = re.compile(r"(?<!if )\bconstexpr\b([^;\"'#]{1,400}+);")
-_DECLARATOR = re.compile(r"(\w++)\s*+=\s*+((?:[^,()]|\((?:[^()]|\([^()]*+\))*+\))++)")
+_DECLARATOR = re.compile(r"(\w++)\s*+=\s*+((?:[^,()]|\((?:[^()]|\([^()]*+\)|(?!))*+\)|(?!))++)")
 _FILLED_IN_BY_PYTHON = re.compile(r"[{$]|^%")
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Attribute, ast.Name, ast.operator, ast.unaryop, ast.Load)
 _TRUTH = {
