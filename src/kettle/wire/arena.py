@@ -11,6 +11,8 @@ from kettle.sandbox.libc import sealed_memory
 from kettle.wire.driver import DriverError, api, checked
 from kettle.wire.tree import Tree, Values, dense_strides, packed_bytes, padded, tensor_nodes
 
+SMALL_INPUT_BYTES = 2**20  # the allocator packs smaller blocks into segments of 2 MiB
+
 _GRANULARITY = 2 * 2**20
 _SMALL_BLOCKS = 32
 
@@ -98,7 +100,7 @@ def head_start_bytes(device: torch.device) -> int:
 
 def warm_allocator(device: torch.device) -> None:
     """It keeps these blocks, for small tensors and for large ones."""
-    sizes = [2**20] * _SMALL_BLOCKS + [head_start_bytes(device)]
+    sizes = [SMALL_INPUT_BYTES] * _SMALL_BLOCKS + [head_start_bytes(device)]
     blocks = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
     del blocks
 

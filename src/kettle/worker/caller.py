@@ -8,13 +8,13 @@ from itertools import accumulate
 import torch
 
 from kettle.wire import protocol, replies
-from kettle.wire.arena import total_bytes
+from kettle.wire.arena import SMALL_INPUT_BYTES, total_bytes
 from kettle.wire.calls import input_name, name_at, returned_part
 from kettle.wire.elements import identical, spread_sample
 from kettle.wire.protocol import LARGE_BYTES
 from kettle.wire.tree import Values, tensor_nodes
 from kettle.worker.clocks import run_queue
-from kettle.worker.clocks.placement import SMALL_INPUT_BYTES, small_weights_moved, spacer
+from kettle.worker.clocks.placement import small_weights_moved, spacer
 from kettle.worker.clocks.timers import Clock, call_time_us, classic_times_us
 from kettle.worker.clocks.work import WorkItem, summarise
 from kettle.worker.layouts import allocated_bytes, without_repeats, written_gaps

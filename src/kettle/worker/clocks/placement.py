@@ -8,7 +8,8 @@ from itertools import chain
 import torch
 from torch import nn
 
-SMALL_INPUT_BYTES = 2**20  # the allocator packs smaller blocks into segments of 2 MiB
+from kettle.wire.arena import SMALL_INPUT_BYTES
+
 _SMALL_BYTES, _MOST_TENSORS = 2**16, 8
 
 
